@@ -1,0 +1,191 @@
+"""Private APIs of Dynamo. The functions that read the frame being compiled work only inside a backend."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+
+from fp8pass._torch.tensors import SCALED_MM
+
+WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+CHECKPOINT_FLAG = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+# Higher-order ops whose body runs once, under ordinary autograd: the positions of the body and of its first operand.
+PLAIN_REGIONS = {
+    "tag_activation_checkpoint": (0, 1),
+    "invoke_subgraph": (0, 2),
+    "wrap_with_autocast": (4, 5),
+    "wrap_with_set_grad_enabled": (1, 2),
+}
+
+
+class Traced(NamedTuple):
+    """A live object, and the way to it from the variables of the frame being compiled."""
+
+    value: Any
+    source: Any
+
+
+def _output() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
+def is_compiling_a_frame() -> bool:
+    try:
+        return _output() is not None
+    except AttributeError:
+        return False
+
+
+def _traced(variable: Any) -> Traced | None:
+    value = vars(variable).get("value") if variable is not None else None
+    return Traced(value, variable.source) if isinstance(value, nn.Module) and variable.source else None
+
+
+def traced_modules() -> list[nn.Module]:
+    return [found.value for found in map(_traced, _output().side_effects.id_to_variable.values()) if found]
+
+
+def calling_module(node: fx.Node) -> Traced | None:
+    """The innermost module whose forward made a node. The stack's keys are ids; its names are relative to the frame."""
+    identity = next(reversed(node.meta.get("nn_module_stack") or {}), "").partition("@")[0]
+    return _traced(_output().side_effects.id_to_variable.get(int(identity))) if identity.isdigit() else None
+
+
+def access_path(placeholder: fx.Node) -> list[Traced]:
+    """The value of a graph input, then each object through which the frame first reached it."""
+    from torch._dynamo.guards import _get_closure_vars
+
+    output = _output()
+    scope = {**_get_closure_vars(), "L": output.local_scope, "G": output.global_scope}
+    path, source = [], getattr(placeholder, "_dynamo_source", None)
+    while source is not None:
+        try:
+            path.append(Traced(eval(source.name, scope), source))
+        except (NameError, AttributeError, LookupError, SyntaxError):  # a source that only guards can follow
+            return []
+        source = getattr(source, "base", None)
+    return path
+
+
+def label(source: Any) -> str:
+    """What the code calls a value: its variable, attribute or key."""
+    for field in ("member", "index", "local_name", "global_name"):
+        if isinstance(name := getattr(source, field, None), str):
+            return name
+    return str(source.name)
+
+
+def install_guard(source: Any, check: Callable[[Any], bool], text: str) -> None:
+    """Reuse the code being compiled only when `check` accepts the object found at `source`."""
+    from torch._dynamo import guards
+    from torch._guards import Guard
+
+    def fp8pass_verdict(builder: Any, guard: Any) -> None:
+        builder.get_guard_manager(guard).add_lambda_guard(check, [text], None)
+
+    guards.install_guard(Guard(source, fp8pass_verdict))
+
+
+def may_guard_on_sizes() -> bool:
+    """False if the user promised a range with mark_dynamic(min=, max=), which a guard inside it would violate."""
+    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+
+    contexts = [tracked.symbolic_context for tracked in _output().tracked_fakes]
+    sizes = [size for context in contexts for size in getattr(context, "constraint_sizes", None) or ()]
+    return not any(isinstance(size, StrictMinMaxConstraint) for size in sizes)
+
+
+def captured_whole_frame(gm: fx.GraphModule) -> bool:
+    reason = getattr(gm, "compile_subgraph_reason", None)
+    resumed = _output().root_tx.f_code.co_name.startswith("torch_dynamo_resume")
+    return reason is not None and not reason.graph_break and not resumed
+
+
+def exhausted_function() -> str | None:
+    """The function being compiled, if this is the last version of it that Dynamo will compile."""
+    from torch._dynamo import config, eval_frame
+
+    code = _output().root_tx.f_code
+    versions = len(eval_frame._debug_get_cache_entry_list(code)) + 1
+    return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})" if versions == config.recompile_limit else None
+
+
+def is_compile_wrapper(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+
+
+def call_settings(strict: bool) -> AbstractContextManager[Any]:
+    """Let checkpointed code have side effects, as transformers' does, which would otherwise run it eagerly."""
+    from torch._dynamo import config
+
+    return config.patch({CHECKPOINT_FLAG: True, **({"fail_on_recompile_limit_hit": True} if strict else {})})
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """Calls a module with its hooks, but without what `replace_call` installed."""
+    return module._call_impl
+
+
+def compilable_call(module: nn.Module) -> Callable[..., Any]:
+    """As `plain_call`. Dynamo never starts a frame in torch.nn's own code, so that gets a frame around it."""
+    from torch._dynamo.external_utils import wrap_inline
+
+    in_torch = type(module).forward.__module__.startswith("torch.")
+    return wrap_inline(module._call_impl) if in_torch else module._call_impl
+
+
+def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """Install a call where `module.compile()` does, which pickles and copies leave out."""
+    module._compiled_call_impl = call
+
+
+def never_trace_frame(function: Callable[..., Any]) -> None:
+    """Dynamo starts no frame at this function, but may at those that it calls."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
+def region_name(node: fx.Node) -> str | None:
+    return node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else None
+
+
+def show_policy_plain_matmuls(body: fx.GraphModule) -> None:
+    """Make a selective checkpoint's policy, written for aten.mm and aten.addmm, apply to the FP8 matmul too."""
+    make_contexts = body.meta.get("_checkpoint_context_fn")
+    if make_contexts is None:
+        return
+
+    def make_translated_contexts() -> Any:
+        contexts = make_contexts()
+        for context in contexts:
+            if hasattr(context, "policy_fn"):
+                context.policy_fn = functools.partial(_translate_policy, context.policy_fn)
+        return contexts
+
+    if cache_hash := getattr(make_contexts, "cache_hash", None) or getattr(
+        getattr(make_contexts, "func", None), "cache_hash", None
+    ):
+        make_translated_contexts.cache_hash = cache_hash  # type: ignore[attr-defined]
+    body.meta["_checkpoint_context_fn"] = make_translated_contexts
+
+
+def _translate_policy(policy: Callable[..., Any], context: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    answer = policy(context, op, *args, **kwargs)
+    if op == SCALED_MM:
+        saves = (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+        a, b = args[:2]
+        for plain, operands in ((torch.ops.aten.mm.default, (a, b)), (torch.ops.aten.addmm.default, (b, a, b))):
+            if answer not in saves:
+                answer = policy(context, plain, *operands)
+    return answer

@@ -1,0 +1,192 @@
+"""Private APIs of Inductor and AOTAutograd: compiling, adding passes, and launching Triton from the wrapper."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+Pass = Callable[[fx.Graph], None]
+MULTI_KERNEL = "triton.multi_kernel"
+BEFORE_PARTITION = "joint_custom_post_pass"
+AFTER_PARTITION = "post_grad_custom_post_pass"
+EMULATE_CASTS = "emulate_precision_casts"
+# Without it every kernel signature costs a C compile, and every launch goes through Triton's slower launcher.
+STATIC_LAUNCH = "static_launch_user_defined_triton_kernels"
+
+
+def settings_for(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """The Inductor settings that torch.compile derives from `mode` and `options`, checked as it checks them."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def uses_cuda_graphs(settings: dict[str, Any]) -> bool:
+    from torch._inductor import config
+
+    return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs))
+
+
+def compile_graph(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(gm, example_inputs, config_patches=settings)
+
+
+def enable_multi_kernel() -> None:
+    from torch._inductor import config
+
+    config.triton.multi_kernel = 1
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+class _Passes:
+    """Inductor's CustomGraphPass interface: `uuid` is the cache key, and None turns the caches off."""
+
+    def __init__(self, passes: list[Any], key: Any) -> None:
+        self.passes, self.key = passes, key
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for run in self.passes:
+            run(graph)
+
+    def uuid(self) -> Any:
+        return self.key
+
+
+def add_passes(settings: dict[str, Any], stage: str, passes: list[Pass], key: str) -> None:
+    """Run passes at a stage of this compile, after any that the user installed there."""
+    from torch._inductor import config
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    CustomGraphPass.register(_Passes)
+    theirs = settings.get(stage, getattr(config, stage)) or []
+    theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs]
+    keys = [run.uuid() if isinstance(run, CustomGraphPass) else None for run in theirs]
+    names = [run.__name__ for run in passes]
+    settings[stage] = _Passes([*theirs, *passes], None if None in keys else repr((key, names, keys)))
+
+
+def sort_topologically(graph: fx.Graph) -> None:
+    from torch._inductor.pattern_matcher import stable_topological_sort
+
+    stable_topological_sort(graph)
+
+
+def forward_outputs(joint_graph: fx.Graph) -> list[fx.Node]:
+    """The outputs of a joint graph that the forward computes: those that depend on no incoming gradient."""
+    backward: set[fx.Node] = set()
+    for node in joint_graph.nodes:
+        is_gradient = node.op == "placeholder" and "tangents" in str(node.target)
+        if is_gradient or not backward.isdisjoint(node.all_input_nodes):
+            backward.add(node)
+    return [node for node in joint_graph.output_node().all_input_nodes if node not in backward]
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    return node.meta.get("recompute") is not None
+
+
+def forbid_recompute(node: fx.Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+class _Buffer:
+    """An Inductor buffer with its layout fixed, seen as a tensor by a kernel launcher."""
+
+    def __init__(self, box: Any) -> None:
+        from torch._inductor import ir
+        from torch._inductor.utils import convert_shape_to_symint
+
+        realized = ir.ExternKernel.realize_input(box)
+        ir.as_storage_and_layout(realized, freeze=True)
+        self.box = ir.TensorBox(realized)
+        self.dtype, self.device = box.get_dtype(), box.get_device()
+        self.shape = tuple(convert_shape_to_symint(realized.get_size()))
+        self._stride = tuple(convert_shape_to_symint(realized.get_stride()))
+
+    def stride(self) -> tuple[Any, ...]:
+        return self._stride
+
+
+def _lowered(value: Any) -> Any:
+    if isinstance(value, _Buffer):
+        return value.box
+    return value.node.expr if isinstance(value, torch.SymInt) else value
+
+
+@functools.cache
+def _with_warps(kernel: Any, warps: int) -> Any:
+    import triton
+
+    return triton.autotune([triton.Config({}, num_warps=warps)], key=[])(kernel)
+
+
+class _WrapperRuntime:
+    """Turns a launcher's allocations and launches into lines of Inductor's wrapper.
+
+    `torch.library.triton_op` does the same in public, but it dissolves the op before the partitioner runs, and it
+    fixes strides before Inductor has chosen them.
+    """
+
+    def __init__(self) -> None:
+        self._accesses: dict[Any, Any] = {}
+
+    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> _Buffer:
+        from torch._inductor import ir, lowering
+
+        size = [_lowered(length) for length in shape]
+        return _Buffer(
+            lowering.empty_strided(size, ir.FlexibleLayout.contiguous_strides(size), dtype=dtype, device=device)
+        )
+
+    def launch(self, kernel: Any, programs: Any, warps: int, arguments: dict[str, Any]) -> None:
+        from torch._higher_order_ops import triton_kernel_wrap as wrap
+        from torch._inductor import lowering
+
+        # Inductor compiles a kernel to learn which arguments it writes, at every launch. Once per kernel will do.
+        name = "identify_accessed_tensors" if hasattr(wrap, "identify_accessed_tensors") else "identify_mutated_tensors"
+        analyse = getattr(wrap, name)
+
+        def analyse_once(*args: Any, **kwargs: Any) -> Any:
+            if kernel not in self._accesses:
+                self._accesses[kernel] = analyse(*args, **kwargs)
+            return self._accesses[kernel]
+
+        with mock.patch.object(wrap, name, analyse_once):
+            lowering.triton_kernel_wrap_(
+                kernel_idx=wrap.kernel_side_table.add_kernel(_with_warps(kernel, warps)),
+                constant_args_idx=wrap.kernel_side_table.add_constant_args({}),
+                grid=[(_lowered(programs), 1, 1)],
+                tma_descriptor_metadata={},
+                kwargs={key: _lowered(value) for key, value in arguments.items()},
+            )
+
+
+_WRAPPER_RUNTIME = _WrapperRuntime()
+
+
+def launch_from_wrapper(op: Any, launcher: Callable[..., Any]) -> None:
+    """Teach Inductor to replace one of our ops on CUDA by the kernel launches of `launcher(*args, runtime)`."""
+    from torch._inductor import ir, lowering
+    from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+    call_op = lowering.fallback_handler(op, add_to_fallback_set=False)
+
+    def lower(*args: Any) -> Any:
+        device = next(arg.get_device() for arg in tree_leaves(args) if isinstance(arg, ir.IRNode))
+        if device.type != "cuda":
+            return call_op(*args)
+        return tree_map(_lowered, launcher(*tree_map_only(ir.IRNode, _Buffer, args), _WRAPPER_RUNTIME))
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+    lowering.add_layout_constraint(op, None)

@@ -1,0 +1,105 @@
+"""Private APIs of tensors, symbolic sizes and the dispatcher."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+SCALED_MM = torch.ops.aten._scaled_mm.default
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+FUSED_ATTENTION = (torch._native_multi_head_attention, torch.ops.aten._native_multi_head_attention.default)
+FUSED_ENCODER_LAYER = (torch._transformer_encoder_layer_fwd, torch.ops.aten._transformer_encoder_layer_fwd.default)
+
+
+def scaled_mm(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
+) -> Tensor:
+    """F.scaled_mm is the public form, but on 2.11 Inductor has no lowering for it."""
+    return torch._scaled_mm(a, b, a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast)
+
+
+def outside_tracing() -> AbstractContextManager[Any]:
+    """Run real tensors, even while fake ones are being traced."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
+def known(condition: Any) -> bool:
+    """Whether a condition on sizes holds for every value of them. Adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def constant(size: Any) -> int | None:
+    """The value of a size that cannot vary, else None. Adds no guard."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    return int(size.node.expr) if size.node.expr.is_number else None
+
+
+def current_value(size: Any) -> int | None:
+    """The value of a size in the call being compiled; None if it depends on data. Adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def example(node: Any) -> Any:
+    """The fake value that Dynamo, export or make_fx recorded for a node."""
+    return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, fx.Node) else node
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """False for tensor subclasses such as DTensor, for sparse and nested tensors, and under torch.func transforms."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter, FakeTensor)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def is_view_of(operand: Any, tensor: Any) -> bool:
+    plain = all(isinstance(value, Tensor) and is_plain(value) for value in (operand, tensor))
+    return plain and torch._C._is_alias_of(operand, tensor)
+
+
+def may_overwrite(operand: Any, tensor: Tensor) -> bool:
+    """Whether an op that was given `operand` may have changed `tensor`, judged by the traced version counter."""
+    return is_view_of(operand, tensor) and (tensor.is_inference() or tensor._version > 0)
+
+
+def trace_before_autograd(function: Callable[..., Any], values: list[Any]) -> fx.Graph:
+    """Trace on a graph's own fake values, keeping composite ops such as aten.linear whole."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with _fake_mode(values), enable_python_dispatcher():
+        return make_fx(function, pre_dispatch=True)(*values).graph
+
+
+def call(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """Add a node to an ATen graph, with the fake value that Inductor expects on it."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    node = graph.call_function(target, args, kwargs)
+    values, keywords = fx.node.map_arg((args, kwargs), example)
+    if target is operator.getitem:
+        node.meta["val"] = target(*values)
+        return node
+    with _fake_mode([example(source) for source in node.all_input_nodes]), enable_python_dispatcher():
+        node.meta["val"] = target(*values, **keywords)
+    return node
+
+
+def _fake_mode(values: list[Any]) -> Any:
+    return next(value.fake_mode for value in values if hasattr(value, "fake_mode"))

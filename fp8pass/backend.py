@@ -1,0 +1,153 @@
+"""fp8_backend: check the options, run the passes in order, and hand the graph to Inductor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from torch import fx, nn
+
+from fp8pass._torch import dynamo, inductor, require_supported_version
+from fp8pass.ops.linear import source_hash
+from fp8pass.ops.primitives import register_with_inductor
+from fp8pass.passes import memory
+from fp8pass.passes.coverage import Coverage
+from fp8pass.passes.decide import Policy, device_notices
+from fp8pass.passes.fuse import fuse_producers
+from fp8pass.passes.guards import FrameNamer, GuardedGraph
+from fp8pass.passes.naming import Names
+from fp8pass.passes.rewrite import Outcome, rewrite_graph
+from fp8pass.passes.selection import Filter, Recipes, Selection, check_option
+from fp8pass.passes.structure import Layer
+from fp8pass.report import Report
+
+
+class Fp8Backend:
+    """A torch.compile backend; build it with `fp8_backend`. Share one among the blocks of a model."""
+
+    __name__ = "fp8pass"
+
+    def __init__(
+        self,
+        selection: Selection,
+        policy: Policy,
+        model: nn.Module | None = None,
+        *,
+        fp8_activations: bool = False,
+        fuse: bool = True,
+        multi_kernel: bool = True,
+    ) -> None:
+        self._selection, self._policy = selection, policy
+        self._fp8_activations, self._fuse, self._multi_kernel = fp8_activations, fuse, multi_kernel
+        self._names = Names(model)
+        self.coverage = Coverage(selection, self._names.model)
+
+    def report(self) -> Report:
+        """What has happened to each linear layer so far."""
+        return self.coverage.report()
+
+    def __call__(
+        self,
+        gm: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        require_supported_version()
+        if not dynamo.is_compiling_a_frame():
+            raise RuntimeError(
+                "an fp8pass backend is for torch.compile to call; for a graph of your own, use fp8pass.rewrite"
+            )
+        settings = inductor.settings_for(mode, options)
+        policy = self._policy._replace(
+            cuda_graphs=inductor.uses_cuda_graphs(settings), may_guard=dynamo.may_guard_on_sizes()
+        )
+        namer = FrameNamer(self._names)
+        stored = namer.stored_layers(gm.graph)
+        outcome = rewrite_graph(gm, namer, self._selection, policy)
+
+        guarded = GuardedGraph(self._names, self._selection, self.coverage)
+        guarded.guard(outcome.verdicts, namer)
+        roots = {root: root in namer.traced and dynamo.captured_whole_frame(gm) for root in stored.values()}
+        opaque = stored.keys() - {decision.name for _, decision in outcome.verdicts}
+        self.coverage.saw_graph(roots, opaque, dynamo.exhausted_function())
+        for notice in device_notices(candidate for candidate, _ in outcome.verdicts):
+            self.coverage.notify(notice)
+
+        if outcome.changed:  # otherwise the graph gets exactly what plain torch.compile would give it
+            settings = self._with_passes(settings, outcome)
+        return guarded.wrap(inductor.compile_graph(gm, example_inputs, settings), list(roots))
+
+    def selects(self, layer: Layer) -> bool:
+        return self._selection.choose(layer).recipe is not None
+
+    def reset(self) -> None:
+        """Called by torch.compiler.reset()."""
+        inductor.reset_cuda_graphs()
+
+    def _with_passes(self, user_settings: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
+        register_with_inductor()
+        settings: dict[str, Any] = {inductor.STATIC_LAUNCH: True}
+        if self._multi_kernel:
+            settings[inductor.MULTI_KERNEL] = 1
+        if outcome.checkpointed:
+            # FP8 turns a last-bit difference between a forward and its recomputation into a 6% one.
+            settings[inductor.EMULATE_CASTS] = True
+        settings.update(user_settings)
+        if self._fuse:
+            steering = [memory.expose_cast_factors, memory.keep_norm_inputs]
+            if self._fp8_activations:
+                steering.append(memory.store_activations_in_fp8)
+            inductor.add_passes(settings, inductor.BEFORE_PARTITION, steering, source_hash())
+            inductor.add_passes(settings, inductor.AFTER_PARTITION, [fuse_producers], source_hash())
+        return settings
+
+
+def fp8_backend(
+    filter: Filter = None,
+    *,
+    recipe: Recipes = "rowwise_fp8_wgrad",
+    exclude: Filter = None,
+    when: Literal["faster", "always"] = "faster",
+    model: nn.Module | None = None,
+    activations: Literal["fp8"] | None = None,
+    plan: Report | str | None = None,
+    multi_kernel: bool = True,
+    protect: bool = True,
+    share: bool = True,
+    fuse: bool = True,
+) -> Fp8Backend:
+    """A torch.compile backend that runs the selected linear layers in FP8, forward and backward.
+
+    It changes no module, parameter, state dict or global setting.
+
+    Args:
+        filter: A regex searched in each layer's `named_modules()` name, a list of them, or a callable
+            `(name, module) -> bool`. "" selects every layer; None every layer but embedders and output heads.
+        recipe: A recipe's name, a Recipe, or a `{regex: recipe}` dict in which the first match wins.
+        exclude: Like `filter`, for layers to leave alone.
+        when: "faster" leaves alone the layers that are predicted to lose on this GPU; "always" converts them too.
+        model: The module whose names count. Needed only if its blocks are called from outside it.
+        activations: "fp8" also keeps the inputs of activation functions in FP8 for the backward.
+        plan: An earlier report, or its JSON. The layers in it get the same decisions, on any card.
+        multi_kernel: Set Inductor's `triton.multi_kernel` for these compiles.
+        protect: Leave LoRA adapters and MoE routers alone even if the filter matches them.
+        share: Let neighbouring linears on one input share their quantization and their backward matmuls.
+        fuse: Quantize inside the kernel that produces a tensor, and recompute that tensor rather than save it.
+    """
+    require_supported_version()
+    selection = Selection(filter, exclude, recipe, protect, plan)
+    check_option("when", when, ("faster", "always"))
+    check_option("activations", activations, (None, "fp8"))
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be an nn.Module, not a {type(model).__name__}; for a pipeline, pass its transformer"
+        )
+    if activations and not fuse:
+        raise ValueError("activations='fp8' relies on fused kernels; leave fuse=True")
+    policy = Policy(always=when == "always", share=share)
+    return Fp8Backend(selection, policy, model, fp8_activations=bool(activations), fuse=fuse, multi_kernel=multi_kernel)
+
+
+# What backend="fp8pass" names. It is built without fp8_backend so that importing never raises.
+default_backend = Fp8Backend(Selection(None, None, "rowwise_fp8_wgrad", protect=True), Policy(always=False, share=True))

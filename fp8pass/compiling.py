@@ -1,0 +1,136 @@
+"""compile_: compile a model in place, for callers that cannot take a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8pass._torch import dynamo, inductor
+from fp8pass.backend import Fp8Backend, fp8_backend
+from fp8pass.passes.selection import Filter
+from fp8pass.passes.structure import Structure, unwrapped
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def _generators(model: nn.Module) -> list[nn.Module]:
+    """The model, and those inside it whose `generate()` calls them directly, as PEFT's base model does."""
+    return [module for module in model.modules() if module is model or hasattr(type(module), "generate")]
+
+
+def _encoders(model: nn.Module) -> list[nn.Module]:
+    owners = [
+        module for module in _generators(model) if getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+    ]
+    return [owner.get_encoder() for owner in owners]  # type: ignore[operator]
+
+
+def _regions(module: nn.Module, layers: set[nn.Module | None], listed: bool = False) -> Iterator[nn.Module]:
+    """The entries of the model's lists of blocks, and the largest modules that hold the layers outside them."""
+    if layers.isdisjoint(module.modules()):
+        return
+    holds_blocks = any(
+        isinstance(m, _CONTAINERS) and any(any(entry.children()) for entry in m.children()) for m in module.modules()
+    )
+    if not isinstance(module, nn.ModuleList | nn.ModuleDict) and (listed or not holds_blocks):
+        yield module
+    else:
+        for child in module.children():
+            yield from _regions(child, layers, listed=isinstance(module, _CONTAINERS))
+
+
+class _Calls:
+    """Wraps the calls into one model, and checks its coverage when the first of them returns."""
+
+    def __init__(self, model: nn.Module, backend: Fp8Backend, strict: bool) -> None:
+        self._model, self._coverage, self._strict = model, backend.coverage, strict
+        self._depth, self._checked = 0, False
+
+    def install(self, module: nn.Module, run: Callable[..., Any], is_forward: bool) -> None:
+        plain = dynamo.plain_call(module)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():  # an outer call is being traced
+                return plain(*args, **kwargs)
+            return self._run(run, is_forward, args, kwargs)
+
+        dynamo.never_trace_frame(call)
+        dynamo.replace_call(module, call)
+
+    def _run(self, run: Callable[..., Any], is_forward: bool, args: Any, kwargs: Any) -> Any:
+        if self._depth:
+            return run(*args, **kwargs)
+        self._depth += 1
+        try:
+            with dynamo.call_settings(self._strict):
+                result = run(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        if is_forward and not self._checked:
+            missed = self._coverage.audit(self._model, warns=not self._strict)
+            if missed and self._strict:
+                raise RuntimeError(f"{missed} Exclude them, or pass strict=False.")
+            self._checked = True
+        return result
+
+
+def compile_(
+    model: nn.Module,
+    filter: Filter = None,
+    *,
+    regional: bool = False,
+    strict: bool = False,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    **backend_options: Any,
+) -> Fp8Backend:
+    """Compile a model in place with `fp8_backend(filter, **backend_options)`, and return that backend.
+
+    Every call is then compiled, also those that `generate()` or a trainer makes. transformers' gradient checkpointing
+    works. Classes, parameters and state-dict keys do not change.
+
+    Args:
+        regional: Compile block by block. Equal blocks share their code, so this compiles faster.
+        strict: Raise, rather than warn, if a selected layer never reaches the backend.
+        mode, options, dynamic, fullgraph: As for torch.compile.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"compile_ takes an nn.Module, not a {type(model).__name__}; for a function, use fp8_backend")
+    backend = fp8_backend(filter, model=model, **backend_options)
+    backend.coverage.tolerates_checkpoints = True
+    inductor.settings_for(mode, options)  # a bad mode or option raises here rather than at the first call
+    root = unwrapped(model)
+    forwards = _generators(root)
+    if regional:
+        layers = {layer.module for layer in Structure(root).layers.values() if backend.selects(layer)}
+        layers |= {
+            module
+            for module in root.modules()
+            if isinstance(module, _CONTAINERS)
+            for module in module.children()
+            if any(module.children())
+        }
+        parts = list(_regions(root, layers))
+    else:
+        parts = [*forwards, *_encoders(root)]
+    compiled = {
+        part: torch.compile(
+            dynamo.compilable_call(part),
+            backend=backend,
+            mode=mode,
+            options=options,
+            dynamic=dynamic,
+            fullgraph=fullgraph,
+        )
+        for part in parts
+    }
+    calls = _Calls(root, backend, strict)
+    dynamo.never_trace_frame(_Calls._run)
+    for module in {*forwards, *parts}:
+        calls.install(module, compiled.get(module) or dynamo.plain_call(module), is_forward=module in forwards)
+    return backend

@@ -1,0 +1,122 @@
+"""convert_linears_to_fp8: the FP8 op inside nn.Linear itself, for eager code and plain torch.compile."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from fp8pass._torch import inductor, require_supported_version
+from fp8pass.ops.linear import LINEAR, decode_recipe, encode_recipe
+from fp8pass.ops.matmul import device_notice
+from fp8pass.ops.primitives import register_with_inductor
+from fp8pass.passes.selection import Filter, Recipes, Selection
+from fp8pass.passes.structure import Structure
+from fp8pass.recipes import Recipe
+from fp8pass.report import warn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Fp8Linear(nn.Linear):
+    """What a converted layer becomes. A subclass of nn.Linear gets a class that derives from both."""
+
+    encoded_recipe: str
+
+    @property
+    def recipe(self) -> Recipe:
+        return decode_recipe(self.encoded_recipe)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, device, dtype = self.weight, input.device.type, input.dtype
+        if device != "meta" and dtype != torch.float64 and torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+        return LINEAR(input, [weight], [self.bias], dtype, self.encoded_recipe)[0]
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe.name}"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        original = next(kind for kind in type(self).__mro__ if not issubclass(kind, Fp8Linear))
+        return _blank, (original,), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.encoded_recipe = encode_recipe(self.recipe)  # it holds a hash of the fp8pass that pickled it
+
+
+@functools.cache
+def _converted_class(original: type) -> type:
+    if issubclass(original, Fp8Linear):
+        return original
+    return Fp8Linear if original is nn.Linear else type(f"Fp8{original.__name__}", (Fp8Linear, original), {})
+
+
+def _blank(original: type) -> Any:
+    return object.__new__(_converted_class(original))
+
+
+def reset_compile_caches() -> None:
+    """Drop the code that Dynamo has compiled in this process, and the CUDA graphs recorded from it."""
+    torch.compiler.reset()
+    inductor.reset_cuda_graphs()
+
+
+def convert_linears_to_fp8(
+    model: Model,
+    recipe: Recipes = "rowwise_fp8_wgrad",
+    filter: Filter = None,
+    *,
+    exclude: Filter = None,
+    protect: bool = True,
+    multi_kernel: bool = True,
+) -> Model:
+    """Make the selected nn.Linear modules of a model compute in FP8, in place, and return the model.
+
+    Parameters and state-dict keys stay as they are. There is no cost model: every selected layer is converted.
+    Unless `multi_kernel` is False, this switches Inductor's `triton.multi_kernel` on for the whole process.
+    """
+    require_supported_version()
+    selection = Selection(filter, exclude, recipe, protect)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"convert_linears_to_fp8 takes an nn.Module first, not a {type(model).__name__}")
+    layers = Structure(model).layers
+    chosen = {name: found for name, layer in layers.items() if (found := selection.choose(layer).recipe)}
+    uncalled = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    left, notices = [], {}
+    for name, layer_recipe in chosen.items():
+        module: Any = layers[name].module
+        if (
+            type(module).forward not in (nn.Linear.forward, Fp8Linear.forward)
+            or module in uncalled
+            or "forward" in vars(module)
+        ):
+            left.append(name)
+            continue
+        if parametrize.is_parametrized(module):  # its class is its own, and removing the parametrization drops it
+            type(module).__bases__ = (_converted_class(type(module).__bases__[0]),)
+        else:
+            module.__class__ = _converted_class(type(module))
+        module.encoded_recipe = encode_recipe(layer_recipe)
+        device = next(module.parameters()).device
+        if device.type not in ("cpu", "meta"):  # a model is often converted before it is moved
+            notices[device_notice(device)] = None
+    register_with_inductor()
+    if multi_kernel:
+        inductor.enable_multi_kernel()
+    reset_compile_caches()
+
+    if not chosen:
+        warn(selection.nothing_matched(list(layers)))
+    if left:
+        names = ", ".join(left[:4]) + (", ..." if len(left) > 4 else "")
+        warn(
+            f"{len(left)} selected layers do not run nn.Linear's forward and are unchanged ({names}); fp8_backend converts them"
+        )
+    for notice in notices:
+        if notice:
+            warn(notice)
+    return model

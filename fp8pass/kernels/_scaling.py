@@ -1,0 +1,67 @@
+"""What all kernels share: amax to scale, and the saturating cast.
+
+A scale is the smallest power of two that brings amax within the format's range, so scaling is exact. It is at least
+2^-126, which keeps zero rows finite and small gradients alive, and it is NaN if any value is NaN or inf.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fp8pass.kernels._triton import jit, tl
+
+
+def top_exponent(dtype: torch.dtype) -> int:
+    """Both FP8 formats end at 1.75 * 2^top_exponent."""
+    return int(math.log2(torch.finfo(dtype).max))
+
+
+def power_of_two_reference(biased_exponent: Tensor) -> Tensor:
+    return (biased_exponent << 23).view(torch.float32)
+
+
+def scale_reference(amax: Tensor, dtype: torch.dtype) -> Tensor:
+    bits = amax.float().view(torch.int32)
+    exponent = ((bits + 0x1FFFFF) >> 23) - top_exponent(dtype)  # carries when the mantissa is past 1.75
+    return torch.where(amax.isfinite(), power_of_two_reference(exponent.clamp(min=1)), math.nan)
+
+
+def cast_reference(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite values saturate; inf becomes NaN, as e4m3 has no inf."""
+    limit = torch.finfo(dtype).max
+    return torch.where(x.isfinite(), x.clamp(-limit, limit), math.nan).to(dtype)
+
+
+@jit
+def power_of_two(biased_exponent: tl.tensor) -> tl.tensor:
+    return (biased_exponent << 23).to(tl.float32, bitcast=True)
+
+
+@jit
+def magnitude(x: tl.tensor) -> tl.tensor:
+    # As integers NaN > inf > finite, so a plain maximum carries them. Triton's float maximum drops NaN, and its
+    # NaN-propagating form has been miscompiled beside one-byte stores.
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@jit
+def scale_and_inverse(amax_bits: tl.tensor, TOP: tl.constexpr) -> tuple:
+    exponent = tl.maximum(((amax_bits + 0x1FFFFF) >> 23) - TOP, 1)
+    finite = amax_bits < 0x7F800000
+    scale = tl.where(finite, power_of_two(exponent), float("nan"))
+    return scale, tl.where(finite, power_of_two(254 - exponent), float("nan"))
+
+
+@jit
+def inf_to_nan(x: tl.tensor) -> tl.tensor:
+    # The hardware's cast saturates inf too, which would hide an overflow from a loss scaler.
+    return x * 0.0 + x
+
+
+@jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # Within 4e-6 of libdevice's in a third of the instructions, which keeps GELU bound by memory.
+    return tl.where(tl.abs(x) < 0.04, x - x * x * x * (1 / 3), 1 - 2 / (tl.exp(2 * x) + 1))

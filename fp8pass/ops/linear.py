@@ -1,0 +1,161 @@
+"""Forward and backward of the linear layers that read one tensor, under a Recipe."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8pass._torch.tensors import known
+from fp8pass.kernels.program import count_rows
+from fp8pass.kernels.transposed import ALIGNMENT
+from fp8pass.ops.matmul import MODEL_DTYPES, matmul, why_unsupported
+from fp8pass.ops.primitives import BALANCE, LIBRARY
+from fp8pass.ops.quantize import Quantized, largest, quantize, transpose
+from fp8pass.recipes import Matmul, Recipe
+
+
+@functools.cache
+def source_hash() -> str:
+    """torch's compile caches see an op's arguments but not its body, so this travels as an argument."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def encode_recipe(recipe: Recipe) -> str:
+    return json.dumps({"recipe": recipe.to_dict(), "source": source_hash()}, separators=(",", ":"))
+
+
+@functools.cache
+def decode_recipe(text: str) -> Recipe:
+    return Recipe.from_dict(json.loads(text)["recipe"])
+
+
+def _by_rows(weight: Tensor) -> Tensor:
+    """A weight stored as (in, out) is copied, since the row kernel would touch a cache line per value."""
+    return weight if known(weight.stride(1) == 1) else weight.contiguous()
+
+
+def grad_input(
+    g: Quantized, weights: Sequence[Tensor], scales: Sequence[Tensor], step: Matmul, dtype: torch.dtype
+) -> Tensor:
+    """One matmul for the whole group. The weights are cast again, so that no FP8 copy of them is kept."""
+    scale = largest(scales)
+    return matmul(g, Quantized(transpose(weights, scale.reciprocal(), step.rhs), scale), dtype, step.fast_accumulation)
+
+
+def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, step: Matmul, dtype: torch.dtype, like: Tensor) -> Tensor:
+    """G.T @ X from G's FP8 rows and the row scales that X had in the forward, laid out like the weight `like`."""
+    rows = x.shape[0]
+    g_factor, x_factor, first, second = BALANCE(g.scale.expand(rows, 1), x_scale.expand(rows, 1))
+    g_t = Quantized(transpose([g.data], g_factor, step.lhs), first)
+    x_t = Quantized(transpose([x], x_factor, step.rhs), second)
+    if known(like.stride(0) == 1):
+        return matmul(x_t, g_t, dtype, step.fast_accumulation).t()
+    return matmul(g_t, x_t, dtype, step.fast_accumulation)
+
+
+class _Linears(torch.autograd.Function):
+    """Takes a 2-D input, then the weights, then the biases. Every width is a multiple of 16."""
+
+    @staticmethod
+    def forward(ctx: Any, recipe: Recipe, dtype: torch.dtype, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        count, step = len(parameters) // 2, recipe.forward
+        weights, biases = parameters[:count], parameters[count:]
+        x_q = quantize([x], step.lhs)
+        weights_q = [quantize([_by_rows(weight)], step.rhs) for weight in weights]
+        ctx.set_materialize_grads(False)
+        ctx.recipe, ctx.dtype, ctx.x_dtype = recipe, dtype, x.dtype
+        ctx.bias_dtypes = [None if bias is None else bias.dtype for bias in biases]
+        needs_x = any(ctx.needs_input_grad[3 : 3 + count])
+        ctx.save_for_backward(x if needs_x else None, x_q.scale, *weights, *(weight.scale for weight in weights_q))
+        # Separate matmuls: a slice of a merged result, such as attention's v, would keep all of it for backward.
+        pairs = zip(weights_q, biases, strict=True)
+        return tuple(matmul(x_q, weight, dtype, step.fast_accumulation, bias) for weight, bias in pairs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        recipe, dtype, count = ctx.recipe, ctx.dtype, len(grads)
+        x, x_scale, *saved = ctx.saved_tensors
+        weights, scales = saved[:count], saved[count:]
+        _, _, needs_input, *needs = ctx.needs_input_grad
+        used = [index for index, grad in enumerate(grads) if grad is not None]
+        trained = [index for index in used if needs[index]]
+        quantized = functools.cache(lambda indices, cast: quantize([grads[index] for index in indices], cast))
+        d_input, d_parameters = None, [None] * (2 * count)
+
+        with torch.autocast(x_scale.device.type, enabled=False):
+            if needs_input and used:
+                if step := recipe.grad_input:
+                    if step.rhs.format != recipe.forward.rhs.format:
+                        scales = [quantize([weight], step.rhs).scale for weight in weights]
+                    g = quantized(tuple(used), step.lhs)
+                    d_input = grad_input(g, [weights[i] for i in used], [scales[i] for i in used], step, dtype)
+                else:
+                    d_input = functools.reduce(torch.add, [grads[i] @ weights[i].to(dtype) for i in used])
+                d_input = d_input.to(ctx.x_dtype)
+
+            if trained and (step := recipe.grad_weight):
+                if step.rhs != recipe.forward.lhs:
+                    x_scale = quantize([x], step.rhs).scale
+                first = weights[trained[0]]
+                merged = grad_weight(quantized(tuple(trained), step.lhs), x, x_scale, step, first.dtype, first)
+                bounds = itertools.pairwise([0, *itertools.accumulate(weights[i].shape[0] for i in trained)])
+                for index, (start, end) in zip(trained, bounds, strict=True):
+                    d_parameters[index] = merged[start:end].to(weights[index].dtype)
+            else:
+                for index in trained:
+                    d_parameters[index] = (grads[index].t() @ x.to(dtype)).to(weights[index].dtype)
+
+            for index in used:
+                if needs[count + index]:
+                    d_parameters[count + index] = grads[index].sum(0, dtype=torch.float32).to(ctx.bias_dtypes[index])
+        return None, None, d_input, *d_parameters
+
+
+def _aligned(tensor: Any, dimensions: int) -> Any:
+    """Zeros change no scale and no sum, and autograd slices them off the gradients."""
+    if tensor is None:
+        return None
+    padding = [amount for axis in range(dimensions) for amount in (0, -int(tensor.shape[-1 - axis]) % ALIGNMENT)]
+    return F.pad(tensor, padding) if any(padding) else tensor
+
+
+def _linear(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], dtype: torch.dtype, recipe: str
+) -> list[Tensor]:
+    """`[F.linear(x, weight, bias) ...]` with results in `dtype`, which under autocast is not that of the operands."""
+    rows, pairs = count_rows(x), list(zip(weights, biases, strict=True))
+    empty = known(rows == 0) or any(known(weight.numel() == 0) for weight in weights)
+    if empty or dtype not in MODEL_DTYPES or why_unsupported(x.device):
+        return [F.linear(x, weight, bias) for weight, bias in pairs]
+    with torch.autocast(x.device.type, enabled=False):
+        results = _Linears.apply(
+            decode_recipe(recipe),
+            dtype,
+            _aligned(x.reshape(rows, x.shape[-1]), 1),
+            *(_aligned(weight, 2) for weight in weights),
+            *(_aligned(bias, 1) for bias in biases),
+        )
+    outputs = []
+    for result, weight in zip(results, weights, strict=True):
+        width = int(weight.shape[0])
+        unpadded = result if width % ALIGNMENT == 0 else result[:, :width].contiguous()
+        outputs.append(unpadded.view(*x.shape[:-1], width))
+    return outputs
+
+
+LIBRARY.define("linear(Tensor x, Tensor[] weights, Tensor?[] biases, ScalarType dtype, str recipe) -> Tensor[]")
+LIBRARY.impl("linear", _linear, "CompositeImplicitAutograd")
+LINEAR = torch.ops.fp8pass.linear.default

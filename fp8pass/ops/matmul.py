@@ -1,0 +1,88 @@
+"""Multiply two quantized operands. This is the one place that knows the hardware's limits."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fp8pass._torch.tensors import outside_tracing, scaled_mm
+from fp8pass.kernels import _triton
+from fp8pass.ops.primitives import LIBRARY
+from fp8pass.ops.quantize import Quantized
+
+MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+OLDEST_CAPABILITY = (8, 9)
+
+
+@functools.cache
+def _probe(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why a row-wise matmul with this output dtype fails here, if it does. Support varies with card and build."""
+    try:
+        with outside_tracing():
+            data = torch.ones(32, 32, device=device).to(torch.float8_e4m3fn)
+            scale = torch.full((32, 1), 0.5, device=device)
+            result = scaled_mm(data, data.t(), scale, scale.view(1, 32), None, dtype, True)
+            return None if bool((result == 8).all()) else "it returns wrong values"
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@functools.cache
+def why_unsupported(device: torch.device) -> str | None:
+    """Why FP8 matmuls cannot run on a device, if they cannot."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda":
+        return f"{device.type} devices have no FP8 matmul"
+    name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    if capability < OLDEST_CAPABILITY:
+        return f"{name} has compute capability {capability[0]}.{capability[1]}, and FP8 needs 8.9 or newer"
+    if not _triton.AVAILABLE:
+        return f"Triton is not installed, and the FP8 kernels for {name} need it"
+    if failure := _probe(device, torch.bfloat16):
+        return f"the row-wise FP8 matmul of torch {torch.__version__} fails on {name} ({failure})"
+    return None
+
+
+def device_notice(device: torch.device) -> str | None:
+    """What a user should hear, once, about running selected layers on a device."""
+    if device.type == "cpu":
+        return "FP8 is emulated on the CPU: the numerics are the GPU's, but there is no speed-up"
+    reason = why_unsupported(device)
+    return reason and f"{reason}, so the selected layers keep the model's precision"
+
+
+def _rescale(product: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    result = product * a_scale * b_scale
+    return (result if bias is None else result + bias).to(dtype)
+
+
+# The GPU kernel's epilogue, for the CPU, where torch 2.11 has no row scales. As an op of its own it gives the passes
+# after autograd the same graph on both devices.
+LIBRARY.define("rescale(Tensor product, Tensor a_scale, Tensor b_scale, Tensor? bias, ScalarType dtype) -> Tensor")
+LIBRARY.impl("rescale", _rescale, "CPU")
+torch.library.register_fake("fp8pass::rescale", _rescale, lib=LIBRARY)
+RESCALE = torch.ops.fp8pass.rescale.default
+
+
+def matmul(a: Quantized, b: Quantized, dtype: torch.dtype, fast: bool, bias: Tensor | None = None) -> Tensor:
+    """a @ b.T + bias, for row-major operands whose shared width and b's height are multiples of 16."""
+    a_scale, b_scale, device = a.scale, b.scale.t(), a.data.device
+    if device.type == "cpu":
+        one = a_scale.new_ones(())
+        return RESCALE(
+            scaled_mm(a.data, b.data.t(), one, one, None, torch.float32, False), a_scale, b_scale, bias, dtype
+        )
+    native = dtype
+    if a_scale.dim() or b_scale.dim():  # row scales on one side need them on the other
+        a_scale = a_scale.expand(a.data.shape[0], 1).contiguous()
+        b_scale = b_scale.expand(1, b.data.shape[0]).contiguous()
+        native = torch.bfloat16 if _probe(device, dtype) else dtype
+    if bias is not None and native == dtype == torch.bfloat16:  # the only bias that every build takes
+        return scaled_mm(a.data, b.data.t(), a_scale, b_scale, bias.to(dtype).contiguous(), dtype, fast)
+    result = scaled_mm(a.data, b.data.t(), a_scale, b_scale, None, native, fast)
+    return (result if bias is None else result + bias).to(dtype)

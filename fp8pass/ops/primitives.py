@@ -1,0 +1,88 @@
+"""The kernels as torch ops: Triton on CUDA, the reference on the CPU.
+
+They stay opaque through the partitioner, so data and scale are always saved or recomputed together.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8pass._torch import inductor
+from fp8pass.kernels import balance, rowwise, transposed
+from fp8pass.kernels.program import Program, count_rows, decode
+
+LIBRARY = torch.library.Library("fp8pass", "DEF")
+_LAUNCHERS: dict[Any, Callable[..., Any]] = {}
+
+
+def _define(schema: str, reference: Callable[..., Any], launcher: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = LIBRARY.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+    LIBRARY.impl(name, reference, "CPU")
+    LIBRARY.impl(name, launcher, "CUDA")
+    torch.library.register_fake(f"fp8pass::{name}", fake, lib=LIBRARY)
+    op = getattr(torch.ops.fp8pass, name).default
+    _LAUNCHERS[op] = launcher
+    return op
+
+
+@functools.cache
+def register_with_inductor() -> None:
+    """From now on compiled code launches these kernels directly, with no Python dispatch."""
+    for op, launcher in _LAUNCHERS.items():
+        inductor.launch_from_wrapper(op, launcher)
+
+
+def _decoding(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda program, *args: function(decode(program), *args)
+
+
+def _fake_rows(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    specs = rowwise.output_specs(program, program.rows(inputs))
+    return [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in specs]
+
+
+def _fake_transposed(like: Tensor, heights: Iterable[Any], width: int, dtype: torch.dtype) -> Tensor:
+    return like.new_empty((width, sum(map(transposed.count_groups, heights)) * transposed.ALIGNMENT), dtype=dtype)
+
+
+def _fake_fused_transpose(program: Program, inputs: Sequence[Tensor]) -> Tensor:
+    (output,) = program.outputs
+    return _fake_transposed(inputs[0], [program.rows(inputs)], program.width(output), output.dtype)
+
+
+QUANTIZE_ROWS = _define(
+    "quantize_rows(Tensor[] parts, ScalarType dtype) -> Tensor[]",
+    rowwise.quantize_rows_reference,
+    rowwise.quantize_rows,
+    lambda parts, dtype: _fake_rows(rowwise.quantize_program(parts, dtype), parts),
+)
+TRANSPOSE_CAST = _define(
+    "transpose_cast(Tensor[] parts, Tensor[] factors, ScalarType dtype) -> Tensor",
+    transposed.transpose_cast_reference,
+    transposed.transpose_cast,
+    lambda parts, factors, dtype: _fake_transposed(parts[0], map(count_rows, parts), int(parts[0].shape[-1]), dtype),
+)
+BALANCE = _define(
+    "balance(Tensor g_scale, Tensor x_scale) -> Tensor[]",
+    balance.balance_reference,
+    balance.balance,
+    lambda g_scale, x_scale: [g_scale.new_empty(shape) for shape in balance.balance_shapes(g_scale)],
+)
+# The first two again, with their producers folded in as an encoded Program.
+FUSED_ROWS = _define(
+    "fused_rows(str program, Tensor[] inputs) -> Tensor[]",
+    _decoding(rowwise.run_rows_reference),
+    _decoding(rowwise.run_rows),
+    _decoding(_fake_rows),
+)
+FUSED_TRANSPOSE = _define(
+    "fused_transpose(str program, Tensor[] inputs) -> Tensor",
+    _decoding(transposed.run_transposed_reference),
+    _decoding(transposed.run_transposed),
+    _decoding(_fake_fused_transpose),
+)

@@ -1,0 +1,1 @@
+"""Graph passes. Before autograd: match, decide, rewrite. After it: choose what backward keeps, then fuse."""

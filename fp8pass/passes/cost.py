@@ -1,0 +1,110 @@
+"""The predicted time of a group of linears, in FP8 and in the model's precision.
+
+Nothing is timed at run time: a prediction depends on the card's model and the shapes alone, so every rank and every
+run decides alike. The constants are fitted to bench/results from an H100.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from fp8pass.kernels.transposed import ALIGNMENT
+from fp8pass.recipes import Recipe
+
+# Sustained dense bf16 FLOP/s of one multiprocessor, by major compute capability. Only Hopper's is measured; the rest
+# are scaled from data sheets.
+_FLOPS_PER_SM = {8: 1.3e12, 9: 5.9e12, 10: 10e12, 12: 1.3e12}
+_FP8_RATE = 1.85  # times bf16's
+_BANDWIDTH_SHARE = 0.8  # of the data sheet's, for a quantize kernel
+# A matmul that sums over this many terms reaches half the rate, as the rest goes on its prologue and epilogue.
+_HALF_RATE_DEPTH, _HALF_RATE_DEPTH_FP8 = 140, 300
+# Quantizing an activation reads two bytes and writes one, unless it fuses with its producer. About half do.
+_QUANTIZE_BYTES = 1.5
+_KERNEL_SECONDS = 3e-6  # the GPU's time for a kernel that does next to nothing
+# The host's time per launch. A step that the host cannot feed gains nothing from faster kernels.
+_LAUNCH_SECONDS, _MATMUL_LAUNCH_SECONDS, _FP8_MATMUL_LAUNCH_SECONDS = 15e-6, 25e-6, 45e-6
+_MARGIN = 1.05
+_MOST_TOKENS = 1 << 20
+
+
+class Card(NamedTuple):
+    flops: float  # dense bf16
+    bandwidth: float
+
+
+class Work(NamedTuple):
+    """Linears that read one tensor."""
+
+    inputs: int
+    outputs: tuple[int, ...]
+    grad_input: bool
+    grad_weight: bool
+    recipe: Recipe
+    cuda_graphs: bool = False
+
+
+@functools.cache
+def describe_card(device: torch.device) -> Card:
+    card = torch.cuda.get_device_properties(device)
+    per_sm = _FLOPS_PER_SM.get(card.major, _FLOPS_PER_SM[9])
+    return Card(per_sm * card.multi_processor_count, 2e3 * card.memory_clock_rate * card.memory_bus_width / 8)
+
+
+class _Clock:
+    def __init__(self, card: Card) -> None:
+        self.card, self.gpu, self.host = card, 0.0, 0.0
+
+    def matmul(self, rows: int, depth: int, columns: int, fp8: bool) -> None:
+        rate = self.card.flops * (_FP8_RATE if fp8 else 1)
+        arithmetic = 2 * rows * columns * (depth + (_HALF_RATE_DEPTH_FP8 if fp8 else _HALF_RATE_DEPTH)) / rate
+        traffic = ((rows + columns) * depth * (1 if fp8 else 2) + 2 * rows * columns) / self.card.bandwidth
+        self.gpu += max(arithmetic, traffic) + _KERNEL_SECONDS
+        self.host += _FP8_MATMUL_LAUNCH_SECONDS if fp8 else _MATMUL_LAUNCH_SECONDS
+
+    def kernels(self, launches: int, traffic: float) -> None:
+        self.gpu += traffic / (self.card.bandwidth * _BANDWIDTH_SHARE) + launches * _KERNEL_SECONDS
+        self.host += launches * _LAUNCH_SECONDS
+
+
+def _seconds(card: Card, work: Work, tokens: int, fp8: bool) -> float:
+    clock, recipe = _Clock(card), work.recipe
+    inputs, outputs, count = work.inputs, sum(work.outputs), len(work.outputs)
+    fp8_input = fp8 and work.grad_input and recipe.grad_input is not None
+    fp8_weight = fp8 and work.grad_weight and recipe.grad_weight is not None
+    quantize_bytes = _QUANTIZE_BYTES if recipe.forward.lhs.per_row else 3 * _QUANTIZE_BYTES
+    if fp8:
+        clock.kernels(count + 1, 3 * inputs * outputs + quantize_bytes * tokens * inputs)
+        if any(width % ALIGNMENT for width in (inputs, *work.outputs)):  # padding copies every operand, both ways
+            clock.kernels(3 * count, 4 * (1 + work.grad_input) * (inputs * outputs + tokens * (inputs + outputs)))
+    for width in work.outputs:
+        clock.matmul(tokens, inputs, width, fp8)
+        if work.grad_input and not fp8_input:
+            clock.matmul(tokens, width, inputs, False)
+        if work.grad_weight and not fp8_weight:
+            clock.matmul(width, tokens, inputs, False)
+    if fp8_input or fp8_weight:
+        clock.kernels(1, quantize_bytes * tokens * outputs)
+    if fp8_input:
+        clock.kernels(count + 2, 3 * inputs * outputs)
+        clock.matmul(tokens, outputs, inputs, True)
+    if fp8_weight:
+        clock.kernels(3, tokens * (2 * outputs + 3 * inputs))
+        clock.matmul(outputs, tokens, inputs, True)
+    return clock.gpu if work.cuda_graphs else max(clock.gpu, clock.host)
+
+
+def speedup(card: Card, work: Work, tokens: int) -> float:
+    return _seconds(card, work, tokens, fp8=False) / _seconds(card, work, tokens, fp8=True)
+
+
+@functools.cache
+def break_even(card: Card, work: Work) -> int | None:
+    """The token count from which FP8 wins by a margin, or None if it never does."""
+    tokens, found = _MOST_TOKENS, None
+    while tokens >= 16 and speedup(card, work, tokens) >= _MARGIN:
+        found = tokens
+        tokens = tokens * 7 // 8
+    return found

@@ -1,0 +1,199 @@
+"""Sites and the user's choices to groups that are converted, and a Decision for every site. Edits nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from fp8pass._torch import tensors
+from fp8pass._torch.tensors import example
+from fp8pass.ops.matmul import MODEL_DTYPES, device_notice, why_unsupported
+from fp8pass.passes import cost
+from fp8pass.passes.match import Site
+from fp8pass.passes.naming import Owner
+from fp8pass.passes.selection import Choice
+from fp8pass.passes.structure import Layer
+from fp8pass.recipes import Recipe
+from fp8pass.report import Decision
+
+# With a dynamic token count, one threshold stands for all: the break-even of this share of the arithmetic. Groups that
+# break even up to _SLACK times later go along, since they are small and lose little in between.
+_SHARE, _SLACK = 0.75, 4
+
+
+class Policy(NamedTuple):
+    always: bool
+    share: bool
+    cuda_graphs: bool = False
+    may_guard: bool = False
+
+
+class Candidate(NamedTuple):
+    site: Site
+    owner: Owner
+    layer: Layer
+    choice: Choice
+    obstacle: str | None = None  # why the place where it stands rules it out
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return self.site.fixed_recipe or self.choice.recipe
+
+
+Group = list[Candidate]
+
+
+def _why_not(candidate: Candidate) -> str | None:
+    site, result = candidate.site, example(candidate.site.node)
+    if candidate.recipe is None or candidate.obstacle:
+        return candidate.obstacle if candidate.recipe else candidate.choice.reason
+    for value in map(example, site.operands):
+        if not tensors.is_plain(value):
+            return f"an operand is a {type(value).__name__} that is distributed, sparse, nested or under torch.func"
+        if value.dtype not in MODEL_DTYPES:
+            return f"an operand is {value.dtype}; only bfloat16, float16 and float32 are converted"
+    return why_unsupported(result.device)
+
+
+def _may_move_up(site: Site, leader: Site) -> bool:
+    """Whether a site can be computed where an earlier one stands."""
+    if site.x is not leader.x or site.transposed != leader.transposed:
+        return False
+    operands = [example(node) for node in site.operands]
+    if any(node > leader.node and not _is_view_of_input(node) for node in site.operands):
+        return False
+    node = leader.node.next
+    while node is not site.node:
+        if node.op.startswith("call") and example(node) is None:  # a side effect, such as entering autocast
+            return False
+        if any(tensors.may_overwrite(example(read), value) for read in node.all_input_nodes for value in operands):
+            return False
+        node = node.next
+    return True
+
+
+def _is_view_of_input(node: fx.Node) -> bool:
+    """A stored weight or its transpose, which the rewrite can move up."""
+    if node.op in ("placeholder", "get_attr"):
+        return True
+    sources = node.all_input_nodes
+    return (
+        len(sources) == 1 and _is_view_of_input(sources[0]) and tensors.is_view_of(example(node), example(sources[0]))
+    )
+
+
+def _kind(candidate: Candidate) -> tuple[Any, ...]:
+    site = candidate.site
+    weight: Tensor = example(site.weight)
+    mode = (example(site.node).dtype, site.training, weight.dtype, weight.requires_grad)
+    return (candidate.recipe, candidate.choice.pinned, site.fixed_recipe, *mode)
+
+
+def _group(candidates: Sequence[Candidate], share: bool) -> list[Group]:
+    """Only neighbours share: a group's backward waits for all its gradients, which must not span blocks."""
+    groups: list[Group] = []
+    for candidate in candidates:
+        leader = groups[-1][0] if groups and share else None
+        if leader and _kind(leader) == _kind(candidate) and _may_move_up(candidate.site, leader.site):
+            groups[-1].append(candidate)
+        else:
+            groups.append([candidate])
+    return groups
+
+
+class _Estimate:
+    def __init__(self, group: Group, policy: Policy) -> None:
+        leader = group[0]
+        site, result = leader.site, example(leader.site.node)
+        assert leader.recipe is not None
+        self.group, self.tokens = group, site.tokens
+        self.work = cost.Work(
+            inputs=site.widths[0],
+            outputs=tuple(member.site.widths[1] for member in group),
+            grad_input=site.training and example(site.x).requires_grad,
+            grad_weight=site.training and example(site.weight).requires_grad,
+            recipe=leader.recipe,
+            cuda_graphs=policy.cuda_graphs,
+        )
+        card = cost.describe_card(result.device) if result.device.type == "cuda" else None
+        count = tensors.current_value(self.tokens)
+        self.speedup = round(cost.speedup(card, self.work, count), 2) if card and count else None
+        pinned = dict(leader.choice.pinned)
+        self.planned = site.training in pinned and not site.fixed_recipe
+        self.min_tokens: int | None = 0
+        if self.planned:
+            self.min_tokens = pinned[site.training]
+        elif card and not policy.always and not site.fixed_recipe:
+            self.min_tokens = cost.break_even(card, self.work)
+
+    @property
+    def size(self) -> int:
+        return self.work.inputs * sum(self.work.outputs)
+
+
+def _shared_threshold(estimates: Sequence[_Estimate]) -> int:
+    ordered = sorted((estimate.min_tokens, estimate.size) for estimate in estimates if estimate.min_tokens)
+    left = _SHARE * sum(size for _, size in ordered)
+    return next(threshold for threshold, size in ordered if (left := left - size) <= 0)
+
+
+def _why_slower(estimate: _Estimate, estimates: Sequence[_Estimate], policy: Policy) -> str | None:
+    if estimate.min_tokens == 0:
+        return None
+    basis, remedy = (
+        ("the plan uses", "") if estimate.planned else ("FP8 is predicted to win", "; when='always' converts it")
+    )
+    if estimate.min_tokens is None:
+        return (
+            "not converted in the plan" if estimate.planned else f"FP8 is predicted to lose at any token count{remedy}"
+        )
+    count, threshold = tensors.current_value(estimate.tokens), estimate.min_tokens
+    if count is None:
+        return f"its token count depends on the data, so a gain cannot be predicted{remedy}"
+    enough = count >= threshold
+    if tensors.constant(estimate.tokens) is None:
+        shared = _shared_threshold([other for other in estimates if tensors.known(other.tokens == estimate.tokens)])
+        if threshold > _SLACK * shared:
+            return (
+                f"{basis} only from {threshold} tokens, long after the other layers, and the count is dynamic{remedy}"
+            )
+        threshold = shared
+        enough = bool(estimate.tokens >= shared) if policy.may_guard else count >= shared
+    return None if enough else f"{basis}{' FP8' if estimate.planned else ''} only from {threshold} tokens{remedy}"
+
+
+def _decision(candidate: Candidate, reason: str | None, estimate: _Estimate | None = None) -> Decision:
+    site = candidate.site
+    tokens = tensors.constant(site.tokens)
+    return Decision(
+        name=candidate.layer.name,
+        converted=reason is None,
+        reason=reason or "",
+        recipe=candidate.recipe,
+        shape=" x ".join(map(str, ("any" if tokens is None else tokens, *site.widths))),
+        training=site.training,
+        min_tokens=estimate.min_tokens if estimate else None,
+        predicted_speedup=estimate.speedup if estimate else None,
+    )
+
+
+def device_notices(candidates: Iterable[Candidate]) -> list[str]:
+    devices = dict.fromkeys(example(candidate.site.node).device for candidate in candidates if candidate.recipe)
+    return [notice for device in devices if (notice := device_notice(device))]
+
+
+def decide(candidates: Sequence[Candidate], policy: Policy) -> tuple[list[Group], list[Decision]]:
+    """The groups to convert, and each candidate's Decision. Candidates of one graph are consecutive and in order."""
+    reasons = {candidate.site: _why_not(candidate) for candidate in candidates}
+    decisions = {c.site: _decision(c, reasons[c.site]) for c in candidates if reasons[c.site] is not None}
+    groups = _group([candidate for candidate in candidates if reasons[candidate.site] is None], policy.share)
+    estimates = [_Estimate(group, policy) for group in groups]
+    accepted = []
+    for estimate in estimates:
+        reason = _why_slower(estimate, estimates, policy)
+        decisions |= {member.site: _decision(member, reason, estimate) for member in estimate.group}
+        if reason is None:
+            accepted.append(estimate.group)
+    return accepted, [decisions[candidate.site] for candidate in candidates]

@@ -1,0 +1,79 @@
+"""Edits to an ATen graph that keep it in order and keep a fake value on every node."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fp8pass._torch.tensors import call, constant, example, known
+
+aten = torch.ops.aten
+
+
+def reachable(start: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
+    found = set(start)
+    pending = list(found)
+    while pending:
+        for node in neighbours(pending.pop()):
+            if node not in found:
+                found.add(node)
+                pending.append(node)
+    return found
+
+
+def ancestors(nodes: Iterable[fx.Node], earliest: fx.Node | None = None) -> set[fx.Node]:
+    """The nodes and all that they depend on, back to `earliest`."""
+    return reachable(nodes, lambda node: node.all_input_nodes if earliest is None or node > earliest else ())
+
+
+def items(graph: fx.Graph, node: fx.Node) -> list[fx.Node]:
+    return [call(graph, operator.getitem, node, index) for index in range(len(example(node)))]
+
+
+def _size_source(size: Any, graph: fx.Graph, tensors: Iterable[fx.Node]) -> Any:
+    """An int, a symbolic input of the graph, or a (tensor, axis) that has this size; else None."""
+    if constant(size) is not None:
+        return constant(size)
+    for node in [*tensors, *graph.find_nodes(op="placeholder")]:
+        value = example(node)
+        if isinstance(value, torch.SymInt) and known(value == size):
+            return node
+        for axis, length in enumerate(value.shape if isinstance(value, Tensor) else ()):
+            if known(length == size):
+                return node, axis
+    return None
+
+
+def shape_sources(like: fx.Node, tensors: Iterable[fx.Node]) -> list[Any] | None:
+    """Where `reshape` can find each size of `like` without depending on it, or None if it cannot."""
+    sources = [_size_source(size, like.graph, tensors) for size in example(like).shape]
+    return [-1 if source is None else source for source in sources] if sources.count(None) <= 1 else None
+
+
+def reshape(graph: fx.Graph, node: fx.Node, sources: list[Any]) -> fx.Node:
+    sizes = [call(graph, aten.sym_size.int, *source) if isinstance(source, tuple) else source for source in sources]
+    return call(graph, aten.reshape.default, node, sizes)
+
+
+def replace(replacements: dict[fx.Node, fx.Node], anchor: fx.Node) -> None:
+    """Swap in nodes that stand just before `anchor`. Users that stood earlier move down to it."""
+    for old, new in replacements.items():
+        old.replace_all_uses_with(new)
+    first = min(replacements.values())
+
+    def earlier_users(node: fx.Node) -> list[fx.Node]:
+        return [user for user in node.users if user < first]
+
+    for node in sorted(reachable(replacements.values(), earlier_users)):
+        if node < first:
+            anchor.prepend(node)
+
+
+def erase_unused(graph: fx.Graph, nodes: Iterable[fx.Node]) -> None:
+    for node in sorted(set(nodes), reverse=True):
+        if not node.users:
+            graph.erase_node(node)

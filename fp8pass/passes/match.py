@@ -1,0 +1,148 @@
+"""Find each spelling of a linear layer in a graph from before autograd."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from fp8pass._torch.tensors import example
+from fp8pass.kernels.program import count_rows
+from fp8pass.ops.linear import LINEAR, decode_recipe
+from fp8pass.recipes import Recipe
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A value that the model's state alone determines, and the stored matrix behind it, if there is one."""
+
+    matrix: fx.Node | None = None
+    trainable: bool = False  # the matrix is a Parameter rather than a buffer
+
+
+Origins = dict[fx.Node, Origin]  # values that depend on the batch have no entry
+
+
+@dataclass(frozen=True)
+class Site:
+    """`node` computes `x @ weight.T + bias`, or `x @ weight + bias` if `transposed`."""
+
+    node: fx.Node
+    x: fx.Node
+    weight: fx.Node
+    bias: fx.Node | None = None
+    transposed: bool = False
+    fixed_recipe: Recipe | None = None  # set by convert_linears_to_fp8
+
+    @property
+    def tokens(self) -> Any:
+        return count_rows(example(self.x))
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Input and output features."""
+        rows, columns = map(int, example(self.weight).shape)
+        return (rows, columns) if self.transposed else (columns, rows)
+
+    @property
+    def training(self) -> bool:
+        return bool(example(self.node).requires_grad)
+
+    @property
+    def operands(self) -> list[fx.Node]:
+        return [node for node in (self.x, self.weight, self.bias) if node is not None]
+
+
+def stored_origin(node: fx.Node, value: Any, is_state: bool) -> Origin | None:
+    """The origin of a graph input or attribute."""
+    if not isinstance(value, Tensor):
+        return Origin()
+    if not is_state and not isinstance(value, nn.Parameter):
+        return None
+    return Origin(node, isinstance(value, nn.Parameter)) if value.dim() >= 2 else Origin()
+
+
+def propagate(node: fx.Node, origins: Origins) -> None:
+    sources = [origins.get(source) for source in node.all_input_nodes]
+    known = [origin for origin in sources if origin is not None]
+    if len(known) == len(sources):
+        origins[node] = max(known, key=lambda origin: (origin.trainable, origin.matrix is not None), default=Origin())
+
+
+def _operands(node: fx.Node, *names: str) -> list[Any] | None:
+    """A call's arguments in order, or None if it has others, such as `out` or `alpha`."""
+    if len(node.args) > len(names) or not node.kwargs.keys() <= set(names):
+        return None
+    return [*node.args, *(node.kwargs.get(name) for name in names[len(node.args) :])]
+
+
+def _is_tensor(node: Any, dimensions: Callable[[int], bool]) -> bool:
+    return isinstance(node, fx.Node) and isinstance(example(node), Tensor) and dimensions(example(node).dim())
+
+
+def _site(node: fx.Node, x: Any, weight: Any, bias: Any, transposed: bool, recipe: Recipe | None = None) -> Site | None:
+    if not (_is_tensor(x, lambda rank: rank >= 1) and _is_tensor(weight, lambda rank: rank == 2)):
+        return None
+    site = Site(node, x, weight, bias, transposed, recipe)
+    plain_bias = bias is None or (
+        _is_tensor(bias, lambda rank: rank == 1) and int(example(bias).shape[0]) == site.widths[1]
+    )
+    return site if plain_bias and isinstance(example(node), Tensor) else None
+
+
+def is_applied_parameter(x: Any, weight: Any, origins: Origins) -> bool:
+    """A product is a layer only if it takes the batch through a Parameter: q @ k.T and lora_B @ lora_A are not."""
+    return isinstance(weight, fx.Node) and x not in origins and weight in origins and origins[weight].trainable
+
+
+def match_linear(node: fx.Node, origins: Origins) -> Site | None:
+    if operands := _operands(node, "input", "weight", "bias"):
+        x, weight, bias = operands
+        if weight.op == "placeholder" or (weight in origins and origins[weight].matrix is not None):
+            return _site(node, x, weight, bias, transposed=False)
+    return None
+
+
+def match_addmm(node: fx.Node, origins: Origins) -> Site | None:
+    operands = _operands(node, "input", "mat1", "mat2")
+    if operands and is_applied_parameter(operands[1], operands[2], origins):
+        return _site(node, operands[1], operands[2], operands[0], transposed=True)
+    return None
+
+
+def match_matmul(node: fx.Node, origins: Origins) -> Site | None:
+    operands = _operands(node, "input", "other") or _operands(node, "input", "mat2")
+    if operands and is_applied_parameter(operands[0], operands[1], origins):
+        return _site(node, operands[0], operands[1], None, transposed=True)
+    return None
+
+
+def match_converted(node: Any, origins: Origins) -> Site | None:
+    """A layer that convert_linears_to_fp8 changed can still share and fuse."""
+    call = node.args[0]
+    if not isinstance(call, fx.Node) or call.target != LINEAR or len(call.args[1]) != 1 or len(call.users) != 1:
+        return None
+    x, (weight,), (bias,), _, recipe = call.args  # type: ignore[misc]
+    return _site(node, x, weight, bias, transposed=False, recipe=decode_recipe(recipe))
+
+
+MATCHERS: dict[Any, Callable[[fx.Node, Origins], Site | None]] = {
+    **dict.fromkeys([F.linear, aten.linear, aten.linear.default], match_linear),
+    **dict.fromkeys([torch.addmm, "addmm", aten.addmm, aten.addmm.default], match_addmm),
+    **dict.fromkeys([operator.matmul, torch.matmul, "matmul", aten.matmul, aten.matmul.default], match_matmul),
+    **dict.fromkeys([torch.mm, "mm", aten.mm, aten.mm.default], match_matmul),
+    operator.getitem: match_converted,
+}
+
+
+def match(node: fx.Node, origins: Origins) -> Site | None:
+    if node.op in ("call_function", "call_method") and node.target in MATCHERS:
+        return MATCHERS[node.target](node, origins)
+    return None

@@ -1,0 +1,98 @@
+"""Before the partitioner: steer what the forward keeps for the backward."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8pass._torch import inductor
+from fp8pass._torch.tensors import SCALED_MM, call, example
+from fp8pass.ops.matmul import RESCALE
+from fp8pass.ops.primitives import BALANCE, QUANTIZE_ROWS, TRANSPOSE_CAST
+from fp8pass.passes import editing
+from fp8pass.passes.producers import CONVERT, VIEWS, Region, aten, keeps_rows, readers
+
+SLICES = (operator.getitem, aten.split.Tensor, aten.split_with_sizes.default, aten.slice.Tensor, *VIEWS)
+
+
+def expose_cast_factors(graph: fx.Graph) -> None:
+    """Spell out the multiplication of X by its row factors, so that X is recomputed rather than saved.
+
+    The partitioner never recomputes a value that an opaque op of the backward reads, but it does for a multiplication.
+    `fuse_producers` folds it back into the cast, along with the norm or activation that was recomputed.
+    """
+    cast: Any
+    for cast in graph.find_nodes(op="call_function", target=TRANSPOSE_CAST):
+        parts, factors, dtype = cast.args
+        factor = factors[0].args[0] if factors[0].target == aten.expand.default else factors[0]
+        if factor.target is operator.getitem and factor.args[0].target == BALANCE and factor.args[1] == 1:
+            with graph.inserting_before(cast):
+                cast.args = ([call(graph, aten.mul.Tensor, parts[0], factor)], [], dtype)
+
+
+def _forward_regions(graph: fx.Graph) -> tuple[set[fx.Node], list[tuple[fx.Node, Region]]]:
+    """The forward's nodes, and the producers of each activation that it quantizes outside a checkpoint."""
+    forward = editing.ancestors(inductor.forward_outputs(graph))
+    regions = []
+    if graph.find_nodes(op="call_function", target=TRANSPOSE_CAST):  # otherwise there is no backward of ours
+        quantize: Any
+        for quantize in graph.find_nodes(op="call_function", target=QUANTIZE_ROWS):
+            if quantize in forward and not inductor.is_checkpointed(quantize):
+                (operand,) = quantize.args[0]
+                regions.append((quantize, Region(operand)))
+                regions[-1][1].add(operand)
+    return forward, regions
+
+
+def keep_norm_inputs(graph: fx.Graph) -> None:
+    """Save the residual stream itself. Saving its addends takes as much memory, and backward reads them all."""
+    for _, region in _forward_regions(graph)[1]:
+        sources = region.cheapest_sources()
+        summed = {source for step in region.steps if step.op == "sum" for source in sources[step.args[0]]}
+        for node, index in region.computed.items():
+            sixteen_bits = region.steps[index].width > 1 and example(node).dtype.itemsize == 2
+            if index in summed and sixteen_bits and not keeps_rows(node) and not inductor.is_checkpointed(node):
+                inductor.forbid_recompute(node)
+
+
+def _comes_from_fp8_matmul(node: Any) -> bool:
+    while node.target in SLICES:
+        node = node.args[0]
+    return node.target in (SCALED_MM, RESCALE)
+
+
+def _stored_in_fp8(graph: fx.Graph, node: fx.Node, shape: list[Any]) -> fx.Node:
+    quantize = call(graph, QUANTIZE_ROWS, [node], torch.float8_e4m3fn)
+    inductor.forbid_recompute(quantize)
+    data, scale = editing.items(graph, quantize)
+    value = call(graph, aten.mul.Tensor, call(graph, CONVERT, data, torch.float32), scale)
+    return editing.reshape(graph, call(graph, CONVERT, value, example(node).dtype), shape)
+
+
+def store_activations_in_fp8(graph: fx.Graph) -> None:
+    """Between two converted linears, let the backward see the activation function's inputs through FP8."""
+    forward, regions = _forward_regions(graph)
+    for quantize, region in regions:
+        if any(step.op == "sum" for step in region.steps) or all(map(keeps_rows, region.absorbed)):
+            continue
+        copies: dict[fx.Node, fx.Node] = {}
+        with graph.inserting_before(quantize.next):
+            for node in region.matrices():
+                only_here = all(reader in region.absorbed for reader in readers(node) if reader in forward)
+                shape = editing.shape_sources(node, [])
+                if only_here and shape and _comes_from_fp8_matmul(node):
+                    copies[node] = _stored_in_fp8(graph, node, shape)
+            for node in sorted(region.absorbed):
+                if node not in copies and not copies.keys().isdisjoint(node.all_input_nodes):
+                    args, kwargs = fx.node.map_arg(
+                        (node.args, node.kwargs), lambda arg, known=copies: known.get(arg, arg)
+                    )
+                    copies[node] = call(graph, node.target, *args, **kwargs)
+        for node, copy in copies.items():
+            node.replace_all_uses_with(copy, lambda user: user not in forward and user.target != QUANTIZE_ROWS)
+        editing.erase_unused(graph, copies.values())
+    inductor.sort_topologically(graph)
+    graph.lint()

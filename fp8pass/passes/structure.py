@@ -1,0 +1,167 @@
+"""A model's linear layers, their names, and the special roles that its structure gives some of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from torch import nn
+
+from fp8pass._torch.dynamo import WRAPPER_ATTRIBUTES
+
+Role = Literal["adapter", "router", "embedder", "head"]
+_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+_ADAPTERS = ("lora_A", "lora_B", "lora_up", "lora_down")
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+class Layer(NamedTuple):
+    name: str
+    module: nn.Module | None = None
+    role: Role | None = None
+
+
+class _Weight(NamedTuple):
+    name: str
+    module: nn.Module
+    inputs: int
+    outputs: int
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def layer_name(module_name: str, attribute: str) -> str:
+    """`attn` and `weight` give `attn`; `attn` and `in_proj_weight` give `attn.in_proj`."""
+    return join(module_name, "" if attribute == "weight" else attribute.removesuffix("_weight"))
+
+
+def is_wrapped_by(parent: nn.Module, key: str) -> bool:
+    parallel = isinstance(parent, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    return key in WRAPPER_ATTRIBUTES or key == "base_layer" or (parallel and key == "module")
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    inner = [child for key, child in module.named_children() if is_wrapped_by(module, key) and key != "base_layer"]
+    return unwrapped(inner[0]) if inner else module
+
+
+def named_modules(root: nn.Module) -> dict[nn.Module, str]:
+    """`root.named_modules()` less the wrappers. A shared module keeps its first name."""
+    names: dict[nn.Module, str] = {}
+
+    def visit(module: nn.Module, name: str) -> None:
+        if module not in names:
+            names[module] = name
+            for key, child in module.named_children():
+                visit(child, name if is_wrapped_by(module, key) else join(name, key))
+
+    visit(root, "")
+    return names
+
+
+def in_block(name: str) -> bool:
+    """Whether a layer lies inside an entry of a list of modules."""
+    return any(part.isdigit() for part in name.split(".")[:-1])
+
+
+def _weights(names: dict[nn.Module, str]) -> Iterator[_Weight]:
+    for module, name in names.items():
+        own = dict(module.named_parameters(recurse=False))
+        if isinstance(module, nn.Linear):
+            yield _Weight(name, module, module.in_features, module.out_features)
+        elif isinstance(module, nn.MultiheadAttention):
+            for key in _ATTENTION_WEIGHTS:
+                if key in own:
+                    yield _Weight(layer_name(name, key), module, own[key].shape[1], own[key].shape[0])
+        elif "weight" in own and own["weight"].dim() == 2:
+            if hasattr(module, "nf"):  # GPT-2's Conv1D
+                yield _Weight(name, module, *own["weight"].shape)
+            elif type(module) is nn.Module or _router_width(module) is not None:  # the former in exported graphs
+                yield _Weight(name, module, *reversed(own["weight"].shape))
+
+
+def _router_width(module: nn.Module) -> int | None:
+    return getattr(module, "num_experts", None) or getattr(module, "n_routed_experts", None)
+
+
+def _expert_counts(module: nn.Module) -> set[int]:
+    """How many parallel experts a module's children hold, as a list of modules or as 3-D weights."""
+    counts = {weight.shape[0] for weight in module.parameters(recurse=False) if weight.dim() == 3}
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            counts.add(len(child))
+        elif not isinstance(child, _EMBEDDINGS):
+            counts |= {weight.shape[0] for weight in child.parameters(recurse=False) if weight.dim() == 3}
+    return counts - {0, 1}
+
+
+class Structure:
+    """Roles are told from shapes and positions, since `proj_out` and `gate` also name ordinary layers."""
+
+    def __init__(self, root: nn.Module) -> None:
+        names = named_modules(root)
+        self.names = names
+        self._modules = {name: module for module, name in reversed(names.items())}
+        self._weights = list(_weights(names))
+        self._embeddings = [module for module in names if isinstance(module, _EMBEDDINGS)]
+        order = {name: index for index, name in enumerate(self._modules.__reversed__())}
+        self._position = lambda name: order.get(name, order.get(name.rpartition(".")[0], 0))
+        self._blocks = [self._position(weight.name) for weight in self._weights if in_block(weight.name)]
+        self.layers = {weight.name: Layer(weight.name, weight.module, self._role(weight)) for weight in self._weights}
+
+    def layer(self, module: nn.Module, attribute: str) -> Layer:
+        name = layer_name(self.names[module], attribute)
+        if name in self.layers:
+            return self.layers[name]
+        weight = dict(module.named_parameters(recurse=False)).get(attribute)
+        if isinstance(module, nn.Embedding):
+            return Layer(name, module, "head")
+        if weight is None or weight.dim() != 2:
+            return Layer(name, module)
+        shape = sorted(weight.shape, reverse=True)
+        return Layer(name, module, self._protected_role(_Weight(name, module, *shape)))
+
+    def _ancestors(self, name: str) -> Iterator[tuple[nn.Module, str]]:
+        """Each module above a layer, innermost first, with the name of its child on the way."""
+        while name:
+            name, _, key = name.rpartition(".")
+            if name in self._modules:
+                yield self._modules[name], key
+
+    def _protected_role(self, weight: _Weight) -> Role | None:
+        ancestors = list(self._ancestors(weight.name))
+        if any(
+            key in _ADAPTERS or key in getattr(type(parent), "adapter_layer_names", ()) for parent, key in ancestors
+        ):
+            return "adapter"
+        for parent, _ in ancestors[:2]:
+            # A classifier with as many classes as the model has blocks is no router: that model has an embedding.
+            is_model = any(isinstance(child, _EMBEDDINGS) for child in parent.children())
+            if weight.outputs < weight.inputs and weight.outputs in _expert_counts(parent) and not is_model:
+                return "router"
+        return None
+
+    def _role(self, weight: _Weight) -> Role | None:
+        if role := self._protected_role(weight):
+            return role
+        if in_block(weight.name):
+            return None
+        ancestors = list(self._ancestors(weight.name))
+        stored = dict(weight.module.named_parameters(recurse=False)).get("weight")
+        if any(stored is getattr(embedding, "weight", False) for embedding in self._embeddings):
+            return "head"
+        if "embed" in " ".join([weight.name, *(type(parent).__name__ for parent, _ in ancestors[:-1])]).lower():
+            return "embedder"
+        layers = [other for other in self._weights if not any(key in other.name.split(".") for key in _ADAPTERS)]
+        if not self._blocks:
+            # Without blocks, a stack that maps a width onto itself is a block, and its last layer is no head.
+            changes_width = layers[0].inputs != weight.outputs and len(layers) > 1
+            return "head" if weight is layers[-1] and (changes_width or bool(self._embeddings)) else None
+        position = self._position(weight.name)
+        if position > max(self._blocks) and (weight is layers[-1] or len(ancestors) == 1):
+            return "head"
+        if position < min(self._blocks) and weight is layers[0] and not self._embeddings:
+            return "embedder"
+        return None
