@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from bench.architectures import Gpt2Block, transformers_module, transformers_stack
 from bench.compiling import compile_only
+from fp8pass import Fp8Warning
 from fp8pass.demo.llama import Llama, Shape, Stack, initialise_
 
 DTYPE = torch.bfloat16
@@ -82,7 +84,9 @@ class TrainingTask(BlocksTask):
             block.compile(backend=backend, dynamic=False)
         self.model.head.compile(dynamic=False)
         tokens, targets = self.inputs
-        compile_only(self.forward)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Fp8Warning)  # stopping in the first block looks like missing the others
+            compile_only(self.forward)
         compile_only(lambda: self.model.head(self.model.embedding(tokens), targets))
 
     def step(self) -> None:
