@@ -1,0 +1,134 @@
+"""Trains a 100M-parameter byte-level Llama from scratch in bf16 and in FP8, and compares held-out losses."""
+
+import argparse
+import statistics
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from bench import tables
+from bench.command import choose_device, make_parser, record
+from bench.contenders import BASELINE, Contender, Fp8pass
+from bench.rows import Row
+from bench.workers import Worker, compile_threads
+from fp8pass.demo.corpus import Corpus, bytes_needed, make_batches, read_corpus, standard_library
+from fp8pass.demo.llama import Shape, block_linears
+from fp8pass.demo.training import Trainer, learning_rates, new_model
+
+STEPS_PER_POINT = 10  # of the loss curve
+
+
+@dataclass(frozen=True)
+class Settings:
+    shape: Shape
+    steps: int
+    learning_rate: float
+    held_out_batches: int
+
+
+FULL = Settings(Shape(1024, 2816, 16, 16, layers=8, batch=32, sequence=256), 1000, 2e-4, held_out_batches=128)
+TINY = Settings(Shape(128, 256, 2, 2, layers=2, batch=4, sequence=32), 30, 1e-3, held_out_batches=8)
+
+# Each run's contender and seed. The seed draws the initial weights and the order of the batches.
+RUNS: dict[str, tuple[Contender, int]] = {
+    BASELINE: (Contender(), 0),
+    "bf16-second-seed": (Contender(), 1),
+    "fp8pass": (Fp8pass({"when": "always"}), 0),
+    "fp8pass-activations": (Fp8pass({"when": "always", "activations": "fp8"}), 0),
+}
+
+
+class Run:
+    def __init__(self, name: str, settings: Settings, device: str) -> None:
+        self.contender, self.seed = RUNS[name]
+        self.settings, self.device = settings, device
+
+    def compile(self) -> None:
+        shape = self.settings.shape
+        model = new_model(shape, self.device, self.seed)
+        backend = self.contender.prepare(model)
+        for block in model.blocks:
+            block.compile(backend=backend, dynamic=False)
+        self.trainer = Trainer(model, model)
+        self.trainer.rehearse(torch.randint(shape.vocabulary, (shape.batch, shape.sequence + 1), device=self.device))
+        linears, converted = block_linears(model), self.contender.converted(model, backend)
+        if isinstance(self.contender, Fp8pass) and (missed := sorted(set(linears) - set(converted))):
+            raise RuntimeError(f"every linear in the blocks must run in FP8, but these do not: {missed}")
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.row = {"seed": self.seed, "parameters": parameters, "linears": len(linears), "converted": len(converted)}
+
+    def train(self, corpus: Corpus) -> tuple[Row, list[float]]:
+        """Returns the run's row, and the loss of each held-out batch."""
+        settings = self.settings
+        batches = make_batches(corpus.training, settings.shape, settings.steps, self.seed).to(self.device)
+        held_out = make_batches(corpus.held_out, settings.shape, settings.held_out_batches, seed=0).to(self.device)
+        rates = learning_rates(settings.learning_rate, settings.steps)
+        losses = torch.stack([self.trainer.step(batch, rate) for batch, rate in zip(batches, rates, strict=True)])
+        windows = enumerate(losses.cpu().split(STEPS_PER_POINT))
+        curve = [(index * STEPS_PER_POINT + len(window), round(window.mean().item(), 5)) for index, window in windows]
+        held_out_losses = self.trainer.evaluate(held_out).tolist()
+        row: Row = {**self.row, "training_loss": curve[-1][1], "held_out_loss": statistics.fmean(held_out_losses)}
+        if self.row["converted"]:
+            # Tells what FP8 did to the weights from what it does to one forward pass.
+            with torch.compiler.set_stance("force_eager"), torch.no_grad():
+                row["held_out_loss_in_bf16"] = self.trainer.evaluate(held_out).mean().item()
+        return {**row, "epochs": batches.numel() / len(corpus.training), "curve": curve}, held_out_losses
+
+
+def gap(losses: Sequence[float], baseline: Sequence[float]) -> Row:
+    """The relative difference of two mean losses over the same batches, and its standard error."""
+    differences = torch.tensor(losses, dtype=torch.float64) - torch.tensor(baseline, dtype=torch.float64)
+    differences /= statistics.fmean(baseline)
+    return {"gap": differences.mean().item(), "gap_error": differences.std().item() / len(differences) ** 0.5}
+
+
+def machine_corpus(settings: Settings) -> Corpus:
+    roots = [standard_library(), Path(sysconfig.get_path("purelib"))]
+    sizes = bytes_needed(settings.shape, settings.steps), bytes_needed(settings.shape, settings.held_out_batches)
+    return read_corpus(roots, *sizes)
+
+
+def run(args: argparse.Namespace, settings: Settings, device: str) -> Iterator[Row]:
+    names = [name for name in RUNS if name == BASELINE or name in args.runs]
+    threads = compile_threads(len(names))
+    workers = [Worker(n, partial(Run, n, settings, device), timeout=args.timeout, threads=threads) for n in names]
+    pool = ThreadPoolExecutor(len(workers) + 1)
+    corpus = pool.submit(machine_corpus, settings)
+
+    def compile_and_train(worker: Worker) -> tuple[Row, list[float]]:
+        worker.call("compile")
+        return worker.call("train", corpus.result()) or ({"failure": worker.failure}, [])
+
+    try:
+        baseline: list[float] = []
+        for name, (row, losses) in zip(names, pool.map(compile_and_train, workers), strict=True):
+            if name == BASELINE:
+                baseline = losses
+            elif baseline and losses:
+                row |= gap(losses, baseline)
+            yield {"run": name, **asdict(settings), **row}
+    finally:
+        for worker in workers:
+            worker.close()
+        pool.shutdown()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser("convergence", __doc__)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), help="bf16 always runs")
+    parser.add_argument("--steps", type=int, help=f"default: {FULL.steps}")
+    parser.add_argument("--learning-rate", type=float, help=f"at its peak; default: {FULL.learning_rate}")
+    args = parser.parse_args(argv)
+    base = TINY if args.tiny else FULL
+    settings = replace(base, steps=args.steps or base.steps, learning_rate=args.learning_rate or base.learning_rate)
+    return record("convergence", args, run(args, settings, choose_device(parser, args.tiny)), tables.convergence)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
