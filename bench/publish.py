@@ -1,0 +1,73 @@
+"""Redraws the plots in docs/img and rewrites the marked tables in the docs, from the rows in bench/results."""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from bench import plots, tables
+from bench.rows import RESULTS, ROOT, Row, read_rows, succeeded
+
+PAGES = ("README.md", "docs/benchmarks.md")
+MARKED_TABLE = re.compile(r"(<!-- table:(\w+) -->).*?(<!-- /table -->)", re.DOTALL)
+# Each table's and plot's source, which is the name of the command that writes the rows.
+TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
+    "headline": ("models", tables.headline),
+    "models": ("models", tables.models),
+    "sweep": ("sweep", tables.sweep),
+    "convergence": ("convergence", tables.convergence),
+    "kernels": ("kernels", tables.kernels),
+    "matmuls": ("matmuls", tables.matmuls),
+}
+PLOTS = {
+    "docs/img/speedup.svg": ("models", plots.speedup_figure),
+    "docs/img/loss.svg": ("convergence", plots.loss_figure),
+}
+
+
+def caption(source: str, rows: Sequence[Row]) -> str:
+    template = "{gpu}, torch {torch}, Triton {triton}, commit {commit}, {date}"
+    environments = dict.fromkeys(tables.cell(row, template) for row in rows)
+    return f"<sub>`python -m bench.{source}`: {'; '.join(environments)}</sub>"
+
+
+def fill_tables(text: str, results: dict[str, list[Row]]) -> str:
+    """A table that has no results stays as it is."""
+
+    def fill(match: re.Match[str]) -> str:
+        opening, name, closing = match.groups()
+        if name not in TABLES:
+            raise ValueError(f"unknown table {name!r}; choose from {', '.join(TABLES)}")
+        source, table = TABLES[name]
+        if source not in results:
+            return match.group()
+        return f"{opening}\n\n{table(results[source]).markdown()}\n\n{caption(source, results[source])}\n\n{closing}"
+
+    return MARKED_TABLE.sub(fill, text)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.publish", description=__doc__)
+    parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR", help="default: bench/results")
+    parser.add_argument("--root", type=Path, default=ROOT, metavar="DIR", help="holds README.md and docs/")
+    args = parser.parse_args(argv)
+    results = {path.stem: rows for path in args.results.glob("*.jsonl") if succeeded(rows := read_rows(path))}
+    for source in sorted({source for source, _ in TABLES.values()} - set(results)):
+        print(f"no results from bench.{source}: what shows them stays as it is")
+    for name, (source, draw) in PLOTS.items():
+        if source in results:
+            plots.save(draw(results[source]), args.root / name)
+            print(f"wrote {name}")
+    for name in PAGES:
+        if (page := args.root / name).exists():
+            try:
+                page.write_text(fill_tables(page.read_text(encoding="utf-8"), results), encoding="utf-8")
+            except ValueError as error:
+                parser.error(f"{name}: {error}")
+            print(f"wrote {name}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
