@@ -95,11 +95,11 @@ class Fp8Backend:
             settings[inductor.EMULATE_CASTS] = True
         settings.update(user_settings)
         if self._fuse:
-            steering = [memory.expose_cast_factors, memory.keep_norm_inputs]
+            before, after = [memory.expose_cast_factors, memory.keep_norm_inputs], [fuse_producers]
             if self._fp8_activations:
-                steering.append(memory.store_activations_in_fp8)
-            inductor.add_passes(settings, inductor.BEFORE_PARTITION, steering, source_hash())
-            inductor.add_passes(settings, inductor.AFTER_PARTITION, [fuse_producers], source_hash())
+                before, after = [*before, memory.store_activations_in_fp8], [memory.separate_quantizes, *after]
+            inductor.add_passes(settings, inductor.BEFORE_PARTITION, before, source_hash())
+            inductor.add_passes(settings, inductor.AFTER_PARTITION, after, source_hash())
         return settings
 
 

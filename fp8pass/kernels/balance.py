@@ -36,7 +36,7 @@ def balance_reference(g_scale: Tensor, x_scale: Tensor) -> list[Tensor]:
         torch.where(broken, math.nan, power_of_two_reference(torch.where(live, exponent.clamp(min=0), 0)))
         for exponent in (127 - (shift >> 1), 254 - x - (shift - (shift >> 1)))
     ]
-    return [*factors, power_of_two_reference(top >> 1), power_of_two_reference(top - (top >> 1))]
+    return [*factors, *(power_of_two_reference(half).reshape(1) for half in (top >> 1, top - (top >> 1)))]
 
 
 @jit
@@ -82,7 +82,7 @@ def fp8pass_balance(
 
 
 def balance_shapes(scale: Any) -> list[tuple[Any, ...]]:
-    return [tuple(scale.shape), tuple(scale.shape), (), ()]
+    return [tuple(scale.shape), tuple(scale.shape), (1,), (1,)]  # Inductor would launch a kernel to allocate a 0-d tensor
 
 
 def balance(g_scale: Any, x_scale: Any, runtime: Runtime = EAGER) -> list[Any]:

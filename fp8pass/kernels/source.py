@@ -71,7 +71,7 @@ class Writer:
         inputs = [index for index, step in enumerate(program.steps) if step.op in LOADS]
         self._inputs = {index: (f"in{order}", depths[order]) for order, index in enumerate(inputs)}
         self._lines: list[str] = []
-        self._indent = 1
+        self._indent = 0
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._indent + text)
@@ -119,12 +119,7 @@ class Writer:
         ]
 
     def finish(self, name: str, parameters: Sequence[str]) -> Any:
-        source = "\n".join([f"def {name}({', '.join(parameters)}):", *self._lines, ""])
-        filename = f"<{name} {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)  # jit reads it
-        scope = dict(vars(_scaling))
-        exec(compile(source, filename, "exec"), scope)
-        return jit(scope[name])
+        return build_kernel(name, parameters, self._lines)
 
     def _load(self, name: str, depth: int, segment: Segment) -> str:
         terms, row = [name], "row"
@@ -135,6 +130,16 @@ class Writer:
         terms.append(f"{segment.columns}.to(tl.int64) * {name}_step")
         mask = all_of("live" if depth else "", segment.mask)
         return f"tl.load({' + '.join(terms)}{f', mask={mask}' if mask else ''})"
+
+
+def build_kernel(name: str, parameters: Sequence[str], lines: Sequence[str]) -> Any:
+    """A Triton kernel from the lines of its body, which may call the functions in `_scaling`."""
+    source = "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines]) + "\n"
+    filename = f"<{name} {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)  # jit reads it
+    scope = dict(vars(_scaling))
+    exec(compile(source, filename, "exec"), scope)
+    return jit(scope[name])
 
 
 def all_of(*masks: str) -> str:

@@ -18,8 +18,8 @@ from fp8pass._torch.tensors import known
 from fp8pass.kernels.program import count_rows
 from fp8pass.kernels.transposed import ALIGNMENT
 from fp8pass.ops.matmul import MODEL_DTYPES, matmul, why_unsupported
-from fp8pass.ops.primitives import BALANCE, LIBRARY
-from fp8pass.ops.quantize import Quantized, largest, quantize, transpose
+from fp8pass.ops.primitives import BALANCE, COMMON_SCALE, LIBRARY
+from fp8pass.ops.quantize import Quantized, quantize, transpose
 from fp8pass.recipes import Matmul, Recipe
 
 
@@ -50,16 +50,17 @@ def grad_input(
     g: Quantized, weights: Sequence[Tensor], scales: Sequence[Tensor], step: Matmul, dtype: torch.dtype
 ) -> Tensor:
     """One matmul for the whole group. The weights are cast again, so that no FP8 copy of them is kept."""
-    scale = largest(scales)
-    return matmul(g, Quantized(transpose(weights, scale.reciprocal(), step.rhs), scale), dtype, step.fast_accumulation)
+    inverse, column = COMMON_SCALE([scale.reshape(-1, 1) for scale in scales], int(weights[0].shape[1]))
+    transposed = Quantized(transpose(weights, inverse, step.rhs), column if step.lhs.per_row else column[0, 0])
+    return matmul(g, transposed, dtype, step.fast_accumulation)
 
 
 def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, step: Matmul, dtype: torch.dtype, like: Tensor) -> Tensor:
     """G.T @ X from G's FP8 rows and the row scales that X had in the forward, laid out like the weight `like`."""
     rows = x.shape[0]
     g_factor, x_factor, first, second = BALANCE(g.scale.expand(rows, 1), x_scale.expand(rows, 1))
-    g_t = Quantized(transpose([g.data], g_factor, step.lhs), first)
-    x_t = Quantized(transpose([x], x_factor, step.rhs), second)
+    g_t = Quantized(transpose([g.data], g_factor, step.lhs), first[0])
+    x_t = Quantized(transpose([x], x_factor, step.rhs), second[0])
     if known(like.stride(0) == 1):
         return matmul(x_t, g_t, dtype, step.fast_accumulation).t()
     return matmul(g_t, x_t, dtype, step.fast_accumulation)

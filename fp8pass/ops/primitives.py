@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fp8pass._torch import inductor
-from fp8pass.kernels import balance, rowwise, transposed
+from fp8pass.kernels import balance, common_scale, rowwise, transposed
 from fp8pass.kernels.program import Program, count_rows, decode
 
 LIBRARY = torch.library.Library("fp8pass", "DEF")
@@ -72,6 +72,12 @@ BALANCE = _define(
     balance.balance_reference,
     balance.balance,
     lambda g_scale, x_scale: [g_scale.new_empty(shape) for shape in balance.balance_shapes(g_scale)],
+)
+COMMON_SCALE = _define(
+    "common_scale(Tensor[] scales, int length) -> Tensor[]",
+    common_scale.common_scale_reference,
+    common_scale.common_scale,
+    lambda scales, length: [scales[0].new_empty(1), scales[0].new_empty((length, 1))],
 )
 # The first two again, with their producers folded in as an encoded Program.
 FUSED_ROWS = _define(

@@ -21,17 +21,13 @@ class Quantized(NamedTuple):
     scale: Tensor
 
 
-def largest(tensors: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(torch.maximum, [tensor.amax() for tensor in tensors])
-
-
 def quantize(parts: Sequence[Tensor], cast: Cast) -> Quantized:
     """Quantize matrices that have the same rows, laid side by side."""
     dtype = cast.format.dtype
     if cast.per_row:
         return Quantized(*QUANTIZE_ROWS(list(parts), dtype))
     # One scale for the tensor takes two passes whoever writes the kernel, so this is left to Inductor.
-    scale = scale_reference(largest([part.abs() for part in parts]), dtype)
+    scale = scale_reference(functools.reduce(torch.maximum, [part.abs().amax() for part in parts]), dtype)
     casts = [cast_reference(part.float() * scale.reciprocal(), dtype) for part in parts]
     return Quantized(casts[0] if len(casts) == 1 else torch.cat(casts, dim=1), scale)
 

@@ -88,7 +88,7 @@ def _seconds(card: Card, work: Work, tokens: int, fp8: bool) -> float:
     if fp8_input or fp8_weight:
         clock.kernels(1, quantize_bytes * tokens * outputs)
     if fp8_input:
-        clock.kernels(count + 2, 3 * inputs * outputs)
+        clock.kernels(count + 1, 3 * inputs * outputs)
         clock.matmul(tokens, outputs, inputs, True)
     if fp8_weight:
         clock.kernels(3, tokens * (2 * outputs + 3 * inputs))

@@ -129,7 +129,7 @@ def _pays(kernel: _Kernel, larger: _Kernel, sibling: fx.Node) -> bool:
 def _plan_rows(quantize: fx.Node) -> _Kernel:
     barrier: set[fx.Node] = set()
     kernel = _Kernel([quantize], barrier)
-    while obstacles := kernel.obstacles():
+    while obstacles := kernel.region.detours() or kernel.obstacles():
         barrier |= obstacles
         kernel = _Kernel([quantize], barrier)
     for sibling in _siblings(kernel):
@@ -162,7 +162,7 @@ def _emit_rows(graph: fx.Graph, kernel: _Kernel) -> None:
 
 def _fuse_cast(graph: fx.Graph, cast: fx.Node) -> None:
     kernel = _Kernel([cast], (), row_sums=False)
-    kernel = _Kernel([cast], kernel.materialized, row_sums=False)
+    kernel = _Kernel([cast], kernel.materialized | kernel.region.detours(), row_sums=False)
     if kernel.saves_work():
         with graph.inserting_before(cast):
             program = kernel.region.program(kernel.outputs[:1])

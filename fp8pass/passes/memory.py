@@ -11,7 +11,7 @@ from torch import fx
 from fp8pass._torch import inductor
 from fp8pass._torch.tensors import SCALED_MM, call, example
 from fp8pass.ops.matmul import RESCALE
-from fp8pass.ops.primitives import BALANCE, QUANTIZE_ROWS, TRANSPOSE_CAST
+from fp8pass.ops.primitives import BALANCE, LIBRARY, QUANTIZE_ROWS, TRANSPOSE_CAST
 from fp8pass.passes import editing
 from fp8pass.passes.producers import CONVERT, VIEWS, Region, aten, keeps_rows, readers
 
@@ -64,35 +64,67 @@ def _comes_from_fp8_matmul(node: Any) -> bool:
     return node.target in (SCALED_MM, RESCALE)
 
 
-def _stored_in_fp8(graph: fx.Graph, node: fx.Node, shape: list[Any]) -> fx.Node:
-    quantize = call(graph, QUANTIZE_ROWS, [node], torch.float8_e4m3fn)
-    inductor.forbid_recompute(quantize)
-    data, scale = editing.items(graph, quantize)
-    value = call(graph, aten.mul.Tensor, call(graph, CONVERT, data, torch.float32), scale)
-    return editing.reshape(graph, call(graph, CONVERT, value, example(node).dtype), shape)
+# The partitioner may move any node that the forward does not need into the backward. So until it has run, the quantize
+# of an activation and those of its inputs are one op, which exists only as a node.
+LIBRARY.define("quantize_each(Tensor[] matrices, ScalarType[] dtypes) -> Tensor[]")
+torch.library.register_fake(
+    "fp8pass::quantize_each",
+    lambda matrices, dtypes: [t for pair in zip(matrices, dtypes, strict=True) for t in QUANTIZE_ROWS([pair[0]], pair[1])],
+    lib=LIBRARY,
+)
+QUANTIZE_EACH = torch.ops.fp8pass.quantize_each.default
+
+
+def _replace_items(node: fx.Node, results: list[fx.Node]) -> None:
+    user: Any
+    for user in list(node.users):
+        user.replace_all_uses_with(results[user.args[1]])
+        node.graph.erase_node(user)
+    node.graph.erase_node(node)
 
 
 def store_activations_in_fp8(graph: fx.Graph) -> None:
     """Between two converted linears, let the backward see the activation function's inputs through FP8."""
     forward, regions = _forward_regions(graph)
+    quantize: Any
     for quantize, region in regions:
         if any(step.op == "sum" for step in region.steps) or all(map(keeps_rows, region.absorbed)):
             continue
+        shapes = {
+            node: shape
+            for node in region.matrices()
+            if _comes_from_fp8_matmul(node)
+            and all(reader in region.absorbed for reader in readers(node) if reader in forward)
+            and (shape := editing.shape_sources(node, []))
+        }
+        if not shapes:
+            continue
         copies: dict[fx.Node, fx.Node] = {}
-        with graph.inserting_before(quantize.next):
-            for node in region.matrices():
-                only_here = all(reader in region.absorbed for reader in readers(node) if reader in forward)
-                shape = editing.shape_sources(node, [])
-                if only_here and shape and _comes_from_fp8_matmul(node):
-                    copies[node] = _stored_in_fp8(graph, node, shape)
+        with graph.inserting_before(quantize):
+            dtypes = [quantize.args[1], *[torch.float8_e4m3fn] * len(shapes)]
+            together = call(graph, QUANTIZE_EACH, [*quantize.args[0], *shapes], dtypes)
+            results = editing.items(graph, together)
+            for (node, shape), data, scale in zip(shapes.items(), results[2::2], results[3::2], strict=True):
+                value = call(graph, aten.mul.Tensor, call(graph, CONVERT, data, torch.float32), scale)
+                copies[node] = editing.reshape(graph, call(graph, CONVERT, value, example(node).dtype), shape)
             for node in sorted(region.absorbed):
-                if node not in copies and not copies.keys().isdisjoint(node.all_input_nodes):
-                    args, kwargs = fx.node.map_arg(
-                        (node.args, node.kwargs), lambda arg, known=copies: known.get(arg, arg)
-                    )
-                    copies[node] = call(graph, node.target, *args, **kwargs)
+                if not copies.keys().isdisjoint(node.all_input_nodes):
+                    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg, new=copies: new.get(arg, arg))  # type: ignore[misc]
+                    copies[node] = call(graph, node.target, *args, **kwargs)  # type: ignore[arg-type]
+        _replace_items(quantize, results)
+        forward.add(together)
         for node, copy in copies.items():
-            node.replace_all_uses_with(copy, lambda user: user not in forward and user.target != QUANTIZE_ROWS)
+            node.replace_all_uses_with(copy, lambda user: user not in forward)
         editing.erase_unused(graph, copies.values())
     inductor.sort_topologically(graph)
     graph.lint()
+
+
+def separate_quantizes(graph: fx.Graph) -> None:
+    """After the partitioner: take apart what `store_activations_in_fp8` tied together."""
+    together: Any
+    for together in graph.find_nodes(op="call_function", target=QUANTIZE_EACH):
+        with graph.inserting_before(together):
+            quantizes = [call(graph, QUANTIZE_ROWS, [matrix], dtype) for matrix, dtype in zip(*together.args, strict=True)]
+            results = [item for quantize in quantizes for item in editing.items(graph, quantize)]
+        _replace_items(together, results)

@@ -32,6 +32,7 @@ COPIES = (CONVERT, aten.clone.default, aten.alias.default, aten.expand.default)
 VIEWS = (aten.view.default, aten.reshape.default, UNSAFE_VIEW, aten.unsqueeze.default, aten.squeeze.dim)
 CONSTANTS = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # the position of the value
 ROW_SUMS = (aten.sum.dim_IntList, aten.mean.dim, aten.var_mean.correction)
+GENERATORS = ("prims.inductor_random.default", "aten.full.default")
 # Bounds the recursion, and the size of a kernel.
 DEEPEST = 64
 
@@ -127,6 +128,18 @@ class Region:
             sources.append(best)
         return sources
 
+    def detours(self) -> set[fx.Node]:
+        """Where to stop instead, when an op unknown here would leave Inductor writing out an fp32 temporary."""
+        wide: set[int] = set()
+        for node in self.matrices():
+            inlined = (is_elementwise(node) or str(node.target) in GENERATORS) and self.absorbed.issuperset(readers(node))
+            if inlined and example(node).dtype.itemsize == 4 and node not in self.barrier:
+                wide |= {index for index, source in self.inputs.items() if without_views(source) is node}
+        for index, step in enumerate(self.steps):
+            if step.dtype.itemsize == 4 and not wide.isdisjoint(step.args):
+                wide.add(index)
+        return {node for node, index in self.computed.items() if not wide.isdisjoint(self.steps[index].args) and index not in wide}
+
     def program(self, outputs: Iterable[Output]) -> Program:
         return Program(tuple(self.steps), tuple(outputs))
 
@@ -191,7 +204,7 @@ class Region:
         if target in VIEWS:
             readable = keeps_rows(node) and self.has_all_rows(args[0]) and self._can_read(args[0], lead)
             return self._visit(args[0], lead) if readable else None
-        if not args or not isinstance(args[0], fx.Node) or not self._can_read(args[0], lead):
+        if not args or not self._can_read(args[0], lead):
             return None
         if target in COPIES:
             op, args = "copy", args[:1]

@@ -1,0 +1,124 @@
+"""Alternatives to the matmuls that fp8pass emits: merged projections, and a SwiGLU epilogue in a Triton matmul."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from bench.kernels import captured_kernels
+from bench.rows import Row, add_arguments, environment, write_rows
+from bench.timing import time_kernel
+from bench.workloads import LLAMA_1B, LLAMA_8B
+from fp8pass.demo.llama import Shape
+from fp8pass.ops.matmul import matmul
+from fp8pass.ops.quantize import Quantized, quantize
+from fp8pass.recipes import ROW
+
+TILE = 128
+
+
+@triton.jit
+def gated_matmul(
+    x: tl.tensor,
+    weights: tl.tensor,
+    x_scale: tl.tensor,
+    weight_scale: tl.tensor,
+    gate_out: tl.tensor,
+    up_out: tl.tensor,
+    product_out: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A persistent matmul whose weight rows alternate, in runs of TILE, between gate and up."""
+    across: tl.constexpr = N // TILE
+    for tile in tl.range(tl.program_id(0), M // TILE * across, tl.num_programs(0), flatten=True):
+        top = (tile // (8 * across) * 8 + tile % 8) * TILE  # eight row tiles at a time share the weights in L2
+        left = tile % (8 * across) // 8 * TILE
+        total = tl.zeros((TILE, 2 * TILE), tl.float32)
+        for k in range(K // TILE):
+            total = tl.dot(x.load([top, k * TILE]), weights.load([2 * left, k * TILE]).T, total)
+        total *= tl.load(x_scale + top + tl.arange(0, TILE))[:, None]
+        total *= tl.load(weight_scale + 2 * left + tl.arange(0, 2 * TILE))[None, :]
+        gate, up = total.reshape(TILE, 2, TILE).permute(0, 2, 1).split()
+        gate_out.store([top, left], gate.to(tl.bfloat16))
+        up_out.store([top, left], up.to(tl.bfloat16))
+        product_out.store([top, left], (gate * tl.sigmoid(gate) * up).to(tl.bfloat16))
+
+
+def _with_epilogue(x: Quantized, weights: Quantized) -> Quantized:
+    (rows, depth), width = x.data.shape, weights.data.shape[0] // 2
+    results = [x.data.new_empty(rows, width, dtype=torch.bfloat16) for _ in range(3)]
+    gated_matmul[(torch.cuda.get_device_properties(0).multi_processor_count,)](
+        TensorDescriptor.from_tensor(x.data, [TILE, TILE]),
+        TensorDescriptor.from_tensor(weights.data, [2 * TILE, TILE]),
+        x.scale,
+        weights.scale,
+        *(TensorDescriptor.from_tensor(result, [TILE, TILE]) for result in results),
+        rows,
+        width,
+        depth,
+        TILE,
+        num_warps=8,
+        num_stages=3,
+    )
+    return quantize(results[-1:], ROW)  # a tile cannot know its rows' maxima
+
+
+def _separately(x: Quantized, *weights: Quantized) -> list[Tensor]:
+    return [matmul(x, weight, torch.bfloat16, fast=True) for weight in weights]
+
+
+def _cases(shape: Shape) -> Iterator[tuple[str, int, Callable[[], object]]]:
+    def operand(rows: int, size: float = 0.02) -> Quantized:
+        return quantize([torch.randn(rows, shape.width, device="cuda") * size], ROW)
+
+    x, kv = operand(shape.tokens, 1), shape.kv_heads * shape.head_size
+    yield "q, k, v: three matmuls (used)", shape.width + 2 * kv, partial(_separately, x, *map(operand, (shape.width, kv, kv)))
+    qkv = operand(shape.width + 2 * kv)
+    yield "q, k, v: one matmul, v copied out", shape.width + 2 * kv, lambda: _separately(x, qkv)[0][:, -kv:].clone()
+    both = operand(2 * shape.ffn)
+    gate, up = (Quantized(*(t.view(-1, 2, TILE, t.shape[1])[:, half].flatten(0, 1) for t in both)) for half in (0, 1))
+    yield "gate, up: two matmuls (used)", 2 * shape.ffn, partial(_separately, x, gate, up)
+    yield "gate, up: one matmul", 2 * shape.ffn, partial(_separately, x, both)
+
+    swiglu = next(k for k in captured_kernels(shape) if k.name == "activation + quantize")
+
+    def unfused() -> list[Tensor]:
+        return swiglu.op(swiglu.args[0], _separately(x, gate, up))
+
+    (data, scale), got = unfused(), _with_epilogue(x, both)
+    want = data.float() * scale
+    if (got.data.float() * got.scale - want).norm() > 0.03 * want.norm():
+        raise RuntimeError("the Triton matmul's result is wrong, so its time means nothing")
+    yield "gate, up, then SwiGLU + quantize (used)", 2 * shape.ffn, unfused
+    yield "Triton matmul with SwiGLU epilogue, then quantize", 2 * shape.ffn, partial(_with_epilogue, x, both)
+
+
+def _measure() -> Iterator[Row]:
+    for shape in (LLAMA_8B, LLAMA_1B):
+        for case, outputs, run in _cases(shape):
+            seconds = time_kernel(run)
+            tflops = 2e-12 * shape.tokens * shape.width * outputs / seconds
+            yield {"case": case, "shape": f"{shape.tokens}x{shape.width}x{outputs}", "us": seconds * 1e6, "tflops": tflops}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a Hopper GPU")
+    where = environment(args.commit)
+    for row in write_rows(args.out / "matmuls.jsonl", ({**row, **where} for row in _measure())):
+        print(f"{row['case']:52}{row['shape']:>20}{row['us']:9.1f} us{row['tflops']:7.0f} TFLOP/s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Kernel tests run on the GPU, and once more on the CPU under Triton's interpreter (see test_builds.py)."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def round_like_the_hardware():
+    """The interpreter's own casts to bf16 and FP8 round wrongly and do not saturate."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    narrow = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
+    bits = {1: torch.uint8, 2: torch.uint16}
+    original = interpreter.InterpreterBuilder.cast_impl
+
+    def cast(self, source, dtype, rounding=None):
+        old, new = narrow.get(source.dtype.scalar), narrow.get(dtype.scalar)
+        if old is None and new is None:
+            return original(self, source, dtype)
+        value = torch.from_numpy(np.array(source.data))
+        if old is not None:
+            return interpreter.TensorHandle(value.view(old).float().numpy(), dtype.scalar)
+        if new.itemsize == 1:
+            value = value.clamp(torch.finfo(new).min, torch.finfo(new).max)
+        return interpreter.TensorHandle(value.to(new).view(bits[new.itemsize]).numpy(), dtype.scalar)
+
+    interpreter.InterpreterBuilder.cast_impl = cast
+    interpreter.InterpreterBuilder.create_fp_to_fp = cast
+
+
+def allow_loop_bounds():
+    """Triton 3.6 calls int() on one-element arrays, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
+if INTERPRETED:
+    round_like_the_hardware()
+    allow_loop_bounds()
+
+
+@pytest.fixture(scope="session", params=["cpu" if INTERPRETED else pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    return request.param
