@@ -55,7 +55,9 @@ def captured_kernels(shape: Shape, device: str = "cuda") -> Iterator[Kernel]:
     for index, graph in enumerate(graphs):
         for node in graph.nodes:
             if node.target in (QUANTIZE_ROWS, TRANSPOSE_CAST, FUSED_ROWS, FUSED_TRANSPOSE):
-                key = fx.node.map_arg(node.args, lambda arg: (arg.meta["val"].numel(), arg.meta["val"].shape[-1], arg.meta["val"].dtype))
+                key = fx.node.map_arg(
+                    node.args, lambda arg: (arg.meta["val"].numel(), arg.meta["val"].shape[-1], arg.meta["val"].dtype)
+                )
                 nodes.setdefault(f"{node.target}{key}", (node, index > 0))
     for node, backward in nodes.values():
         args: Any = fx.node.map_arg(node.args, _random_like)
@@ -73,7 +75,10 @@ def _measure(shape: Shape, device: str) -> Iterator[Row]:
         seen.add((name, size))
         traffic = sum(tensor.untyped_storage().nbytes() for tensor in [*inputs, *tree_leaves(op(*args))])
         source = torch.randint(255, (traffic // 2,), dtype=torch.uint8, device=device)
-        seconds, copy_seconds = time_kernel(partial(op, *args)), time_kernel(partial(torch.empty_like(source).copy_, source))
+        seconds, copy_seconds = (
+            time_kernel(partial(op, *args)),
+            time_kernel(partial(torch.empty_like(source).copy_, source)),
+        )
         yield {
             "kernel": name,
             "shape": size,
@@ -94,7 +99,9 @@ def main() -> None:
     where = environment(args.commit)
     rows = _measure(Workload(LLAMA_8B).tiny().shape, "cpu") if args.tiny else _measure(LLAMA_8B, "cuda")
     for row in write_rows(args.out / "kernels.jsonl", ({**row, **where} for row in rows)):
-        print(f"{row['kernel']:32}{row['shape']:>38}{row['us']:8.1f} us{row['gbps']:7.0f} GB/s{row['share_of_copy']:6.0%}")
+        print(
+            f"{row['kernel']:32}{row['shape']:>38}{row['us']:8.1f} us{row['gbps']:7.0f} GB/s{row['share_of_copy']:6.0%}"
+        )
 
 
 if __name__ == "__main__":

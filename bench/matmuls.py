@@ -80,7 +80,11 @@ def _cases(shape: Shape) -> Iterator[tuple[str, int, Callable[[], object]]]:
         return quantize([torch.randn(rows, shape.width, device="cuda") * size], ROW)
 
     x, kv = operand(shape.tokens, 1), shape.kv_heads * shape.head_size
-    yield "q, k, v: three matmuls (used)", shape.width + 2 * kv, partial(_separately, x, *map(operand, (shape.width, kv, kv)))
+    yield (
+        "q, k, v: three matmuls (used)",
+        shape.width + 2 * kv,
+        partial(_separately, x, *map(operand, (shape.width, kv, kv))),
+    )
     qkv = operand(shape.width + 2 * kv)
     yield "q, k, v: one matmul, v copied out", shape.width + 2 * kv, lambda: _separately(x, qkv)[0][:, -kv:].clone()
     both = operand(2 * shape.ffn)
@@ -106,7 +110,12 @@ def _measure() -> Iterator[Row]:
         for case, outputs, run in _cases(shape):
             seconds = time_kernel(run)
             tflops = 2e-12 * shape.tokens * shape.width * outputs / seconds
-            yield {"case": case, "shape": f"{shape.tokens}x{shape.width}x{outputs}", "us": seconds * 1e6, "tflops": tflops}
+            yield {
+                "case": case,
+                "shape": f"{shape.tokens}x{shape.width}x{outputs}",
+                "us": seconds * 1e6,
+                "tflops": tflops,
+            }
 
 
 def main() -> None:

@@ -40,7 +40,7 @@ class Fp8Backend:
         self._selection, self._policy = selection, policy
         self._fp8_activations, self._fuse, self._multi_kernel = fp8_activations, fuse, multi_kernel
         self._names = Names(model)
-        self.coverage = Coverage(selection, self._names.model)
+        self.coverage = Coverage(selection, self._names)
 
     def report(self) -> Report:
         """What has happened to each linear layer so far."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from fp8pass._torch import dynamo, inductor
 from fp8pass.backend import Fp8Backend, fp8_backend
+from fp8pass.conversion import reset_compile_caches
 from fp8pass.passes.selection import Filter
 from fp8pass.passes.structure import Structure, unwrapped
 
@@ -129,6 +130,7 @@ def compile_(
         )
         for part in parts
     }
+    reset_compile_caches()  # Dynamo remembers the frames that it once gave up on
     calls = _Calls(root, backend, strict)
     dynamo.never_trace_frame(_Calls._run)
     for module in {*forwards, *parts}:

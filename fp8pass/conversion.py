@@ -114,7 +114,7 @@ def convert_linears_to_fp8(
     if left:
         names = ", ".join(left[:4]) + (", ..." if len(left) > 4 else "")
         warn(
-            f"{len(left)} selected layers do not run nn.Linear's forward and are unchanged ({names}); fp8_backend converts them"
+            f"{len(left)} selected layers do not run nn.Linear's forward and are unchanged ({names}); fp8_backend converts more kinds"
         )
     for notice in notices:
         if notice:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.harness import Graphs
+
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 
 settings.register_profile(
@@ -26,6 +28,11 @@ def pytest_collection_modifyitems(items):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    return Graphs(monkeypatch)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -61,7 +61,18 @@ def inf_to_nan(x: tl.tensor) -> tl.tensor:
     return x * 0.0 + x
 
 
+# Fused activations are bound by arithmetic unless these are short. They are accurate to a few units in the last place
+# of fp32, and flush subnormals, which Triton's own versions spend half their instructions on.
+@jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * 1.4426950408889634)
+
+
 @jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    # Within 4e-6 of libdevice's in a third of the instructions, which keeps GELU bound by memory.
-    return tl.where(tl.abs(x) < 0.04, x - x * x * x * (1 / 3), 1 - 2 / (tl.exp(2 * x) + 1))
+    return tl.where(tl.abs(x) < 0.04, x - x * x * x * (1 / 3), 1 - 2 * reciprocal(tl.exp2(x * 2.8853900817779268) + 1))

@@ -82,7 +82,12 @@ def fp8pass_balance(
 
 
 def balance_shapes(scale: Any) -> list[tuple[Any, ...]]:
-    return [tuple(scale.shape), tuple(scale.shape), (1,), (1,)]  # Inductor would launch a kernel to allocate a 0-d tensor
+    return [
+        tuple(scale.shape),
+        tuple(scale.shape),
+        (1,),
+        (1,),
+    ]  # Inductor would launch a kernel to allocate a 0-d tensor
 
 
 def balance(g_scale: Any, x_scale: Any, runtime: Runtime = EAGER) -> list[Any]:

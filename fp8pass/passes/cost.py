@@ -47,7 +47,9 @@ class Work(NamedTuple):
 
 
 @functools.cache
-def describe_card(device: torch.device) -> Card:
+def describe_card(device: torch.device) -> Card | None:
+    if device.type != "cuda":
+        return None
     card = torch.cuda.get_device_properties(device)
     per_sm = _FLOPS_PER_SM.get(card.major, _FLOPS_PER_SM[9])
     return Card(per_sm * card.multi_processor_count, 2e3 * card.memory_clock_rate * card.memory_bus_width / 8)

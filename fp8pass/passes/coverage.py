@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fp8pass._torch import dynamo
-from fp8pass.passes.naming import holds, method_frames
+from fp8pass.passes.naming import Names, holds, method_frames
 from fp8pass.passes.selection import Selection
 from fp8pass.passes.structure import Structure
 from fp8pass.report import Decision, Report, warn
@@ -26,6 +26,8 @@ _CHECKPOINTED = (
     "use fp8pass.compile_(model, ...) instead of torch.compile"
 )
 _OPAQUE = "its weight goes into an op that fp8pass does not rewrite; call it through F.linear, or exclude it"
+_STACKED = "it is a 3-D stack of expert weights, and grouped matmuls are not converted; exclude it"
+_RENAMED = "it was compiled outside this model first, under another name; pass model= to fp8_backend"
 _LIMIT = (
     "{} has used up Dynamo's recompile limit, so any new shape or block runs eagerly and without FP8; "
     "raise torch._dynamo.config.recompile_limit, pass dynamic=True, or give more blocks the same verdicts"
@@ -45,8 +47,8 @@ class _Sentinel:
 
 
 class Coverage:
-    def __init__(self, selection: Selection, model: nn.Module | None) -> None:
-        self._selection = selection
+    def __init__(self, selection: Selection, names: Names) -> None:
+        self._selection, self._names = selection, names
         self._decisions: dict[Decision, None] = {}
         self._models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
         self._states: list[_Model] = []  # these outlive their models, as the report does
@@ -55,8 +57,8 @@ class Coverage:
         self._limit: str | None = None
         self._opaque: set[str] = set()
         self.tolerates_checkpoints = False
-        if model is not None:
-            self._state(model)
+        if names.model is not None:
+            self._state(names.model)
 
     def notify(self, message: str) -> None:
         self._notes[message] = None
@@ -133,10 +135,14 @@ class Coverage:
                 continue
             recipe, reason, _ = self._selection.choose(layer)
             if recipe is not None:
-                if name in self._opaque:
+                if layer.role == "experts":
+                    reason = _UNREACHED + _STACKED
+                elif name in self._opaque:
                     reason = _UNREACHED + _OPAQUE
                 elif state.whole:
                     reason = _UNCALLED
+                elif name in self._names.renamed:
+                    reason = _UNREACHED + _RENAMED
                 elif name.startswith(tuple(checkpointed)):
                     reason = _UNREACHED + _CHECKPOINTED
                 else:

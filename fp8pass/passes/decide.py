@@ -117,7 +117,7 @@ class _Estimate:
             recipe=leader.recipe,
             cuda_graphs=policy.cuda_graphs,
         )
-        card = cost.describe_card(result.device) if result.device.type == "cuda" else None
+        card = cost.describe_card(result.device)
         count = tensors.current_value(self.tokens)
         self.speedup = round(cost.speedup(card, self.work, count), 2) if card and count else None
         pinned = dict(leader.choice.pinned)

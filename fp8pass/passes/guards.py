@@ -81,7 +81,6 @@ class _Slot:
         decision = replace(self._decision, name=layer.name)
         if decision.recipe is None:
             decision = replace(decision, reason=choice.reason)
-        self._generation = self._names.generation
         self._arriving[self] = (
             decision,
             None if root is None else weakref.ref(root),

@@ -27,6 +27,8 @@ def expose_cast_factors(graph: fx.Graph) -> None:
     cast: Any
     for cast in graph.find_nodes(op="call_function", target=TRANSPOSE_CAST):
         parts, factors, dtype = cast.args
+        if not factors:  # a nested region's graph comes by twice
+            continue
         factor = factors[0].args[0] if factors[0].target == aten.expand.default else factors[0]
         if factor.target is operator.getitem and factor.args[0].target == BALANCE and factor.args[1] == 1:
             with graph.inserting_before(cast):
@@ -37,7 +39,7 @@ def _forward_regions(graph: fx.Graph) -> tuple[set[fx.Node], list[tuple[fx.Node,
     """The forward's nodes, and the producers of each activation that it quantizes outside a checkpoint."""
     forward = editing.ancestors(inductor.forward_outputs(graph))
     regions = []
-    if graph.find_nodes(op="call_function", target=TRANSPOSE_CAST):  # otherwise there is no backward of ours
+    if not forward.issuperset(graph.output_node().all_input_nodes):  # otherwise there is no backward
         quantize: Any
         for quantize in graph.find_nodes(op="call_function", target=QUANTIZE_ROWS):
             if quantize in forward and not inductor.is_checkpointed(quantize):
@@ -69,7 +71,9 @@ def _comes_from_fp8_matmul(node: Any) -> bool:
 LIBRARY.define("quantize_each(Tensor[] matrices, ScalarType[] dtypes) -> Tensor[]")
 torch.library.register_fake(
     "fp8pass::quantize_each",
-    lambda matrices, dtypes: [t for pair in zip(matrices, dtypes, strict=True) for t in QUANTIZE_ROWS([pair[0]], pair[1])],
+    lambda matrices, dtypes: [
+        t for pair in zip(matrices, dtypes, strict=True) for t in QUANTIZE_ROWS([pair[0]], pair[1])
+    ],
     lib=LIBRARY,
 )
 QUANTIZE_EACH = torch.ops.fp8pass.quantize_each.default
@@ -125,6 +129,8 @@ def separate_quantizes(graph: fx.Graph) -> None:
     together: Any
     for together in graph.find_nodes(op="call_function", target=QUANTIZE_EACH):
         with graph.inserting_before(together):
-            quantizes = [call(graph, QUANTIZE_ROWS, [matrix], dtype) for matrix, dtype in zip(*together.args, strict=True)]
+            quantizes = [
+                call(graph, QUANTIZE_ROWS, [matrix], dtype) for matrix, dtype in zip(*together.args, strict=True)
+            ]
             results = [item for quantize in quantizes for item in editing.items(graph, quantize)]
         _replace_items(together, results)

@@ -55,7 +55,7 @@ def find_owner(node: fx.Node, placeholder: fx.Node) -> Owner:
 def method_frames() -> Iterator[tuple[FrameType, nn.Module | None]]:
     """The Python stack, outermost first, with the module whose method each frame runs."""
     frames = []
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(2)  # not the caller's: one that kept it would keep the whole stack alive
     while frame is not None:
         frames.append(frame)
         frame = frame.f_back
@@ -81,6 +81,7 @@ class Names:
     def __init__(self, model: nn.Module | None) -> None:
         self._places: weakref.WeakKeyDictionary[nn.Module, _Place] = weakref.WeakKeyDictionary()
         self._model = None if model is None else weakref.ref(unwrapped(model))
+        self.renamed: set[str] = set()  # the present names of modules that first ran under another
         self.generation = 0  # changes when modules may have been renamed
 
     @property
@@ -95,7 +96,8 @@ class Names:
         if holder is None:
             return Layer(layer_name("", attribute) or attribute), None
         if holder not in self._places or self._places[holder].root() is None:
-            self._index(self._find_root(holder, traced) or holder)
+            found = self._find_root(holder, traced)
+            self._index(holder if found is None else found)
         place = self._places[holder]
         name, root = layer_name(place.name, attribute), place.root()
         assert root is not None
@@ -126,5 +128,7 @@ class Names:
         for module, name in structure.names.items():
             earlier = self._places[module].root() if module in self._places else None
             if earlier is None or (earlier in structure.names and (earlier is root or earlier is not self.model)):
+                if earlier is not None and self._places[module].name != name:
+                    self.renamed.add(name)
                 self._places[module] = _Place(weakref.ref(root), name, roles)
         self.generation += 1

@@ -132,13 +132,19 @@ class Region:
         """Where to stop instead, when an op unknown here would leave Inductor writing out an fp32 temporary."""
         wide: set[int] = set()
         for node in self.matrices():
-            inlined = (is_elementwise(node) or str(node.target) in GENERATORS) and self.absorbed.issuperset(readers(node))
+            inlined = (is_elementwise(node) or str(node.target) in GENERATORS) and self.absorbed.issuperset(
+                readers(node)
+            )
             if inlined and example(node).dtype.itemsize == 4 and node not in self.barrier:
                 wide |= {index for index, source in self.inputs.items() if without_views(source) is node}
         for index, step in enumerate(self.steps):
             if step.dtype.itemsize == 4 and not wide.isdisjoint(step.args):
                 wide.add(index)
-        return {node for node, index in self.computed.items() if not wide.isdisjoint(self.steps[index].args) and index not in wide}
+        return {
+            node
+            for node, index in self.computed.items()
+            if not wide.isdisjoint(self.steps[index].args) and index not in wide
+        }
 
     def program(self, outputs: Iterable[Output]) -> Program:
         return Program(tuple(self.steps), tuple(outputs))

@@ -9,7 +9,7 @@ from torch import nn
 
 from fp8pass._torch.dynamo import WRAPPER_ATTRIBUTES
 
-Role = Literal["adapter", "router", "embedder", "head"]
+Role = Literal["adapter", "router", "embedder", "head", "experts"]
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _ADAPTERS = ("lora_A", "lora_B", "lora_up", "lora_down")
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -78,11 +78,18 @@ def _weights(names: dict[nn.Module, str]) -> Iterator[_Weight]:
         elif "weight" in own and own["weight"].dim() == 2:
             if hasattr(module, "nf"):  # GPT-2's Conv1D
                 yield _Weight(name, module, *own["weight"].shape)
-            elif type(module) is nn.Module or _router_width(module) is not None:  # the former in exported graphs
+            elif type(module) is nn.Module or _declared_experts(module) is not None:  # the former in exported graphs
                 yield _Weight(name, module, *reversed(own["weight"].shape))
 
 
-def _router_width(module: nn.Module) -> int | None:
+def _stacked_experts(names: dict[nn.Module, str]) -> Iterator[Layer]:
+    for module, name in names.items():
+        for key, weight in module.named_parameters(recurse=False):
+            if weight.dim() == 3 and weight.shape[0] == _declared_experts(module):
+                yield Layer(layer_name(name, key), module, "experts")
+
+
+def _declared_experts(module: nn.Module) -> int | None:
     return getattr(module, "num_experts", None) or getattr(module, "n_routed_experts", None)
 
 
@@ -110,6 +117,7 @@ class Structure:
         self._position = lambda name: order.get(name, order.get(name.rpartition(".")[0], 0))
         self._blocks = [self._position(weight.name) for weight in self._weights if in_block(weight.name)]
         self.layers = {weight.name: Layer(weight.name, weight.module, self._role(weight)) for weight in self._weights}
+        self.layers |= {layer.name: layer for layer in _stacked_experts(names)}
 
     def layer(self, module: nn.Module, attribute: str) -> Layer:
         name = layer_name(self.names[module], attribute)

@@ -24,7 +24,9 @@ def matrices(draw, widths=(1, 7, 16, 100, 768, 2049)):
     exponent = draw(st.integers(-20, 10) if dtype == torch.float16 else st.integers(-130, 120))
     layout, seed = LAYOUTS[draw(st.sampled_from(sorted(LAYOUTS)))], draw(st.integers(0, 99))
     generator = torch.Generator().manual_seed(seed)
-    x = torch.randn(rows, width, generator=generator) * 2.0 ** (exponent + torch.randint(-4, 3, (rows, 1), generator=generator))
+    x = torch.randn(rows, width, generator=generator) * 2.0 ** (
+        exponent + torch.randint(-4, 3, (rows, 1), generator=generator)
+    )
     return lambda device: layout(x.to(device, dtype))
 
 
@@ -50,7 +52,9 @@ def gated(width):
         Step("mul", (5, 2), width, BF16),
         Step("mul", (9, 3), width, F32),
     ]
-    return Program(tuple(steps), (Output("quantize", (7, 8), E4M3), Output("store", (10,), E4M3))), [(width, BF16)] * 3 + [(1, F32)]
+    return Program(tuple(steps), (Output("quantize", (7, 8), E4M3), Output("store", (10,), E4M3))), [
+        (width, BF16)
+    ] * 3 + [(1, F32)]
 
 
 def modulated_norm(width):
@@ -70,11 +74,19 @@ def modulated_norm(width):
         Step("mul", (10, 2), width, F32),
         Step("add", (11, 3), width, BF16),
     )
-    outputs = (Output("quantize", (12,), E4M3), Output("store", (4,), BF16), Output("store", (9,), F32), Output("column_sum", (10,), F32))
+    outputs = (
+        Output("quantize", (12,), E4M3),
+        Output("store", (4,), BF16),
+        Output("store", (9,), F32),
+        Output("column_sum", (10,), F32),
+    )
     return Program(steps, outputs), [(width, BF16)] * 4
 
 
 def inputs_for(case, device, samples=3, length=7):
     program, specs = case
     leading = {"input": (samples, length), "tile": (), "repeat": (samples, 1)}
-    return [torch.randn(*leading[load], width, device=device).to(dtype) for load, (width, dtype) in zip(program.loads(), specs, strict=True)]
+    return [
+        torch.randn(*leading[load], width, device=device).to(dtype)
+        for load, (width, dtype) in zip(program.loads(), specs, strict=True)
+    ]

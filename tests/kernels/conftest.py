@@ -33,9 +33,13 @@ def round_like_the_hardware():
     interpreter.InterpreterBuilder.create_fp_to_fp = cast
 
 
-def allow_loop_bounds():
-    """Triton 3.6 calls int() on one-element arrays, which NumPy 2.4 refuses."""
+def fill_gaps():
+    """The interpreter has no inline assembly, and in 3.6 it calls int() on arrays, which NumPy 2.4 refuses."""
     from triton.runtime import interpreter
+
+    from fp8pass.kernels import _scaling
+
+    _scaling.reciprocal = lambda x: 1.0 / x
 
     original = interpreter._patch_lang_tensor
 
@@ -48,7 +52,7 @@ def allow_loop_bounds():
 
 if INTERPRETED:
     round_like_the_hardware()
-    allow_loop_bounds()
+    fill_gaps()
 
 
 @pytest.fixture(scope="session", params=["cpu" if INTERPRETED else pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -43,7 +43,9 @@ class AheadOfTime:
     def launch(self, kernel, programs, warps, arguments):
         constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr}
         signature = {
-            name: "constexpr" if name in constants else triton.runtime.jit.mangle_type(arguments[name], False).replace("constexpr", "i32")
+            name: "constexpr"
+            if name in constants
+            else triton.runtime.jit.mangle_type(arguments[name], False).replace("constexpr", "i32")
             for name in kernel.arg_names
         }
         source = triton.compiler.ASTSource(kernel, signature, constants)
@@ -61,7 +63,9 @@ def test_every_kernel_compiles(capability):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU itself")
 def test_kernels_match_their_references_under_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", str(FOLDER), "--ignore", __file__]
-    result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True, cwd=ROOT)
+    result = subprocess.run(
+        command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True, cwd=ROOT
+    )
     assert result.returncode == 0, result.stdout[-4000:]
     assert "skipped" not in result.stdout.splitlines()[-1]
 
@@ -69,8 +73,12 @@ def test_kernels_match_their_references_under_the_interpreter():
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 def test_compute_sanitizer_finds_nothing_on_ragged_shapes():
-    script = "from tests.kernels.test_builds import *; launch_every_kernel('cuda'); torch.cuda.synchronize(); print('ran')"
+    script = (
+        "from tests.kernels.test_builds import *; launch_every_kernel('cuda'); torch.cuda.synchronize(); print('ran')"
+    )
     command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=fp8pass", sys.executable, "-c", script]
     exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT)
-    assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[-4000:] + result.stderr[-4000:]
+    assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, (
+        result.stdout[-4000:] + result.stderr[-4000:]
+    )

@@ -6,7 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fp8pass.kernels.program import OPERATIONS, Output, Program, Step
-from fp8pass.kernels.rowwise import Tiling, quantize_program, quantize_rows, quantize_rows_reference, run_rows, run_rows_reference
+from fp8pass.kernels.rowwise import (
+    Tiling,
+    quantize_program,
+    quantize_rows,
+    quantize_rows_reference,
+    run_rows,
+    run_rows_reference,
+)
 from tests.harness import error
 from tests.kernels.cases import BF16, E4M3, E5M2, F32, assert_same_bits, gated, inputs_for, matrices, modulated_norm
 
@@ -49,7 +56,11 @@ def test_kernel_matches_reference_by_bits(kernel_device, make, dtype):
 def test_kernel_rounds_every_bf16_value_like_the_reference(kernel_device, dtype):
     values = torch.arange(-(2**15), 2**15, device=kernel_device).short().view(BF16)
     limit = torch.finfo(dtype).max
-    x = torch.where(values.abs() <= limit, values, 0).view(32, -1).index_fill(1, torch.tensor(0, device=kernel_device), limit)
+    x = (
+        torch.where(values.abs() <= limit, values, 0)
+        .view(32, -1)
+        .index_fill(1, torch.tensor(0, device=kernel_device), limit)
+    )
     assert_same_bits(quantize_rows([x], dtype), quantize_rows_reference([x], dtype))
 
 
@@ -72,7 +83,9 @@ def test_fused_kernels_match_their_reference(kernel_device, case):
     got, want = run_rows(program, inputs), run_rows_reference(program, inputs)
     assert error(got[0].float() * got[1], want[0].float() * want[1]) < 2e-3
     for output, a, b in zip(program.outputs[1:], got[2:], want[2:], strict=True):
-        assert error(*((a.sum(0), b.sum(0)) if output.kind == "column_sum" else (a, b))) < (2e-3 if a.itemsize == 1 else 1e-5)
+        assert error(*((a.sum(0), b.sum(0)) if output.kind == "column_sum" else (a, b))) < (
+            2e-3 if a.itemsize == 1 else 1e-5
+        )
 
 
 def test_column_sums_cover_more_rows_than_programs(kernel_device):
@@ -84,7 +97,10 @@ def test_column_sums_cover_more_rows_than_programs(kernel_device):
 
 
 def test_every_operation_matches_torch(kernel_device):
-    inputs = [torch.randn(5, 200, device=kernel_device) * 10.0 ** torch.arange(-3, 2, device=kernel_device)[:, None] for _ in range(3)]
+    inputs = [
+        torch.randn(5, 200, device=kernel_device) * 10.0 ** torch.arange(-3, 2, device=kernel_device)[:, None]
+        for _ in range(3)
+    ]
     inputs[0][:, :4] = torch.tensor([0, math.nan, math.inf, -math.inf])
     steps = [Step("input", (), 200, F32)] * 3
     for op, operation in OPERATIONS.items():
@@ -92,4 +108,6 @@ def test_every_operation_matches_torch(kernel_device):
         steps.append(Step(op, tuple(range(arity)), 200, torch.bool if op in ("le", "gt") else F32))
     program = Program(tuple(steps), tuple(Output("store", (i,), steps[i].dtype) for i in range(3, len(steps))))
     for op, got, want in zip(OPERATIONS, run_rows(program, inputs), run_rows_reference(program, inputs), strict=True):
-        torch.testing.assert_close(got, want, rtol=2e-5, atol=1e-30, equal_nan=True, msg=lambda text, op=op: f"{op}: {text}")
+        torch.testing.assert_close(
+            got, want, rtol=2e-5, atol=1e-30, equal_nan=True, msg=lambda text, op=op: f"{op}: {text}"
+        )

@@ -7,7 +7,13 @@ from hypothesis import strategies as st
 
 from fp8pass.kernels.program import Output, Program, Step
 from fp8pass.kernels.rowwise import quantize_rows, quantize_rows_reference
-from fp8pass.kernels.transposed import Tile, run_transposed, run_transposed_reference, transpose_cast, transpose_cast_reference
+from fp8pass.kernels.transposed import (
+    Tile,
+    run_transposed,
+    run_transposed_reference,
+    transpose_cast,
+    transpose_cast_reference,
+)
 from tests.kernels.cases import BF16, E4M3, E5M2, assert_same_bits, matrices
 
 
@@ -35,7 +41,9 @@ def test_kernel_lays_fp8_parts_side_by_side(kernel_device, dtype, scaled):
     assert_same_bits([transpose_cast(parts, factors, dtype)], [transpose_cast_reference(parts, factors, dtype)])
 
 
-@pytest.mark.parametrize("tile", [None, Tile(64, 64, 4), Tile(128, 64, 4), Tile(128, 128, 8), Tile(256, 64, 8)], ids=str)
+@pytest.mark.parametrize(
+    "tile", [None, Tile(64, 64, 4), Tile(128, 64, 4), Tile(128, 128, 8), Tile(256, 64, 8)], ids=str
+)
 def test_nan_and_inf_stay_in_place_under_every_tile(kernel_device, tile):
     x = torch.randn((4096, 4096) if kernel_device == "cuda" else (150, 200), device=kernel_device, dtype=BF16)
     x[3, 5], x[-1, -1] = math.nan, math.inf

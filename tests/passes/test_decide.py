@@ -1,0 +1,101 @@
+"""The cost model's decisions. A slow imaginary card brings its thresholds down to sizes that a CPU can run."""
+
+import pytest
+import torch
+from torch import nn
+
+import fp8pass
+from fp8pass.passes import cost
+from fp8pass.recipes import ROWWISE_FP8_WGRAD
+from tests.harness import Module, Net, assert_fp8, block_layers, results
+
+H100 = cost.Card(flops=780e12, bandwidth=3.35e12)
+SLOW = cost.Card(flops=1e11, bandwidth=2.5e9)
+
+
+def training(inputs, *outputs, **options):
+    return cost.Work(inputs, outputs, True, True, ROWWISE_FP8_WGRAD, **options)
+
+
+def test_wide_layers_win_early_and_narrow_ones_never():
+    assert 256 < cost.break_even(H100, training(4096, 14336, 14336)) < 4096
+    assert cost.break_even(H100, training(512, 512)) is None
+    assert cost.speedup(H100, training(4096, 14336), 16) < 1 < 1.5 < cost.speedup(H100, training(4096, 14336), 16384)
+
+
+def test_a_narrow_projection_wins_only_beside_its_neighbours():
+    assert cost.speedup(H100, training(4096, 512), 4096) < 1 < cost.speedup(H100, training(4096, 4096, 512, 512), 4096)
+
+
+def test_cuda_graphs_lower_the_threshold():
+    assert cost.break_even(H100, training(2048, 2048, cuda_graphs=True)) < cost.break_even(H100, training(2048, 2048))
+
+
+@pytest.fixture
+def slow_card(monkeypatch):
+    monkeypatch.setattr(cost, "describe_card", lambda device: SLOW)
+
+
+def wide_and_narrow():
+    layers = {"wide": nn.Linear(512, 512), "middling": nn.Linear(512, 384), "narrow": nn.Linear(384, 16)}
+    return Module(lambda m, x: m.narrow(m.middling(m.wide(x))), **layers)
+
+
+def run(model, backend, *token_counts, **options):
+    compiled = torch.compile(model, backend=backend, **options)
+    for tokens in token_counts:
+        compiled(torch.randn(tokens, 512, requires_grad=True))
+    return backend.report()
+
+
+def test_losers_are_left_alone_with_the_prediction_and_the_way_out(graphs, slow_card):
+    report = run(wide_and_narrow(), fp8pass.fp8_backend(""), 1024)
+    assert report.converted == ["wide", "middling"] and graphs.forward["_scaled_mm"] == 2
+    assert "when='always'" in report.skipped["narrow"]
+    assert [decision.predicted_speedup > 1 for decision in report.decisions] == [True, True, False]
+    assert run(wide_and_narrow(), fp8pass.fp8_backend("", when="always"), 2).skipped == {}
+
+
+def test_a_graph_with_no_winner_gets_plain_inductor(graphs, slow_card):
+    report = run(wide_and_narrow(), fp8pass.fp8_backend(""), 2)
+    assert not report.converted and "only from" in report.skipped["wide"] and graphs.settings == [{}]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_dynamic_token_counts_take_one_threshold_whatever_comes_first(graphs, slow_card, order):
+    report = run(
+        wide_and_narrow(), fp8pass.fp8_backend(""), *[2, 5, 17, 33, 64, 100, 257, 1000, 1024][::order], dynamic=True
+    )
+    assert graphs.count == 2 and graphs.forward["_scaled_mm"] == 2 and report.converted == ["wide", "middling"]
+
+
+def test_a_promised_range_gets_no_guard(graphs, slow_card):
+    x = torch.randn(1024, 512, requires_grad=True)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=4096)
+    compiled = torch.compile(wide_and_narrow(), backend=fp8pass.fp8_backend(""))
+    compiled(x), compiled(torch.randn(3, 512, requires_grad=True))
+    assert graphs.count == 1 and graphs.forward["_scaled_mm"] == 2
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_plan_repeats_its_decisions_on_another_card(graphs, monkeypatch, as_json):
+    with monkeypatch.context() as patch:
+        patch.setattr(cost, "describe_card", lambda device: SLOW)
+        plan = run(wide_and_narrow(), fp8pass.fp8_backend("", exclude="middling", recipe="rowwise"), 1024)
+    backend = fp8pass.fp8_backend(plan=plan.to_json() if as_json else plan)
+    assert run(wide_and_narrow(), backend, 2, dynamic=False).converted == []
+    report = run(wide_and_narrow(), backend, 1024, dynamic=False)
+    assert report.converted == plan.converted == ["wide"]
+    assert {decision.recipe.name for decision in report.decisions if decision.converted} == {"rowwise"}
+    assert "plan" in report.skipped["narrow"] and "plan" in report.skipped["middling"]
+
+
+@pytest.mark.gpu
+def test_the_real_card_converts_a_wide_block_and_spares_a_small_one():
+    for width, tokens, expected in ((4096, 8192, block_layers(0)), (256, 64, [])):
+        model, backend = Net(1, width=width).cuda().bfloat16(), fp8pass.fp8_backend("blocks")
+        x = torch.randn(tokens, width, device="cuda", dtype=torch.bfloat16)
+        got = results(model, x, call=torch.compile(model, backend=backend, dynamic=False))
+        assert backend.report().converted == expected
+        if expected:
+            assert_fp8(got, results(model, x))
