@@ -50,8 +50,9 @@ def grad_input(
     g: Quantized, weights: Sequence[Tensor], scales: Sequence[Tensor], step: Matmul, dtype: torch.dtype
 ) -> Tensor:
     """One matmul for the whole group. The weights are cast again, so that no FP8 copy of them is kept."""
-    inverse, column = COMMON_SCALE([scale.reshape(-1, 1) for scale in scales], int(weights[0].shape[1]))
-    transposed = Quantized(transpose(weights, inverse, step.rhs), column if step.lhs.per_row else column[0, 0])
+    length = int(weights[0].shape[1]) if step.lhs.per_row else 1
+    inverse, column = COMMON_SCALE([scale.reshape(-1, 1) for scale in scales], length)
+    transposed = Quantized(transpose(weights, inverse, step.rhs), column if step.lhs.per_row else column.view(()))
     return matmul(g, transposed, dtype, step.fast_accumulation)
 
 

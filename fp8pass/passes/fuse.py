@@ -46,6 +46,10 @@ def _is_bare_cast(node: Any) -> bool:
     return node.target == TRANSPOSE_CAST and not node.args[1] and not is_fp8(example(node.args[0][0]).dtype)
 
 
+def _is_alias(node: Any, region: Region) -> bool:
+    return keeps_rows(node) or (node.target == aten.expand.default and node.args[0] in region.inputs.values())
+
+
 class _Kernel:
     """A planned kernel: the sinks (quantizes, casts and column sums) that it replaces, and the values that it stores."""
 
@@ -55,7 +59,7 @@ class _Kernel:
         self.outputs = [self._output(sink) for sink in sinks]
         self.inputs = list(region.inputs.values())
 
-        nodes = {index: node for node, index in region.computed.items() if not keeps_rows(node)}
+        nodes = {index: node for node, index in region.computed.items() if not _is_alias(node, region)}
         sources = region.cheapest_sources()
         self.materialized: set[fx.Node] = set()  # needed in memory by an op such as a matmul
         wanted: set[int] = set()
