@@ -89,7 +89,7 @@ class Fp8Backend:
         register_with_inductor()
         settings: dict[str, Any] = {inductor.STATIC_LAUNCH: True}
         if self._multi_kernel:
-            settings[inductor.MULTI_KERNEL] = 1
+            settings.update(inductor.MULTI_KERNEL)
         if outcome.checkpointed:
             # FP8 turns a last-bit difference between a forward and its recomputation into a 6% one.
             settings[inductor.EMULATE_CASTS] = True

@@ -335,7 +335,7 @@ for recipe in sys.argv[2:]:
     torch.compiler.reset(); counters.clear(); torch.manual_seed(0)
     layer, x = torch.nn.Linear(32, 32, bias=False).to(sys.argv[1]), torch.randn(20, 32).to(sys.argv[1])
     backend = fp8pass.fp8_backend("", recipe=recipe, when="always")
-    torch.compile(layer, backend=backend)(x).backward(x)
+    torch.compile(lambda x: layer(x).softmax(-1), backend=backend)(x).backward(x)  # a reduction, for multi_kernel
     hits = [counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]]
     found.append([*hits, backend.report().converted, layer.weight.grad.norm().item()])
 print(json.dumps(found))

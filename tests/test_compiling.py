@@ -81,7 +81,10 @@ def test_the_bare_backend_converts_checkpointed_transformers_or_names_the_remedy
     with fp8_warnings() as messages:
         call(model, "cpu")
     converted = set(backend.report().converted) == linears(model)
-    assert len(messages) == (not converted) and all("fp8pass.compile_(model" in message for message in messages)
+    assert converted or "fp8pass.compile_(model" in str(backend.report())
+    if graphs.count:  # a backend that Dynamo never calls has no moment at which to warn
+        assert len(messages) == (not converted) and all("fp8pass.compile_(model" in message for message in messages)
+    assert graphs.count or regional
 
 
 def test_a_side_effect_in_a_checkpoint_is_what_the_remedy_cures(graphs):

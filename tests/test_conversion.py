@@ -15,7 +15,7 @@ from tests.ops.test_linear import Ops
 
 @pytest.fixture(autouse=True)
 def restore_multi_kernel():
-    with config.patch({"triton.multi_kernel": 0}):
+    with config.patch({"triton.multi_kernel": 0, "bundle_triton_into_fx_graph_cache": True}):
         yield
 
 

@@ -13,7 +13,9 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 Pass = Callable[[fx.Graph], None]
-MULTI_KERNEL = "triton.multi_kernel"
+# A cache entry that bundles its Triton kernels crashes multi_kernel when it is loaded (JITFunction._hash_lock is None).
+# Unbundled, they come from Triton's own cache instead. The second setting can go once torch restores that lock.
+MULTI_KERNEL = {"triton.multi_kernel": 1, "bundle_triton_into_fx_graph_cache": False}
 BEFORE_PARTITION = "joint_custom_post_pass"
 AFTER_PARTITION = "post_grad_custom_post_pass"
 EMULATE_CASTS = "emulate_precision_casts"
@@ -41,7 +43,8 @@ def compile_graph(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: d
 def enable_multi_kernel() -> None:
     from torch._inductor import config
 
-    config.triton.multi_kernel = 1
+    for name, value in MULTI_KERNEL.items():
+        setattr(config, name, value)
 
 
 def reset_cuda_graphs() -> None:

@@ -1,12 +1,13 @@
 """The predicted time of a group of linears, in FP8 and in the model's precision.
 
 Nothing is timed at run time: a prediction depends on the card's model and the shapes alone, so every rank and every
-run decides alike. The constants are fitted to bench/results from an H100.
+run decides alike. The constants are fitted to H100 and H200 runs of bench/, with the slower of their hosts.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -25,7 +26,10 @@ _HALF_RATE_DEPTH, _HALF_RATE_DEPTH_FP8 = 140, 300
 _QUANTIZE_BYTES = 1.5
 _KERNEL_SECONDS = 3e-6  # the GPU's time for a kernel that does next to nothing
 # The host's time per launch. A step that the host cannot feed gains nothing from faster kernels.
-_LAUNCH_SECONDS, _MATMUL_LAUNCH_SECONDS, _FP8_MATMUL_LAUNCH_SECONDS = 15e-6, 25e-6, 45e-6
+_LAUNCH_SECONDS, _MATMUL_LAUNCH_SECONDS, _FP8_MATMUL_LAUNCH_SECONDS = 25e-6, 40e-6, 70e-6
+# The rest of a step, in inference and in training: the host's time per graph and per group of linears, and the bytes
+# that the GPU's other work is worth per value that enters or leaves a linear (18 to 28 in the training benchmarks).
+_GRAPH_SECONDS, _GROUP_SECONDS, _OTHER_BYTES = (3e-4, 1.5e-3), (8e-5, 2.5e-4), (5, 16)
 _MARGIN = 1.05
 _MOST_TOKENS = 1 << 20
 
@@ -43,7 +47,6 @@ class Work(NamedTuple):
     grad_input: bool
     grad_weight: bool
     recipe: Recipe
-    cuda_graphs: bool = False
 
 
 @functools.cache
@@ -71,7 +74,7 @@ class _Clock:
         self.host += launches * _LAUNCH_SECONDS
 
 
-def _seconds(card: Card, work: Work, tokens: int, fp8: bool) -> float:
+def _time(card: Card, work: Work, tokens: int, fp8: bool) -> _Clock:
     clock, recipe = _Clock(card), work.recipe
     inputs, outputs, count = work.inputs, sum(work.outputs), len(work.outputs)
     fp8_input = fp8 and work.grad_input and recipe.grad_input is not None
@@ -95,11 +98,12 @@ def _seconds(card: Card, work: Work, tokens: int, fp8: bool) -> float:
     if fp8_weight:
         clock.kernels(3, tokens * (2 * outputs + 3 * inputs))
         clock.matmul(outputs, tokens, inputs, True)
-    return clock.gpu if work.cuda_graphs else max(clock.gpu, clock.host)
+    return clock
 
 
 def speedup(card: Card, work: Work, tokens: int) -> float:
-    return _seconds(card, work, tokens, fp8=False) / _seconds(card, work, tokens, fp8=True)
+    """Of the GPU's time alone."""
+    return _time(card, work, tokens, fp8=False).gpu / _time(card, work, tokens, fp8=True).gpu
 
 
 @functools.cache
@@ -110,3 +114,18 @@ def break_even(card: Card, work: Work) -> int | None:
         found = tokens
         tokens = tokens * 7 // 8
     return found
+
+
+@functools.cache
+def keeps_gpu_busy(card: Card, works: tuple[Work, ...]) -> int:
+    """The token count from which a graph's groups take the GPU longer in bf16 than they take the host in FP8.
+
+    Below it the host sets the pace, and FP8's extra launches can only slow the step.
+    """
+    training = any(work.grad_input or work.grad_weight for work in works)
+    host, gpu = _GRAPH_SECONDS[training], 0.0
+    for work in works:
+        host += _GROUP_SECONDS[training] + _time(card, work, 1, fp8=break_even(card, work) is not None).host
+        gpu += _time(card, work, _MOST_TOKENS, fp8=False).gpu
+        gpu += _OTHER_BYTES[training] * _MOST_TOKENS * (work.inputs + sum(work.outputs)) / card.bandwidth
+    return math.ceil(_MARGIN * _MOST_TOKENS * host / gpu)

@@ -28,6 +28,10 @@ _CHECKPOINTED = (
 _OPAQUE = "its weight goes into an op that fp8pass does not rewrite; call it through F.linear, or exclude it"
 _STACKED = "it is a 3-D stack of expert weights, and grouped matmuls are not converted; exclude it"
 _RENAMED = "it was compiled outside this model first, under another name; pass model= to fp8_backend"
+_NOTHING_RAN = (
+    "No linear layer has run through this backend. If the model has been called, all of it ran eagerly; "
+    "fp8pass.compile_(model, ...) cures the usual causes and names the rest."
+)
 _LIMIT = (
     "{} has used up Dynamo's recompile limit, so any new shape or block runs eagerly and without FP8; "
     "raise torch._dynamo.config.recompile_limit, pass dynamic=True, or give more blocks the same verdicts"
@@ -105,9 +109,7 @@ class Coverage:
             self._unreached(root)
         reached = {decision.name for decision in self._decisions}
         unreached = [d for state in self._states for d in state.unreached.values() if d.name not in reached]
-        notes = (
-            list(self._notes) if self._decisions else [*self._notes, "No linear layer has run through this backend."]
-        )
+        notes = list(self._notes) if self._decisions else [*self._notes, _NOTHING_RAN]
         return Report([*self._decisions, *unreached], notes)
 
     def _state(self, root: nn.Module) -> _Model:

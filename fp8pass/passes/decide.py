@@ -108,14 +108,13 @@ class _Estimate:
         leader = group[0]
         site, result = leader.site, example(leader.site.node)
         assert leader.recipe is not None
-        self.group, self.tokens = group, site.tokens
+        self.group, self.tokens, self.count_key = group, site.tokens, str(site.tokens)
         self.work = cost.Work(
             inputs=site.widths[0],
             outputs=tuple(member.site.widths[1] for member in group),
             grad_input=site.training and example(site.x).requires_grad,
             grad_weight=site.training and example(site.weight).requires_grad,
             recipe=leader.recipe,
-            cuda_graphs=policy.cuda_graphs,
         )
         card = cost.describe_card(result.device)
         count = tensors.current_value(self.tokens)
@@ -127,6 +126,16 @@ class _Estimate:
             self.min_tokens = pinned[site.training]
         elif card and not policy.always and not site.fixed_recipe:
             self.min_tokens = cost.break_even(card, self.work)
+        self.card = card
+
+    def allow_for_host(self, estimates: Sequence[_Estimate]) -> None:
+        """Launches overlap with the GPU's work on other layers, so the host is judged over the whole graph."""
+        if self.card and self.min_tokens and not self.planned:
+            works = tuple(other.work for other in self.peers(estimates))
+            self.min_tokens = max(self.min_tokens, cost.keeps_gpu_busy(self.card, works))
+
+    def peers(self, estimates: Sequence[_Estimate]) -> list[_Estimate]:
+        return [other for other in estimates if other.count_key == self.count_key]
 
     @property
     def size(self) -> int:
@@ -154,7 +163,7 @@ def _why_slower(estimate: _Estimate, estimates: Sequence[_Estimate], policy: Pol
         return f"its token count depends on the data, so a gain cannot be predicted{remedy}"
     enough = count >= threshold
     if tensors.constant(estimate.tokens) is None:
-        shared = _shared_threshold([other for other in estimates if tensors.known(other.tokens == estimate.tokens)])
+        shared = _shared_threshold(estimate.peers(estimates))
         if threshold > _SLACK * shared:
             return (
                 f"{basis} only from {threshold} tokens, long after the other layers, and the count is dynamic{remedy}"
@@ -190,6 +199,9 @@ def decide(candidates: Sequence[Candidate], policy: Policy) -> tuple[list[Group]
     decisions = {c.site: _decision(c, reasons[c.site]) for c in candidates if reasons[c.site] is not None}
     groups = _group([candidate for candidate in candidates if reasons[candidate.site] is None], policy.share)
     estimates = [_Estimate(group, policy) for group in groups]
+    if not policy.cuda_graphs:
+        for estimate in estimates:
+            estimate.allow_for_host(estimates)
     accepted = []
     for estimate in estimates:
         reason = _why_slower(estimate, estimates, policy)

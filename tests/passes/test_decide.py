@@ -13,8 +13,8 @@ H100 = cost.Card(flops=780e12, bandwidth=3.35e12)
 SLOW = cost.Card(flops=1e11, bandwidth=2.5e9)
 
 
-def training(inputs, *outputs, **options):
-    return cost.Work(inputs, outputs, True, True, ROWWISE_FP8_WGRAD, **options)
+def training(inputs, *outputs):
+    return cost.Work(inputs, outputs, True, True, ROWWISE_FP8_WGRAD)
 
 
 def test_wide_layers_win_early_and_narrow_ones_never():
@@ -27,8 +27,16 @@ def test_a_narrow_projection_wins_only_beside_its_neighbours():
     assert cost.speedup(H100, training(4096, 512), 4096) < 1 < cost.speedup(H100, training(4096, 4096, 512, 512), 4096)
 
 
-def test_cuda_graphs_lower_the_threshold():
-    assert cost.break_even(H100, training(2048, 2048, cuda_graphs=True)) < cost.break_even(H100, training(2048, 2048))
+def test_the_host_holds_back_a_lone_small_block_but_less_so_a_stack():
+    block = (training(2048, 2048, 512, 512), training(2048, 2048), training(2048, 7168, 7168), training(7168, 2048))
+    assert cost.break_even(H100, block[2]) < 4096 < cost.keeps_gpu_busy(H100, block) < 16384
+    assert cost.keeps_gpu_busy(H100, block * 16) < cost.keeps_gpu_busy(H100, block)
+
+
+def test_cuda_graphs_take_the_host_out_of_the_decision(graphs, slow_card, monkeypatch):
+    monkeypatch.setattr(cost, "keeps_gpu_busy", lambda card, works: 5000)
+    assert "only from 5000 tokens" in run(wide_and_narrow(), fp8pass.fp8_backend(""), 1024).skipped["wide"]
+    assert "wide" in run(wide_and_narrow(), fp8pass.fp8_backend(""), 1024, mode="reduce-overhead").converted
 
 
 @pytest.fixture
