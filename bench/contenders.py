@@ -63,11 +63,11 @@ STANDARD: dict[str, Contender] = {
     "torchao-rowwise_with_gw_hp": Torchao("rowwise_with_gw_hp"),
     DEFAULT: Fp8pass(),
     "fp8pass-rowwise": Fp8pass({"recipe": "rowwise"}),
-    "fp8pass-tensorwise": Fp8pass({"recipe": "tensorwise"}),
     "fp8pass-activations": Fp8pass({"activations": "fp8"}),
 }
 CONTENDERS: dict[str, Contender] = {
     **STANDARD,
+    "fp8pass-tensorwise": Fp8pass({"recipe": "tensorwise"}),
     "fp8pass-always": Fp8pass({"when": "always"}),
     "fp8pass-unfused": Fp8pass({"fuse": False}),
     "fp8pass-unshared": Fp8pass({"share": False}),

@@ -91,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--widths", nargs="+", type=int, help=f"default: {WIDTHS}")
     parser.add_argument("--tokens", nargs="+", type=int, help=f"default: {TOKENS}")
     parser.add_argument("--always", action="store_true", help='also time when="always"')
-    parser.add_argument("--seconds", type=float, default=0.4, help="how long to time each contender at each point")
+    parser.add_argument("--seconds", type=float, default=0.7, help="how long to time each contender at each point")
     args = parser.parse_args(argv)
     widths, tokens = ((256,), (16,)) if args.tiny else (WIDTHS, TOKENS)
     try:

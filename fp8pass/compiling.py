@@ -29,18 +29,20 @@ def _encoders(model: nn.Module) -> list[nn.Module]:
     return [owner.get_encoder() for owner in owners]  # type: ignore[operator]
 
 
-def _regions(module: nn.Module, layers: set[nn.Module | None], listed: bool = False) -> Iterator[nn.Module]:
-    """The entries of the model's lists of blocks, and the largest modules that hold the layers outside them."""
-    if layers.isdisjoint(module.modules()):
-        return
-    holds_blocks = any(
-        isinstance(m, _CONTAINERS) and any(any(entry.children()) for entry in m.children()) for m in module.modules()
-    )
-    if not isinstance(module, nn.ModuleList | nn.ModuleDict) and (listed or not holds_blocks):
-        yield module
-    else:
+def _blocks(module: nn.Module) -> set[nn.Module]:
+    """The entries of lists of modules, if they have parts of their own."""
+    lists = [inner for inner in module.modules() if isinstance(inner, _CONTAINERS)]
+    return {entry for entries in lists for entry in entries.children() if list(entry.children())}
+
+
+def _regions(module: nn.Module, blocks: set[nn.Module], layers: set[nn.Module | None]) -> Iterator[nn.Module]:
+    """The outermost blocks, and the largest modules that hold the selected layers outside them."""
+    inside = set(module.modules())
+    if isinstance(module, nn.ModuleList | nn.ModuleDict) or (module not in blocks and inside & blocks):
         for child in module.children():
-            yield from _regions(child, layers, listed=isinstance(module, _CONTAINERS))
+            yield from _regions(child, blocks, layers)
+    elif module in blocks or inside & layers:
+        yield module
 
 
 class _Calls:
@@ -109,14 +111,7 @@ def compile_(
     forwards = _generators(root)
     if regional:
         layers = {layer.module for layer in Structure(root).layers.values() if backend.selects(layer)}
-        layers |= {
-            module
-            for module in root.modules()
-            if isinstance(module, _CONTAINERS)
-            for module in module.children()
-            if any(module.children())
-        }
-        parts = list(_regions(root, layers))
+        parts = list(_regions(root, _blocks(root), layers))
     else:
         parts = [*forwards, *_encoders(root)]
     compiled = {

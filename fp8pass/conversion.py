@@ -16,7 +16,7 @@ from fp8pass.ops.primitives import register_with_inductor
 from fp8pass.passes.selection import Filter, Recipes, Selection
 from fp8pass.passes.structure import Structure
 from fp8pass.recipes import Recipe
-from fp8pass.report import warn
+from fp8pass.report import some, warn
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -86,7 +86,7 @@ def convert_linears_to_fp8(
     layers = Structure(model).layers
     chosen = {name: found for name, layer in layers.items() if (found := selection.choose(layer).recipe)}
     uncalled = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
-    left, notices = [], {}
+    left, devices = [], set()
     for name, layer_recipe in chosen.items():
         module: Any = layers[name].module
         if (
@@ -99,11 +99,9 @@ def convert_linears_to_fp8(
         if parametrize.is_parametrized(module):  # its class is its own, and removing the parametrization drops it
             type(module).__bases__ = (_converted_class(type(module).__bases__[0]),)
         else:
-            module.__class__ = _converted_class(type(module))
+            module.__class__ = _converted_class(module.__class__)
         module.encoded_recipe = encode_recipe(layer_recipe)
-        device = next(module.parameters()).device
-        if device.type not in ("cpu", "meta"):  # a model is often converted before it is moved
-            notices[device_notice(device)] = None
+        devices.add(next(module.parameters()).device)
     register_with_inductor()
     if multi_kernel:
         inductor.enable_multi_kernel()
@@ -112,11 +110,11 @@ def convert_linears_to_fp8(
     if not chosen:
         warn(selection.nothing_matched(list(layers)))
     if left:
-        names = ", ".join(left[:4]) + (", ..." if len(left) > 4 else "")
         warn(
-            f"{len(left)} selected layers do not run nn.Linear's forward and are unchanged ({names}); fp8_backend converts more kinds"
+            f"{len(left)} selected layers do not run nn.Linear's forward and are unchanged ({some(left)}); "
+            "fp8_backend converts more kinds"
         )
-    for notice in notices:
-        if notice:
+    for device in devices:
+        if device.type not in ("cpu", "meta") and (notice := device_notice(device)):  # it may yet be moved
             warn(notice)
     return model

@@ -7,7 +7,7 @@ import io
 import json
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,11 @@ class Fp8Warning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(f"fp8pass: {message}", Fp8Warning, stacklevel=3)
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join([*names[:4], "..."] if len(names) > 4 else names)
 
 
 @dataclass(frozen=True)

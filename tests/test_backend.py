@@ -226,6 +226,7 @@ def test_a_checkpoint_recomputes_the_forwards_very_bits(graphs, device, kind, re
     assert_close(got, compile_and_run(plain, x, compile_options=options)[0], 1e-4)
 
 
+@pytest.mark.slow
 def test_the_loss_follows_bf16_over_100_checkpointed_steps(graphs, device):
     model = llama.Llama(SHAPE)
     model.blocks = nn.ModuleList(checkpointed(llama.Block, "selective")(SHAPE) for _ in range(2))
@@ -342,6 +343,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_hits_the_caches_unless_the_recipe_or_the_source_changed(tmp_path, device):
     shutil.copytree(Path(fp8pass.__file__).parent, tmp_path / "fp8pass")
 

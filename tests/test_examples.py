@@ -9,7 +9,6 @@ from examples import generate, train, trainer_lora
 from tests import zoo
 from tests.test_zoo import linears
 
-
 # The examples take the GPU if there is one.
 ON_THIS_MACHINE = pytest.mark.gpu if torch.cuda.is_available() else lambda test: test
 

@@ -58,7 +58,8 @@ if sys.argv[1] == "without triton":
 from torch._inductor import config
 from torch._dynamo import config as dynamo_config
 def state():
-    return config.get_config_copy(), dynamo_config.get_config_copy(), dict(os.environ), torch.get_float32_matmul_precision()
+    settings = config.get_config_copy(), dynamo_config.get_config_copy()
+    return settings, dict(os.environ), torch.get_float32_matmul_precision()
 before = state()
 import fp8pass
 fp8pass.fp8_backend()

@@ -66,7 +66,7 @@ class _Passes:
         return self.key
 
 
-def add_passes(settings: dict[str, Any], stage: str, passes: list[Pass], key: str) -> None:
+def add_passes(settings: dict[str, Any], stage: str, passes: Sequence[Pass], key: str) -> None:
     """Run passes at a stage of this compile, after any that the user installed there."""
     from torch._inductor import config
     from torch._inductor.custom_graph_pass import CustomGraphPass

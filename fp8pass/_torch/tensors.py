@@ -70,7 +70,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_view_of(operand: Any, tensor: Any) -> bool:
     plain = all(isinstance(value, Tensor) and is_plain(value) for value in (operand, tensor))
-    return plain and torch._C._is_alias_of(operand, tensor)
+    return plain and torch._C._is_alias_of(operand, tensor)  # type: ignore[attr-defined]
 
 
 def may_overwrite(operand: Any, tensor: Tensor) -> bool:

@@ -95,7 +95,8 @@ class _Linears(torch.autograd.Function):
         used = [index for index, grad in enumerate(grads) if grad is not None]
         trained = [index for index in used if needs[index]]
         quantized = functools.cache(lambda indices, cast: quantize([grads[index] for index in indices], cast))
-        d_input, d_parameters = None, [None] * (2 * count)
+        d_input = None
+        d_parameters: list[Tensor | None] = [None] * (2 * count)
 
         with torch.autocast(x_scale.device.type, enabled=False):
             if needs_input and used:

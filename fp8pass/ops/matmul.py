@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from fp8pass._torch.tensors import outside_tracing, scaled_mm
+from fp8pass._torch.tensors import current_value, outside_tracing, scaled_mm
 from fp8pass.kernels import _triton
 from fp8pass.ops.primitives import LIBRARY
 from fp8pass.ops.quantize import Quantized
@@ -72,11 +72,11 @@ RESCALE = torch.ops.fp8pass.rescale.default
 def matmul(a: Quantized, b: Quantized, dtype: torch.dtype, fast: bool, bias: Tensor | None = None) -> Tensor:
     """a @ b.T + bias, for row-major operands whose shared width and b's height are multiples of 16."""
     a_scale, b_scale, device = a.scale, b.scale.t(), a.data.device
-    if device.type == "cpu":
+    # torch cannot trace row scales either when the number of rows depends on the data, as an MoE expert's does.
+    if device.type == "cpu" or current_value(a.data.shape[0]) is None:
         one = a_scale.new_ones(())
-        return RESCALE(
-            scaled_mm(a.data, b.data.t(), one, one, None, torch.float32, False), a_scale, b_scale, bias, dtype
-        )
+        product = scaled_mm(a.data, b.data.t(), one, one, None, torch.float32, fast and device.type != "cpu")
+        return (RESCALE if device.type == "cpu" else _rescale)(product, a_scale, b_scale, bias, dtype)
     native = dtype
     if a_scale.dim() or b_scale.dim():  # row scales on one side need them on the other
         a_scale = a_scale.expand(a.data.shape[0], 1).contiguous()

@@ -13,7 +13,7 @@ from fp8pass._torch import dynamo
 from fp8pass.passes.naming import Names, holds, method_frames
 from fp8pass.passes.selection import Selection
 from fp8pass.passes.structure import Structure
-from fp8pass.report import Decision, Report, warn
+from fp8pass.report import Decision, Report, some, warn
 
 _UNREACHED = "never reached the backend: "
 _UNCALLED = "not called in the forward passes so far"
@@ -95,7 +95,7 @@ class Coverage:
         missed = [d for d in self._unreached(root) if d.recipe is not None and d.reason != _UNCALLED]
         message = None
         if missed:
-            names = ", ".join(decision.name for decision in missed[:4]) + (", ..." if len(missed) > 4 else "")
+            names = some([decision.name for decision in missed])
             causes = " Or: ".join(dict.fromkeys(d.reason.removeprefix(_UNREACHED) + "." for d in missed))
             message = f"{len(missed)} selected layers never reached the backend and are not in FP8 ({names}): {causes}"
         if first and warns:
@@ -161,7 +161,7 @@ class Coverage:
             )
 
     def _audit_after_this_call(self, root: nn.Module, traced: bool) -> bool:
-        """The backend may not hook a module, so it leaves an object in the model's frame that dies when that returns."""
+        """The backend may not hook a module, so it leaves an object in the model's frame that dies on return."""
         frames = list(method_frames())
         calls: list[FrameType] = [frame for frame, module in frames if module is not None and holds(module, root)]
         if not calls and traced:

@@ -51,7 +51,7 @@ def _is_alias(node: Any, region: Region) -> bool:
 
 
 class _Kernel:
-    """A planned kernel: the sinks (quantizes, casts and column sums) that it replaces, and the values that it stores."""
+    """A planned kernel: the sinks that it replaces (quantizes, casts, column sums), and the values it stores."""
 
     def __init__(self, sinks: Sequence[Any], barrier: Collection[fx.Node], row_sums: bool = True) -> None:
         self.sinks = list(sinks)

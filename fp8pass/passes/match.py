@@ -127,9 +127,9 @@ def match_matmul(node: fx.Node, origins: Origins) -> Site | None:
 def match_converted(node: Any, origins: Origins) -> Site | None:
     """A layer that convert_linears_to_fp8 changed can still share and fuse."""
     call = node.args[0]
-    if not isinstance(call, fx.Node) or call.target != LINEAR or len(call.args[1]) != 1 or len(call.users) != 1:
+    if getattr(call, "target", None) != LINEAR or len(call.args[1]) != 1 or len(call.users) != 1:
         return None
-    x, (weight,), (bias,), _, recipe = call.args  # type: ignore[misc]
+    x, (weight,), (bias,), _, recipe = call.args
     return _site(node, x, weight, bias, transposed=False, recipe=decode_recipe(recipe))
 
 

@@ -7,7 +7,7 @@ patterns here: a Region takes in whatever it can compute from one token's values
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch

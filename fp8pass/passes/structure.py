@@ -113,9 +113,8 @@ class Structure:
         self._modules = {name: module for module, name in reversed(names.items())}
         self._weights = list(_weights(names))
         self._embeddings = [module for module in names if isinstance(module, _EMBEDDINGS)]
-        order = {name: index for index, name in enumerate(self._modules.__reversed__())}
-        self._position = lambda name: order.get(name, order.get(name.rpartition(".")[0], 0))
-        self._blocks = [self._position(weight.name) for weight in self._weights if in_block(weight.name)]
+        self._positions = {name: index for index, name in enumerate(names.values())}
+        self._blocks = [self._position(weight) for weight in self._weights if in_block(weight.name)]
         self.layers = {weight.name: Layer(weight.name, weight.module, self._role(weight)) for weight in self._weights}
         self.layers |= {layer.name: layer for layer in _stacked_experts(names)}
 
@@ -130,6 +129,9 @@ class Structure:
             return Layer(name, module)
         shape = sorted(weight.shape, reverse=True)
         return Layer(name, module, self._protected_role(_Weight(name, module, *shape)))
+
+    def _position(self, weight: _Weight) -> int:
+        return self._positions[self.names[weight.module]]
 
     def _ancestors(self, name: str) -> Iterator[tuple[nn.Module, str]]:
         """Each module above a layer, innermost first, with the name of its child on the way."""
@@ -167,7 +169,7 @@ class Structure:
             # Without blocks, a stack that maps a width onto itself is a block, and its last layer is no head.
             changes_width = layers[0].inputs != weight.outputs and len(layers) > 1
             return "head" if weight is layers[-1] and (changes_width or bool(self._embeddings)) else None
-        position = self._position(weight.name)
+        position = self._position(weight)
         if position > max(self._blocks) and (weight is layers[-1] or len(ancestors) == 1):
             return "head"
         if position < min(self._blocks) and weight is layers[0] and not self._embeddings:

@@ -22,11 +22,12 @@ def inputs(device, dtype=torch.bfloat16):
     return torch.randn(3, 11, WIDTH, device=device).to(dtype)
 
 
-def check(model, x, budget=0.02, **options):
+def check(model, x, budget=0.02, dynamic=None):
     """Against the same FP8 layers run eagerly. A last bit of bf16 can flip an FP8 rounding, hence the budget."""
     model = model.to(x)
     exact = results(eager_fp8(model, [name for name, m in model.named_modules() if isinstance(m, nn.Linear)]), x)
-    got, want, report = compile_and_run(model, x, share=False, **options)
+    rounding_like_eager = {"options": {"emulate_precision_casts": True}, "dynamic": dynamic}
+    got, want, report = compile_and_run(model, x, share=False, compile_options=rounding_like_eager)
     assert not report.skipped
     assert_fp8(got, want)
     assert_close(got, exact, budget)
@@ -68,7 +69,7 @@ def test_adaptive_layer_norm_fuses_with_its_modulation(graphs, device, dynamic):
         return m.a(F.layer_norm(x + m.positions[: x.shape[1]], (WIDTH,)) * (1 + scale[:, None]) + shift[:, None])
 
     model = Module(forward, a=nn.Linear(WIDTH, 48, bias=False), positions=nn.Parameter(torch.randn(20, WIDTH)))
-    check(model, inputs(device), compile_options={"dynamic": dynamic})
+    check(model, inputs(device), dynamic=dynamic)
     assert sum(graphs.kernels("forward").values()) == 1 and not graphs.forward["rsqrt"]
 
 
@@ -198,4 +199,4 @@ def test_fusing_a_random_graph_changes_no_result(graphs, steps, dynamic):
     torch.manual_seed(0)
     layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
     model = Module(forward, layers=layers, vector=nn.Parameter(torch.rand(WIDTH) + 0.5))
-    check(model, inputs("cpu", torch.float32), compile_options={"dynamic": dynamic})
+    check(model, inputs("cpu", torch.float32), dynamic=dynamic)
