@@ -46,7 +46,7 @@ def constant(size: Any) -> int | None:
     return int(size.node.expr) if size.node.expr.is_number else None
 
 
-def current_value(size: Any) -> int | None:
+def current_value(size: Any) -> Any:
     """The value of a size in the call being compiled; None if it depends on data. Adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
