@@ -28,7 +28,6 @@ class FrameNamer:
     def __init__(self, names: Names) -> None:
         self.names = names
         self.traced = dynamo.traced_modules()
-        self._owners: dict[fx.Node, Owner] = {}
 
     def origin(self, node: fx.Node) -> Origin | None:
         value = example(node)
