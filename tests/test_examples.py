@@ -46,5 +46,5 @@ def test_trainer_with_lora_and_gradient_checkpointing(graphs, small_llama):
 def test_generate(graphs, small_llama):
     folder, names = small_llama
     report, text = generate.main(["--model", folder, "--prompt", "abc", "--tokens", "5"])
-    assert set(report.converted) == names and graphs.forward["_scaled_mm"] == 14 * graphs.after["linear"] > 0
+    assert set(report.converted) == names and graphs.forward["_scaled_mm"] == 14 * len(graphs.modules["forward"]) > 0
     assert text.startswith("a b c") and len(text) > 5
