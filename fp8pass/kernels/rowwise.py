@@ -198,7 +198,7 @@ def _kernel(program: Program, depths: tuple[int, ...], tiling: Tiling, parameter
 def choose_tiling(program: Program) -> Tiling:
     """Depends on the program alone, never on a timing, so that sums add up in the same order in every run.
 
-    Fitted to a sweep of the Llama-8B, Llama-1B and GPT-2 kernels on an H200; each is within 6% of its best tiling.
+    Fitted to a sweep of the Llama-8B, Llama-1B and GPT-2 kernels on an H200.
     """
     if held_width(program) > MOST_HELD and not (program.has("sum") or program.has("column_sum")):
         return Tiling(1, 4096, 16, twice=True)

@@ -70,7 +70,7 @@ def _kernel(program: Program, depths: tuple[int, ...], tile: Tile, parameters: t
 
 
 def choose_tile(program: Program) -> Tile:
-    """On an H200 these beat 128 x 128 by 4 to 27%. A norm's weights take registers, so it gets the smaller one."""
+    """On an H200 these beat 128 x 128 by up to 27%. A norm's weights take registers, so it gets the smaller one."""
     return Tile(64, 64 if program.has("tile") else 128, 4)
 
 
