@@ -88,7 +88,9 @@ def _cases(shape: Shape) -> Iterator[tuple[str, int, Callable[[], object]]]:
     qkv = operand(shape.width + 2 * kv)
     yield "q, k, v: one matmul, v copied out", shape.width + 2 * kv, lambda: _separately(x, qkv)[0][:, -kv:].clone()
     both = operand(2 * shape.ffn)
-    gate, up = (Quantized(*(t.view(-1, 2, TILE, t.shape[1])[:, half].flatten(0, 1) for t in both)) for half in (0, 1))
+    gate, up = (
+        Quantized(*(t.view(-1, 2, TILE, t.shape[1])[:, half].flatten(0, 1) for t in both[:2])) for half in (0, 1)
+    )
     yield "gate, up: two matmuls (used)", 2 * shape.ffn, partial(_separately, x, gate, up)
     yield "gate, up: one matmul", 2 * shape.ffn, partial(_separately, x, both)
 

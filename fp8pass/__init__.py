@@ -4,13 +4,21 @@ from fp8pass._version import __version__
 from fp8pass.backend import Fp8Backend, fp8_backend
 from fp8pass.compiling import compile_
 from fp8pass.conversion import convert_linears_to_fp8, reset_compile_caches
+from fp8pass.embedding import StableEmbedding, use_32bit_optimizer_state
 from fp8pass.exported import rewrite
-from fp8pass.recipes import E4M3, E5M2, Cast, Format, Matmul, Recipe
+from fp8pass.formats import E2M1, E3M0, E4M3, E5M2, INT4, INT8, Cast, Format, Matmul
+from fp8pass.frozen.calibration import calibrate
+from fp8pass.frozen.freezing import dequantize_, quantize_
+from fp8pass.recipes import Recipe, get_recipe
 from fp8pass.report import Decision, Fp8Warning, Report
 
 __all__ = [
+    "E2M1",
+    "E3M0",
     "E4M3",
     "E5M2",
+    "INT4",
+    "INT8",
     "Cast",
     "Decision",
     "Format",
@@ -19,10 +27,16 @@ __all__ = [
     "Matmul",
     "Recipe",
     "Report",
+    "StableEmbedding",
     "__version__",
+    "calibrate",
     "compile_",
     "convert_linears_to_fp8",
+    "dequantize_",
     "fp8_backend",
+    "get_recipe",
+    "quantize_",
     "reset_compile_caches",
     "rewrite",
+    "use_32bit_optimizer_state",
 ]

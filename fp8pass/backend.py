@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import fx, nn
 
 from fp8pass._torch import dynamo, inductor, require_supported_version
+from fp8pass.ops.frozen import FROZEN_LINEAR
 from fp8pass.ops.linear import source_hash
 from fp8pass.ops.primitives import register_with_inductor
 from fp8pass.passes import memory
@@ -16,10 +17,17 @@ from fp8pass.passes.decide import Policy, device_notices
 from fp8pass.passes.fuse import fuse_producers
 from fp8pass.passes.guards import FrameNamer, GuardedGraph
 from fp8pass.passes.naming import Names
-from fp8pass.passes.rewrite import Outcome, rewrite_graph
+from fp8pass.passes.rewrite import rewrite_graph
 from fp8pass.passes.selection import Filter, Recipes, Selection, check_option
+from fp8pass.passes.share import share_quantizes
 from fp8pass.passes.structure import Layer
 from fp8pass.report import Report
+
+
+def _has_frozen_layers(module: nn.Module) -> bool:
+    return isinstance(module, fx.GraphModule) and bool(
+        module.graph.find_nodes(op="call_function", target=FROZEN_LINEAR)
+    )
 
 
 class Fp8Backend:
@@ -74,28 +82,31 @@ class Fp8Backend:
         for notice in device_notices(candidate for candidate, _ in outcome.verdicts):
             self.coverage.notify(notice)
 
-        if outcome.changed:  # otherwise the graph gets exactly what plain torch.compile would give it
-            settings = self._with_passes(settings, outcome)
+        frozen = [module for module in gm.modules() if _has_frozen_layers(module)]
+        if outcome.changed or frozen:  # otherwise the graph gets exactly what plain torch.compile would give it
+            settings = self._with_passes(settings, outcome.checkpointed or any(body is not gm for body in frozen))
         return guarded.wrap(inductor.compile_graph(gm, example_inputs, settings), list(roots))
 
     def selects(self, layer: Layer) -> bool:
-        return self._selection.choose(layer).recipe is not None
+        return (layer.frozen_recipe or self._selection.choose(layer).recipe) is not None
 
     def reset(self) -> None:
         """Called by torch.compiler.reset()."""
         inductor.reset_cuda_graphs()
 
-    def _with_passes(self, user_settings: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
+    def _with_passes(self, user_settings: dict[str, Any], checkpointed: bool) -> dict[str, Any]:
         register_with_inductor()
         settings: dict[str, Any] = {inductor.STATIC_LAUNCH: True}
         if self._multi_kernel:
             settings.update(inductor.MULTI_KERNEL)
-        if outcome.checkpointed:
+        if checkpointed:
             # FP8 turns a last-bit difference between a forward and its recomputation into a 6% one.
             settings[inductor.EMULATE_CASTS] = True
         settings.update(user_settings)
         if self._fuse:
             before, after = [memory.expose_cast_factors, memory.keep_norm_inputs], [fuse_producers]
+            if self._policy.share:
+                before = [share_quantizes, *before]
             if self._fp8_activations:
                 before, after = [*before, memory.store_activations_in_fp8], [memory.separate_quantizes, *after]
             inductor.add_passes(settings, inductor.BEFORE_PARTITION, before, source_hash())

@@ -86,7 +86,7 @@ def convert_linears_to_fp8(
     layers = Structure(model).layers
     chosen = {name: found for name, layer in layers.items() if (found := selection.choose(layer).recipe)}
     uncalled = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
-    left, devices = [], set()
+    left, uses = [], set()
     for name, layer_recipe in chosen.items():
         module: Any = layers[name].module
         if (
@@ -101,7 +101,7 @@ def convert_linears_to_fp8(
         else:
             module.__class__ = _converted_class(module.__class__)
         module.encoded_recipe = encode_recipe(layer_recipe)
-        devices.add(next(module.parameters()).device)
+        uses.add((next(module.parameters()).device, layer_recipe))
     register_with_inductor()
     if multi_kernel:
         inductor.enable_multi_kernel()
@@ -114,7 +114,8 @@ def convert_linears_to_fp8(
             f"{len(left)} selected layers do not run nn.Linear's forward and are unchanged ({some(left)}); "
             "fp8_backend converts more kinds"
         )
-    for device in devices:
-        if device.type not in ("cpu", "meta") and (notice := device_notice(device)):  # it may yet be moved
+    placed = [use for use in uses if use[0].type not in ("cpu", "meta")]  # the others may yet be moved
+    for notice in {device_notice(*use) for use in placed}:
+        if notice:
             warn(notice)
     return model

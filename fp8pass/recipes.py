@@ -3,117 +3,130 @@
 from __future__ import annotations
 
 import difflib
+import functools
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import torch
+from fp8pass.formats import (
+    BLOCK,
+    E2M1,
+    E3M0,
+    E4M3,
+    E5M2,
+    INT4,
+    INT8,
+    PER_COLUMN,
+    PER_ROW,
+    PER_TENSOR,
+    Cast,
+    Format,
+    Matmul,
+    require,
+)
 
-_DTYPES = {(4, 3): torch.float8_e4m3fn, (5, 2): torch.float8_e5m2}
-_ROW = (1, None)
-_TENSOR = (None, None)
-
-
-@dataclass(frozen=True)
-class Format:
-    """A floating-point format, by the widths of its fields."""
-
-    exponent_bits: int
-    mantissa_bits: int
-
-    def __post_init__(self) -> None:
-        if (self.exponent_bits, self.mantissa_bits) not in _DTYPES:
-            raise ValueError(f"unsupported format e{self.exponent_bits}m{self.mantissa_bits}; use E4M3 or E5M2")
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return _DTYPES[self.exponent_bits, self.mantissa_bits]
-
-
-@dataclass(frozen=True)
-class Cast:
-    """One operand's format, and the block of values that share a scale (None spans the axis).
-
-    A row is a token of an activation or gradient, and an output channel of a weight.
-    """
-
-    format: Format
-    block: tuple[int | None, int | None] = _ROW
-
-    def __post_init__(self) -> None:
-        _require("Cast", "format", self.format, Format)
-        if self.block not in (_ROW, _TENSOR):
-            raise ValueError(f"unsupported block {self.block!r}; use {_ROW} for rows or {_TENSOR} for the tensor")
-
-    @property
-    def per_row(self) -> bool:
-        return self.block == _ROW
-
-
-@dataclass(frozen=True)
-class Matmul:
-    """The casts of a matmul's operands, and whether the tensor cores may keep their short accumulator."""
-
-    lhs: Cast
-    rhs: Cast
-    fast_accumulation: bool = False
-
-    def __post_init__(self) -> None:
-        _require("Matmul", "lhs", self.lhs, Cast)
-        _require("Matmul", "rhs", self.rhs, Cast)
-        if self.rhs.format == E5M2 and (self.lhs.format == E5M2 or self.lhs.per_row or self.rhs.per_row):
-            raise ValueError("no GPU kernel takes an E5M2 rhs beside an E5M2 lhs or with row scales; make rhs E4M3")
+_ROLES = ("forward", "grad_input", "grad_weight")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A linear layer's matmuls: X by W, G by W, and G by X. None keeps one in the model's precision."""
+    """A linear layer's matmuls: X by W, G by W, and G by X. None keeps one in the model's precision.
+
+    If the forward needs calibration and `calibrate` is not used, the first `calibration_calls` calls provide it.
+    """
 
     forward: Matmul
     grad_input: Matmul | None = None
     grad_weight: Matmul | None = None
+    calibration_calls: int = 24
 
     def __post_init__(self) -> None:
-        _require("Recipe", "forward", self.forward, Matmul)
-        for name in ("grad_input", "grad_weight"):
-            if getattr(self, name) is not None:
-                _require("Recipe", name, getattr(self, name), Matmul)
-        if self.grad_input is not None and self.grad_input.rhs.per_row:
-            raise ValueError(
-                f"grad_input sums over the weight's rows, so its rhs cannot have block {_ROW}; use block={_TENSOR}"
-            )
+        require("Recipe", "forward", self.forward, Matmul)
+        for role in _ROLES[1:]:
+            if (step := getattr(self, role)) is not None:
+                require("Recipe", role, step, Matmul)
+                if step.lhs is None or step.calibrated or step.outlier_threshold:
+                    raise ValueError(f"Recipe.{role} needs two dynamic casts; calibration and outliers are for forward")
+        if not isinstance(self.calibration_calls, int) or self.calibration_calls < 1:
+            raise ValueError(f"calibration_calls must be a whole number above zero, not {self.calibration_calls!r}")
+        if (self.grad_input or self.grad_weight) and (reason := self.why_not_trainable()):
+            raise ValueError(reason)
 
     @property
     def name(self) -> str:
         """The name of the equal built-in recipe, or "custom"."""
         return next((name for name, recipe in RECIPES.items() if recipe == self), "custom")
 
+    @property
+    def steps(self) -> list[Matmul]:
+        return [step for step in (self.forward, self.grad_input, self.grad_weight) if step is not None]
+
+    @property
+    def simulated(self) -> bool:
+        return any(step.simulated for step in self.steps)
+
+    @property
+    def needs_fp8(self) -> bool:
+        return any(step.lhs and step.lhs.format.is_fp8 and not step.simulated for step in self.steps)
+
+    @functools.cached_property
+    def reuses_rows(self) -> bool:
+        """Whether the backward can be derived from row scales, so that no operand is reduced along its columns."""
+        casts = [cast for step in self.steps for cast in step.casts]
+        return (
+            all(step.kernel == "fp8" for step in self.steps)
+            and all(cast.power_of_two and cast.scaling == "dynamic" for cast in casts)
+            and not (self.grad_input and self.grad_input.rhs.per_row)
+        )
+
+    def along_rows(self) -> dict[str, Matmul | None]:
+        """Each matmul as `lhs @ rhs.T`: X and W, G and W.T, G.T and X.T."""
+        return {
+            "forward": self.forward,
+            "grad_input": self.grad_input and self.grad_input.transposed(lhs=False),
+            "grad_weight": self.grad_weight and self.grad_weight.transposed(lhs=True),
+        }
+
+    def why_not_trainable(self) -> str | None:
+        if self.forward.calibrated or (self.forward.lhs is None and not self.forward.simulated):
+            return "a weight-only or calibrated forward is for frozen weights; pass it to quantize_"
+        if self.reuses_rows:
+            return None
+        for role, step in self.along_rows().items():
+            if step is not None and step.kernel is None and not step.simulated:
+                casts = " by ".join(f"{cast.format} in blocks of {cast.block}" for cast in getattr(self, role).casts)
+                return (
+                    f"no GPU kernel computes {role} from {casts}. A scale must not change along the summed axis, "
+                    f"except in E4M3 blocks of {BLOCK}, and an E5M2 rhs needs an E4M3 lhs and tensor scales. "
+                    "Change the casts, or pass simulated=True to the Matmul"
+                )
+        return None
+
+    def why_not_storable(self) -> str | None:
+        weight, (rows, group) = self.forward.rhs, self.forward.rhs.block
+        if len(self.steps) > 1 or self.simulated:
+            return "it is for training with fp8_backend; for frozen weights choose from " + _listed(FROZEN)
+        if (rows is None and group) or (group and (group < 16 or group & (group - 1))):
+            return f"no kernel reads blocks of {weight.block}; groups lie along rows and are a power of two from 16"
+        return None
+
+    def weight_only(self) -> Recipe:
+        return Recipe(Matmul(None, self.forward.rhs))
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Recipe:
-        def cast(saved: dict[str, Any]) -> Cast:
-            return Cast(Format(**saved["format"]), tuple(saved["block"]))
-
-        return cls(
-            **{
-                role: Matmul(cast(saved["lhs"]), cast(saved["rhs"]), saved["fast_accumulation"])
-                for role, saved in fields.items()
-                if saved is not None
-            }
-        )
+        return cls(**{**fields, **{role: Matmul.from_dict(fields[role]) for role in _ROLES if fields.get(role)}})
 
 
-def _require(owner: str, name: str, value: object, kind: type) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{owner}.{name} must be a {kind.__name__}, not {value!r}")
-
-
-E4M3 = Format(4, 3)
-E5M2 = Format(5, 2)
-ROW = Cast(E4M3, _ROW)
-TENSOR = Cast(E4M3, _TENSOR)
-TENSOR_E5M2 = Cast(E5M2, _TENSOR)
+ROW = Cast(E4M3, PER_ROW)
+TENSOR = Cast(E4M3, PER_TENSOR)
+TENSOR_E5M2 = Cast(E5M2, PER_TENSOR)
+UNIT = Cast(E4M3, PER_TENSOR, scaling="unit")
+STRIP, SQUARE = Cast(E4M3, (1, BLOCK)), Cast(E4M3, (BLOCK, BLOCK))
+ROW_INT8, COLUMN_INT8 = Cast(INT8, PER_ROW), Cast(INT8, PER_COLUMN)
+ROW_INT4 = Cast(INT4, PER_ROW, levels="full")
 
 ROWWISE = Recipe(Matmul(ROW, ROW, fast_accumulation=True), Matmul(ROW, TENSOR, fast_accumulation=True))
 # The weight gradient sums over every token, where the short accumulator's error grows to 17% at 65536 tokens.
@@ -121,17 +134,86 @@ ROWWISE_FP8_WGRAD = replace(ROWWISE, grad_weight=Matmul(ROW, ROW))
 TENSORWISE = Recipe(
     Matmul(TENSOR, TENSOR, fast_accumulation=True), Matmul(TENSOR_E5M2, TENSOR), Matmul(TENSOR_E5M2, TENSOR)
 )
+SWITCHBACK = Recipe(Matmul(ROW_INT8, ROW_INT8), Matmul(ROW_INT8, COLUMN_INT8))
 
-RECIPES = {
+
+def _microscaled(format: Format) -> Recipe:
+    across, down = Cast(format, (1, 32)), Cast(format, (32, 1))
+    simulated = functools.partial(Matmul, simulated=True)
+    return Recipe(simulated(across, across), simulated(across, down), simulated(down, down))
+
+
+def _research(forward: Format, backward: Format, *, runs: bool = True, saved: Format | None = None) -> Recipe:
+    """bitsandbytes' research layers. `saved` is the format of X in the weight gradient."""
+
+    def cast(format: Format, in_runs: bool = False) -> Cast:
+        return Cast(format, PER_ROW if in_runs else PER_TENSOR, exact_scale=True, flattened=in_runs)
+
+    return Recipe(
+        Matmul(cast(forward, runs), cast(forward), simulated=True),
+        Matmul(cast(backward, runs), cast(forward), simulated=True),
+        Matmul(cast(backward), cast(saved or forward), simulated=True),
+    )
+
+
+TRAINING = {
     "rowwise_fp8_wgrad": ROWWISE_FP8_WGRAD,
     "rowwise": ROWWISE,
-    "rowwise_with_gw_hp": ROWWISE,
     "tensorwise": TENSORWISE,
+    "blockwise": Recipe(Matmul(STRIP, SQUARE), Matmul(STRIP, SQUARE), Matmul(STRIP, STRIP).transposed(lhs=True)),
+    "int8_training": replace(SWITCHBACK, grad_weight=Matmul(COLUMN_INT8, COLUMN_INT8)),
+    "switchback": SWITCHBACK,
 }
+SIMULATED = {
+    "mxfp8": _microscaled(E4M3),
+    "mxfp4": _microscaled(E2M1),
+    "sim_fp8": _research(E4M3, E5M2),
+    "sim_fp8_mixed": replace(_research(E4M3, E5M2), grad_weight=None),
+    "sim_fp8_global": _research(E4M3, E5M2, runs=False),
+    "sim_int8": _research(INT8, INT8),
+    "sim_int4": _research(INT4, INT4),
+    "sim_fp4": _research(E3M0, E5M2, saved=E5M2),
+}
+FROZEN = {
+    name: Recipe(forward)
+    for name, forward in {
+        "float8": Matmul(ROW, ROW, fast_accumulation=True),
+        "float8_tensorwise": Matmul(TENSOR, TENSOR, fast_accumulation=True),
+        "float8_static": Matmul(Cast(E4M3, PER_TENSOR, "static", exact_scale=True), TENSOR, fast_accumulation=True),
+        "float8_weight_only": Matmul(None, ROW),
+        "float8_cast": Matmul(UNIT, UNIT, fast_accumulation=True),
+        "float8_blockwise": Matmul(STRIP, SQUARE),
+        "int8_w8a8_dq": Matmul(ROW_INT8, ROW_INT8),
+        "int8_w8a16_wo": Matmul(None, ROW_INT8),
+        "int4_w4a16_wo": Matmul(None, Cast(INT4, (1, 32), levels="asymmetric")),
+        "int4_w4a8_dq": Matmul(Cast(INT8, levels="asymmetric"), Cast(INT4, (1, 32), levels="full")),
+        "int4_w4a4_dq": Matmul(ROW_INT4, ROW_INT4),
+        "llm_int8": Matmul(ROW_INT8, ROW_INT8, outlier_threshold=6.0),
+        "llm_int8_static": Matmul(ROW_INT8, ROW_INT8, outlier_threshold=6.0, fixed_outliers=True),
+    }.items()
+}
+ALIASES = {
+    "rowwise_with_gw_hp": "rowwise",
+    "fp8_w8a8_dq": "float8",
+    "float8_wo": "float8_weight_only",
+    "fp8_w8a16_wo": "float8_weight_only",
+    "int8": "int8_w8a8_dq",
+    "int8_weight_only": "int8_w8a16_wo",
+    "int8_wo": "int8_w8a16_wo",
+    "int4_weight_only": "int4_w4a16_wo",
+    "int4_wo": "int4_w4a16_wo",
+    "int4": "int4_w4a8_dq",
+    "int4_w4a4": "int4_w4a4_dq",
+}
+RECIPES = TRAINING | SIMULATED | FROZEN
+RECIPES |= {alias: RECIPES[name] for alias, name in ALIASES.items()}
 
 
-def get_recipe(recipe: str | Recipe) -> Recipe:
-    """Look a recipe up by its case-insensitive name; a Recipe is returned as it is."""
+def _listed(recipes: dict[str, Recipe]) -> str:
+    return ", ".join(repr(name) for name in recipes if name not in ALIASES)
+
+
+def _look_up(recipe: str | Recipe) -> Recipe:
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str):
@@ -140,4 +222,39 @@ def get_recipe(recipe: str | Recipe) -> Recipe:
         return RECIPES[recipe.lower()]
     nearest = difflib.get_close_matches(recipe.lower(), RECIPES, n=1, cutoff=0.4)
     hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
-    raise ValueError(f"unknown recipe {recipe!r}{hint} Choose from {', '.join(map(repr, RECIPES))}")
+    raise ValueError(f"unknown recipe {recipe!r}{hint} Choose from {_listed(RECIPES)}")
+
+
+def get_recipe(
+    recipe: str | Recipe,
+    *,
+    group_size: int | None = None,
+    outlier_threshold: float | None = None,
+    input_format: Format | None = None,
+    weight_format: Format | None = None,
+    calibration_calls: int | None = None,
+) -> Recipe:
+    """Look a recipe up by its case-insensitive name, and change its forward as the options say.
+
+    Args:
+        group_size: How many consecutive weights of a row share a scale.
+        outlier_threshold: For int8: input columns that hold this magnitude are multiplied unquantized.
+        input_format, weight_format: Such as E5M2.
+        calibration_calls: How many calls calibrate a layer when `calibrate` is not used.
+    """
+    found = _look_up(recipe)
+    lhs, rhs = found.forward.lhs, found.forward.rhs
+    if input_format is not None:
+        if lhs is None:
+            raise ValueError(f"{found.name!r} does not quantize its input; leave input_format out")
+        lhs = replace(lhs, format=input_format)
+    if weight_format is not None:
+        rhs = replace(rhs, format=weight_format)
+    if group_size is not None:
+        rhs = replace(rhs, block=(1, group_size))
+    if calibration_calls is not None:
+        if not found.forward.calibrated:
+            raise ValueError(f"{found.name!r} needs no calibration; leave calibration_calls out")
+        found = replace(found, calibration_calls=calibration_calls)
+    threshold = found.forward.outlier_threshold if outlier_threshold is None else outlier_threshold
+    return replace(found, forward=replace(found.forward, lhs=lhs, rhs=rhs, outlier_threshold=threshold))

@@ -45,12 +45,27 @@ class Decision:
     training: bool = False
     min_tokens: int | None = None  # FP8 is used from this many tokens on; None for never
     predicted_speedup: float | None = None
+    frozen: bool = False  # its weight is stored in the recipe's format
+
+    @property
+    def precision(self) -> str:
+        if not self.converted or self.recipe is None:
+            return "unchanged"
+        return f"{self.recipe.name} (simulated)" if self.recipe.simulated else self.recipe.name
 
 
 class Report:
     """A layer that was compiled for several shapes has a Decision for each, and counts as converted if any says so."""
 
-    def __init__(self, decisions: Iterable[Decision] = (), notes: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        decisions: Iterable[Decision] = (),
+        notes: Iterable[str] = (),
+        bytes_before: int | None = None,
+        bytes_after: int | None = None,
+    ) -> None:
+        """The byte counts are those of the model's parameters and buffers, for a report on freezing or loading."""
+        self.bytes_before, self.bytes_after = bytes_before, bytes_after
         self.decisions = tuple(dict.fromkeys(decisions))
         self.notes = tuple(notes)
 
@@ -63,12 +78,17 @@ class Report:
         converted = set(self.converted)
         return {decision.name: decision.reason for decision in self.decisions if decision.name not in converted}
 
+    @property
+    def total(self) -> int:
+        return len({decision.name for decision in self.decisions})
+
     def to_json(self) -> str:
         decisions = [
             {field.name: getattr(decision, field.name) for field in fields(decision)} for decision in self.decisions
         ]
         summary = {"version": _JSON_VERSION, "converted": self.converted, "skipped": self.skipped, "notes": self.notes}
-        return json.dumps({**summary, "decisions": decisions}, indent=1, default=Recipe.to_dict)
+        sizes = {"bytes_before": self.bytes_before, "bytes_after": self.bytes_after}
+        return json.dumps({**summary, **sizes, "decisions": decisions}, indent=1, default=Recipe.to_dict)
 
     @classmethod
     def from_json(cls, text: str) -> Report:
@@ -80,7 +100,7 @@ class Report:
                 Decision(**{**entry, "recipe": entry["recipe"] and Recipe.from_dict(entry["recipe"])})
                 for entry in saved["decisions"]
             ]
-            return cls(decisions, saved["notes"])
+            return cls(decisions, saved["notes"], saved.get("bytes_before"), saved.get("bytes_after"))
         except (ValueError, LookupError, TypeError) as error:
             raise ValueError(
                 f"cannot read {text[:40]!r} as a report ({error}); pass what Report.to_json() returned"
@@ -122,8 +142,12 @@ class Report:
         return f"<Report: {self._summary()}>"
 
     def _summary(self) -> str:
-        converted = len(self.converted)
-        return f"{converted} of {converted + len(self.skipped)} linear layers in FP8"
+        recipes = [decision.recipe for decision in self.decisions if decision.recipe is not None]
+        state = "in FP8" if all(r.forward.rhs.format.is_fp8 and not r.simulated for r in recipes) else "quantized"
+        text = f"{len(self.converted)} of {self.total} linear layers {state}"
+        if self.bytes_before is not None and self.bytes_after is not None:
+            text += f"; {self.bytes_before / 1e6:,.1f} MB before, {self.bytes_after / 1e6:,.1f} MB after"
+        return text
 
     def _rows(self) -> list[tuple[str, ...]]:
         def natural(decision: Decision) -> list[str]:
@@ -132,7 +156,7 @@ class Report:
         rows = [
             (
                 decision.name or "(the model)",
-                decision.recipe.name if decision.converted and decision.recipe else "unchanged",
+                decision.precision,
                 decision.shape,
                 "" if decision.predicted_speedup is None else f"{decision.predicted_speedup:.2f}x",
                 decision.reason,

@@ -12,9 +12,10 @@ import fp8pass
 
 PACKAGE = Path(fp8pass.__file__).parent
 FILES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
-ORDER = (
-    "_version _torch recipes report kernels ops passes backend conversion compiling exported __init__ demo cli __main__"
-)
+ORDER = """
+_version _torch formats recipes report progress embedding kernels ops passes backend conversion compiling exported
+frozen distributed checkpoint diagnosis __init__ demo cli __main__
+"""
 
 
 def imported(path):

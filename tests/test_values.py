@@ -5,14 +5,14 @@ import json
 
 import pytest
 
-from fp8pass import E4M3, E5M2, Cast, Decision, Format, Matmul, Recipe, Report
+from fp8pass import E4M3, E5M2, Cast, Decision, Format, Matmul, Recipe, Report, fp8_backend
 from fp8pass.recipes import RECIPES, ROW, ROWWISE, TENSOR, get_recipe
 
 
 def test_recipes_are_frozen_hashable_values_with_case_insensitive_names():
     rebuilt = Recipe(Matmul(Cast(E4M3), Cast(E4M3), True), Matmul(ROW, TENSOR, True))
     assert {rebuilt} == {get_recipe("RowWise"), get_recipe("rowwise_with_gw_hp")} and rebuilt.name == "rowwise"
-    assert dataclasses.replace(rebuilt, grad_input=None).name == "custom"
+    assert dataclasses.replace(rebuilt, grad_input=Matmul(ROW, TENSOR)).name == "custom"
     with pytest.raises(dataclasses.FrozenInstanceError):
         rebuilt.grad_weight = None
     assert all(Recipe.from_dict(json.loads(json.dumps(recipe.to_dict()))) == recipe for recipe in RECIPES.values())
@@ -21,11 +21,19 @@ def test_recipes_are_frozen_hashable_values_with_case_insensitive_names():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: Format(3, 4), "unsupported format e3m4"),
-        (lambda: Cast(E4M3, (1, 128)), r"unsupported block \(1, 128\)"),
+        (lambda: Format(9, 4), "unsupported format e9m4"),
+        (lambda: Matmul(ROW, Cast(Format(3, 4))), "no kernel takes e3m4; pass simulated=True"),
+        (lambda: Cast(E4M3, (1, 0)), r"unsupported block \(1, 0\)"),
+        (lambda: Cast(E4M3, scaling="static"), "is one FP8 scale"),
+        (lambda: Cast(E4M3, levels="asymmetric"), "unsupported levels 'asymmetric' for e4m3"),
+        (lambda: get_recipe("float8", outlier_threshold=6), "needs INT8 on both sides"),
+        (lambda: get_recipe("llm_int8", outlier_threshold=0), "must be a positive number"),
+        (lambda: get_recipe("int8_wo", input_format=E5M2), "does not quantize its input"),
+        (lambda: get_recipe("float8_static", calibration_calls=0), "above zero"),
+        (lambda: fp8_backend(recipe="int4_wo"), "pass it to quantize_"),
         (lambda: Cast("e4m3"), "Cast.format must be a Format"),
-        (lambda: Matmul(ROW, Cast(E5M2)), "make rhs E4M3"),
-        (lambda: Recipe(Matmul(ROW, ROW), Matmul(ROW, ROW)), "grad_input sums over the weight's rows"),
+        (lambda: fp8_backend(recipe=Recipe(Matmul(ROW, Cast(E5M2)))), "an E5M2 rhs needs an E4M3 lhs"),
+        (lambda: Recipe(Matmul(ROW, ROW), Matmul(ROW, ROW)), "must not change along the summed axis"),
         (lambda: Recipe(None), "Recipe.forward must be a Matmul"),
     ],
 )

@@ -99,6 +99,11 @@ def is_checkpointed(node: fx.Node) -> bool:
     return node.meta.get("recompute") is not None
 
 
+def checkpoint_of(node: fx.Node) -> Any:
+    """Equal for the nodes of one checkpointed call, and None outside any."""
+    return node.meta.get("ac_graph_id") if is_checkpointed(node) else None
+
+
 def forbid_recompute(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
@@ -156,14 +161,15 @@ class _WrapperRuntime:
         from torch._higher_order_ops import triton_kernel_wrap as wrap
         from torch._inductor import lowering
 
-        # Inductor compiles a kernel to learn which arguments it writes, at every launch. Once per kernel will do.
+        # Inductor compiles a kernel to learn which arguments it writes, at every launch. Once per variant will do.
+        variant = (kernel, *(arguments[parameter.name] for parameter in kernel.params if parameter.is_constexpr))
         name = "identify_accessed_tensors" if hasattr(wrap, "identify_accessed_tensors") else "identify_mutated_tensors"
         analyse = getattr(wrap, name)
 
         def analyse_once(*args: Any, **kwargs: Any) -> Any:
-            if kernel not in self._accesses:
-                self._accesses[kernel] = analyse(*args, **kwargs)
-            return self._accesses[kernel]
+            if variant not in self._accesses:
+                self._accesses[variant] = analyse(*args, **kwargs)
+            return self._accesses[variant]
 
         with mock.patch.object(wrap, name, analyse_once):
             lowering.triton_kernel_wrap_(
@@ -192,4 +198,5 @@ def launch_from_wrapper(op: Any, launcher: Callable[..., Any]) -> None:
         return tree_map(_lowered, launcher(*tree_map_only(ir.IRNode, _Buffer, args), _WRAPPER_RUNTIME))
 
     lowering.register_lowering(op, type_promotion_kind=None)(lower)
-    lowering.add_layout_constraint(op, None)
+    contiguous = torch.Tag.needs_contiguous_strides in op.tags
+    lowering.add_layout_constraint(op, lowering.require_contiguous_strides if contiguous else None)

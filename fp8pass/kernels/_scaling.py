@@ -13,6 +13,8 @@ from torch import Tensor
 
 from fp8pass.kernels._triton import jit, tl
 
+SMALLEST_SCALE = 2.0**-126
+
 
 def top_exponent(dtype: torch.dtype) -> int:
     """Both FP8 formats end at 1.75 * 2^top_exponent."""
@@ -23,14 +25,24 @@ def power_of_two_reference(biased_exponent: Tensor) -> Tensor:
     return (biased_exponent << 23).view(torch.float32)
 
 
-def scale_reference(amax: Tensor, dtype: torch.dtype) -> Tensor:
-    bits = amax.float().view(torch.int32)
-    exponent = ((bits + 0x1FFFFF) >> 23) - top_exponent(dtype)  # carries when the mantissa is past 1.75
+def power_scale_reference(amax: Tensor, largest: float) -> Tensor:
+    fraction, top = math.frexp(largest)
+    carry = 0x7FFFFF - int((2 * fraction - 1) * 2**23)  # carries when the mantissa is past that of `largest`
+    exponent = ((amax.float().view(torch.int32) + carry) >> 23) - (top - 1)
     return torch.where(amax.isfinite(), power_of_two_reference(exponent.clamp(min=1)), math.nan)
 
 
+def scale_reference(amax: Tensor, dtype: torch.dtype) -> Tensor:
+    """For int8 it is amax / 127, since there a power of two would waste up to one bit."""
+    if dtype == torch.int8:
+        return torch.where(amax.isfinite(), (amax.float() * (1 / 127)).clamp(min=SMALLEST_SCALE), math.nan)
+    return power_scale_reference(amax, torch.finfo(dtype).max)
+
+
 def cast_reference(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Finite values saturate; inf becomes NaN, as e4m3 has no inf."""
+    """Finite values saturate; inf becomes NaN, as e4m3 has no inf. In int8 only the scale can carry a NaN."""
+    if dtype == torch.int8:
+        return x.nan_to_num(0.0).round().to(dtype)
     limit = torch.finfo(dtype).max
     return torch.where(x.isfinite(), x.clamp(-limit, limit), math.nan).to(dtype)
 
@@ -53,6 +65,19 @@ def scale_and_inverse(amax_bits: tl.tensor, TOP: tl.constexpr) -> tuple:
     finite = amax_bits < 0x7F800000
     scale = tl.where(finite, power_of_two(exponent), float("nan"))
     return scale, tl.where(finite, power_of_two(254 - exponent), float("nan"))
+
+
+@jit
+def int8_scale_and_inverse(amax_bits: tl.tensor) -> tuple:
+    scale = tl.maximum(amax_bits.to(tl.float32, bitcast=True) * (1 / 127), power_of_two(tl.full((), 1, tl.int32)))
+    scale = tl.where(amax_bits < 0x7F800000, scale, float("nan"))
+    return scale, tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+
+
+@jit
+def nearest_integer(x: tl.tensor) -> tl.tensor:
+    """Ties go to even, and NaN to zero."""
+    return tl.inline_asm_elementwise("cvt.rni.s32.f32 $0, $1;", "=r,f", [x], tl.int32, is_pure=True, pack=1)
 
 
 @jit

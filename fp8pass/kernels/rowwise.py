@@ -61,7 +61,7 @@ def run_rows_reference(program: Program, inputs: Sequence[Tensor]) -> list[Tenso
         value = torch.cat([values[index] for index in output.steps], dim=1)
         if output.kind == "quantize":
             scale = scale_reference(value.abs().amax(1, keepdim=True), output.dtype)
-            results += [cast_reference(value / scale, output.dtype), scale]
+            results += [cast_reference(value * scale.reciprocal(), output.dtype), scale]
         elif output.kind == "column_sum":
             partial = value.new_zeros(min(len(value), choose_tiling(program).programs), value.shape[1])
             partial[:1] = value.sum(0)
@@ -107,7 +107,10 @@ class _RowWriter(Writer):
         return _maximum([f"tl.max({_maximum(terms)}, 1)[:, None]" for terms in by_size.values()])
 
     def scale(self, name: str, output: Output, amax: str) -> None:
-        self.line(f"{name}_value, {name}_inverse = scale_and_inverse({amax}, {top_exponent(output.dtype)})")
+        if is_fp8(output.dtype):
+            self.line(f"{name}_value, {name}_inverse = scale_and_inverse({amax}, {top_exponent(output.dtype)})")
+        else:
+            self.line(f"{name}_value, {name}_inverse = int8_scale_and_inverse({amax})")
         self.line(f"tl.store({name}_scale + row, {name}_value, mask=live)")
 
     def store(self, name: str, output: Output, values: list[list[str]], segments: dict[int, list[Segment]]) -> None:
@@ -116,7 +119,8 @@ class _RowWriter(Writer):
             width = self.program.steps[index].width
             for value, segment in zip(values[index], segments[width], strict=True):
                 if output.kind == "quantize":
-                    value = f"({value} * {name}_inverse).to({TRITON_TYPES[output.dtype]})"
+                    rounded = "" if is_fp8(output.dtype) else "nearest_integer"
+                    value = f"{rounded}({value} * {name}_inverse).to({TRITON_TYPES[output.dtype]})"
                 else:
                     value = converted(value, output.dtype)
                 address = f"{name} + row * {self.program.width(output)} + {offset} + {segment.columns}"

@@ -21,6 +21,7 @@ TRITON_TYPES = {
     torch.float16: "tl.float16",
     torch.float8_e4m3fn: "tl.float8e4nv",
     torch.float8_e5m2: "tl.float8e5",
+    torch.int8: "tl.int8",
     torch.bool: "tl.int1",
 }
 

@@ -15,12 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8pass._torch.tensors import known
+from fp8pass.formats import Matmul
 from fp8pass.kernels.program import count_rows
 from fp8pass.kernels.transposed import ALIGNMENT
-from fp8pass.ops.matmul import MODEL_DTYPES, matmul, why_unsupported
+from fp8pass.ops.matmul import MODEL_DTYPES, matmul, why_not_on
 from fp8pass.ops.primitives import BALANCE, COMMON_SCALE, LIBRARY
 from fp8pass.ops.quantize import Quantized, quantize, transpose
-from fp8pass.recipes import Matmul, Recipe
+from fp8pass.ops.requantizing import Requantizing
+from fp8pass.recipes import Recipe
 
 
 @functools.cache
@@ -50,18 +52,19 @@ def grad_input(
     g: Quantized, weights: Sequence[Tensor], scales: Sequence[Tensor], step: Matmul, dtype: torch.dtype
 ) -> Tensor:
     """One matmul for the whole group. The weights are cast again, so that no FP8 copy of them is kept."""
-    length = int(weights[0].shape[1]) if step.lhs.per_row else 1
+    per_row = g.scale.dim() > 0
+    length = int(weights[0].shape[1]) if per_row else 1
     inverse, column = COMMON_SCALE([scale.reshape(-1, 1) for scale in scales], length)
-    transposed = Quantized(transpose(weights, inverse, step.rhs), column if step.lhs.per_row else column.view(()))
+    transposed = Quantized(transpose(weights, inverse, step.rhs), column if per_row else column.view(()))
     return matmul(g, transposed, dtype, step.fast_accumulation)
 
 
 def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, step: Matmul, dtype: torch.dtype, like: Tensor) -> Tensor:
     """G.T @ X from G's FP8 rows and the row scales that X had in the forward, laid out like the weight `like`."""
-    rows = x.shape[0]
+    rows, (g_cast, x_cast) = x.shape[0], step.casts
     g_factor, x_factor, first, second = BALANCE(g.scale.expand(rows, 1), x_scale.expand(rows, 1))
-    g_t = Quantized(transpose([g.data], g_factor, step.lhs), first[0])
-    x_t = Quantized(transpose([x], x_factor, step.rhs), second[0])
+    g_t = Quantized(transpose([g.data], g_factor, g_cast), first[0])
+    x_t = Quantized(transpose([x], x_factor, x_cast), second[0])
     if known(like.stride(0) == 1):
         return matmul(x_t, g_t, dtype, step.fast_accumulation).t()
     return matmul(g_t, x_t, dtype, step.fast_accumulation)
@@ -74,7 +77,7 @@ class _Linears(torch.autograd.Function):
     def forward(ctx: Any, recipe: Recipe, dtype: torch.dtype, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         count, step = len(parameters) // 2, recipe.forward
         weights, biases = parameters[:count], parameters[count:]
-        x_q = quantize([x], step.lhs)
+        x_q = quantize([x], step.casts[0])
         weights_q = [quantize([_by_rows(weight)], step.rhs) for weight in weights]
         ctx.set_materialize_grads(False)
         ctx.recipe, ctx.dtype, ctx.x_dtype = recipe, dtype, x.dtype
@@ -141,11 +144,15 @@ def _linear(
     """`[F.linear(x, weight, bias) ...]` with results in `dtype`, which under autocast is not that of the operands."""
     rows, pairs = count_rows(x), list(zip(weights, biases, strict=True))
     empty = known(rows == 0) or any(known(weight.numel() == 0) for weight in weights)
-    if empty or dtype not in MODEL_DTYPES or why_unsupported(x.device):
+    decoded = decode_recipe(recipe)
+    if empty or dtype not in MODEL_DTYPES or why_not_on(x.device, decoded):
         return [F.linear(x, weight, bias) for weight, bias in pairs]
     with torch.autocast(x.device.type, enabled=False):
+        if not decoded.reuses_rows:
+            flat = x.reshape(rows, x.shape[-1])
+            return [Requantizing.apply(decoded, dtype, flat, w, b).view(*x.shape[:-1], w.shape[0]) for w, b in pairs]
         results = _Linears.apply(
-            decode_recipe(recipe),
+            decoded,
             dtype,
             _aligned(x.reshape(rows, x.shape[-1]), 1),
             *(_aligned(weight, 2) for weight in weights),

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from fp8pass._torch.tensors import current_value, outside_tracing, scaled_mm
 from fp8pass.kernels import _triton
+from fp8pass.ops.blockwise import why_no_block_matmul
 from fp8pass.ops.primitives import LIBRARY
 from fp8pass.ops.quantize import Quantized
+from fp8pass.recipes import Recipe
 
 MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 OLDEST_CAPABILITY = (8, 9)
@@ -48,11 +50,34 @@ def why_unsupported(device: torch.device) -> str | None:
     return None
 
 
-def device_notice(device: torch.device) -> str | None:
+@functools.cache
+def why_no_kernels(device: torch.device) -> str | None:
+    """Why the int8 and weight-only kernels cannot run on a device, if they cannot."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda":
+        return f"there are no kernels for {device.type} devices"
+    name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    if capability < (8, 0):
+        return f"{name} has compute capability {capability[0]}.{capability[1]}, and the kernels need 8.0 or newer"
+    return None if _triton.AVAILABLE else f"Triton is not installed, and the kernels for {name} need it"
+
+
+def why_not_on(device: torch.device, recipe: Recipe) -> str | None:
+    """Why a recipe's matmuls cannot run on a device, if they cannot."""
+    kernels = {step.kernel for step in (recipe.steps if recipe.reuses_rows else recipe.along_rows().values()) if step}
+    if recipe.needs_fp8:
+        return why_unsupported(device) or (why_no_block_matmul(device) if "fp8_block" in kernels else None)
+    return None if all(step.simulated for step in recipe.steps) else why_no_kernels(device)
+
+
+def device_notice(device: torch.device, recipe: Recipe) -> str | None:
     """What a user should hear, once, about running selected layers on a device."""
+    if recipe.simulated:
+        return None
     if device.type == "cpu":
         return "FP8 is emulated on the CPU: the numerics are the GPU's, but there is no speed-up"
-    reason = why_unsupported(device)
+    reason = why_not_on(device, recipe)
     return reason and f"{reason}, so the selected layers keep the model's precision"
 
 
@@ -69,11 +94,16 @@ torch.library.register_fake("fp8pass::rescale", _rescale, lib=LIBRARY)
 RESCALE = torch.ops.fp8pass.rescale.default
 
 
-def matmul(a: Quantized, b: Quantized, dtype: torch.dtype, fast: bool, bias: Tensor | None = None) -> Tensor:
-    """a @ b.T + bias, for row-major operands whose shared width and b's height are multiples of 16."""
+def matmul(
+    a: Quantized, b: Quantized, dtype: torch.dtype, fast: bool, bias: Tensor | None = None, scale_after: bool = False
+) -> Tensor:
+    """a @ b.T + bias, for row-major operands whose shared width and b's height are multiples of 16.
+
+    `scale_after` multiplies with unit scales and leaves the real ones to the next kernel.
+    """
     a_scale, b_scale, device = a.scale, b.scale.t(), a.data.device
     # torch cannot trace row scales either when the number of rows depends on the data, as an MoE expert's does.
-    if device.type == "cpu" or current_value(a.data.shape[0]) is None:
+    if device.type == "cpu" or scale_after or current_value(a.data.shape[0]) is None:
         one = a_scale.new_ones(())
         product = scaled_mm(a.data, b.data.t(), one, one, None, torch.float32, fast and device.type != "cpu")
         return (RESCALE if device.type == "cpu" else _rescale)(product, a_scale, b_scale, bias, dtype)

@@ -13,15 +13,21 @@ import torch
 from torch import Tensor
 
 from fp8pass._torch import inductor
-from fp8pass.kernels import balance, common_scale, rowwise, transposed
+from fp8pass.kernels import balance, common_scale, packed, rowwise, transposed
 from fp8pass.kernels.program import Program, count_rows, decode
 
 LIBRARY = torch.library.Library("fp8pass", "DEF")
 _LAUNCHERS: dict[Any, Callable[..., Any]] = {}
 
 
-def _define(schema: str, reference: Callable[..., Any], launcher: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = LIBRARY.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+def _define(
+    schema: str,
+    reference: Callable[..., Any],
+    launcher: Callable[..., Any],
+    fake: Callable[..., Any],
+    layout: torch.Tag = torch.Tag.flexible_layout,
+) -> Any:
+    name = LIBRARY.define(schema, tags=(layout, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, reference, "CPU")
     LIBRARY.impl(name, launcher, "CUDA")
     torch.library.register_fake(f"fp8pass::{name}", fake, lib=LIBRARY)
@@ -92,3 +98,47 @@ FUSED_TRANSPOSE = _define(
     _decoding(transposed.run_transposed),
     _decoding(_fake_fused_transpose),
 )
+
+
+# These two take a packed.Weight first, spread over five arguments.
+_WEIGHT = "Tensor data, Tensor scale, Tensor? offset, str format, int[] block"
+
+
+def _packed_matmul(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: function(packed.Weight(*args[:5]), *args[5:])
+
+
+def _widen(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: function(packed.Weight(*args[:5]), *args[6:])
+
+
+def _fake_packed_matmul(weight: packed.Weight, x: Tensor, *args: Any) -> Tensor:
+    *_, dtype, _, splits = args
+    return x.new_empty((splits, x.shape[0], weight.data.shape[0]), dtype=dtype)
+
+
+def _fake_widen(weight: packed.Weight, width: int, dtype: torch.dtype) -> Tensor:
+    return weight.data.new_empty((weight.data.shape[0], width), dtype=dtype)
+
+
+PACKED_MATMUL = _define(
+    f"packed_matmul({_WEIGHT}, Tensor x, Tensor? x_scale, Tensor? bias, Tensor[] outliers, ScalarType dtype, "
+    "int tokens, int splits) -> Tensor",
+    _packed_matmul(packed.packed_matmul_reference),
+    _packed_matmul(packed.packed_matmul),
+    _packed_matmul(_fake_packed_matmul),
+    torch.Tag.needs_contiguous_strides,
+)
+# `stage` keeps the backward's call apart from the forward's, whose result would otherwise be saved for it.
+_WIDEN = f"({_WEIGHT}, str stage, SymInt width, ScalarType dtype) -> Tensor"
+WIDEN = _define(
+    f"widen{_WIDEN}",
+    _widen(packed.widen_reference),
+    _widen(packed.widen),
+    _widen(_fake_widen),
+    torch.Tag.needs_contiguous_strides,
+)
+# The reference on any device. It is an op so that Inductor writes no FP8 cast for a card that has none.
+LIBRARY.impl(LIBRARY.define(f"widen_slowly{_WIDEN}"), _widen(packed.widen_reference), "CompositeExplicitAutograd")
+torch.library.register_fake("fp8pass::widen_slowly", _widen(_fake_widen), lib=LIBRARY)
+WIDEN_SLOWLY = torch.ops.fp8pass.widen_slowly.default

@@ -9,20 +9,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8pass._torch.tensors import constant, known
+from fp8pass.formats import INT8, Cast
+from fp8pass.kernels import blocks
 from fp8pass.kernels._scaling import cast_reference, scale_reference
 from fp8pass.ops.primitives import QUANTIZE_ROWS, TRANSPOSE_CAST
-from fp8pass.recipes import Cast
 
 
 class Quantized(NamedTuple):
-    """x ≈ data * scale. The fp32 scale is a column with one entry per row, or has no dimensions."""
+    """x ≈ data * scale + offset. A scale has one entry per block, such as a row, and no dimensions for the tensor."""
 
     data: Tensor
     scale: Tensor
+    offset: Tensor | None = None
 
 
 def quantize(parts: Sequence[Tensor], cast: Cast) -> Quantized:
-    """Quantize matrices that have the same rows, laid side by side."""
+    """Quantize matrices that have the same rows, laid side by side, to FP8 by rows or as a tensor."""
     dtype = cast.format.dtype
     if cast.per_row:
         return Quantized(*QUANTIZE_ROWS(list(parts), dtype))
@@ -30,6 +33,15 @@ def quantize(parts: Sequence[Tensor], cast: Cast) -> Quantized:
     scale = scale_reference(functools.reduce(torch.maximum, [part.abs().amax() for part in parts]), dtype)
     casts = [cast_reference(part.float() * scale.reciprocal(), dtype) for part in parts]
     return Quantized(casts[0] if len(casts) == 1 else torch.cat(casts, dim=1), scale)
+
+
+def quantize_matrix(x: Tensor, cast: Cast, scale: Tensor | None = None) -> Quantized:
+    """Under any Cast, and with a given scale if there is one. Integers are not packed."""
+    has_kernel = cast == Cast(cast.format) and (cast.format.is_fp8 or cast.format == INT8)
+    if has_kernel and known(x.stride(1) == 1) and constant(x.shape[1]) is not None:
+        return Quantized(*QUANTIZE_ROWS([x], cast.format.dtype))
+    scale, offset = blocks.find_scales(x, cast) if scale is None else (scale, None)
+    return Quantized(blocks.encode(x, scale, offset, cast), scale, offset)
 
 
 def transpose(parts: Sequence[Tensor], factor: Tensor, cast: Cast) -> Tensor:

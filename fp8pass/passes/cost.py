@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 import torch
 
+from fp8pass.formats import PER_TENSOR
 from fp8pass.kernels.transposed import ALIGNMENT
 from fp8pass.recipes import Recipe
 
 # Sustained dense bf16 FLOP/s of one multiprocessor, by major compute capability. Only Hopper's is measured; the rest
 # are scaled from data sheets.
 _FLOPS_PER_SM = {8: 1.3e12, 9: 5.9e12, 10: 10e12, 12: 1.3e12}
-_FP8_RATE = 1.85  # times bf16's
+# Times bf16's. Ampere's int8 tensor cores are faster than this says, which errs on the side of leaving layers alone.
+_RATES = {"fp8": 1.85, "fp8_block": 1.45, "int8": 1.35}
 _BANDWIDTH_SHARE = 0.8  # of the data sheet's, for a quantize kernel
 # A matmul that sums over this many terms reaches half the rate, as the rest goes on its prologue and epilogue.
 _HALF_RATE_DEPTH, _HALF_RATE_DEPTH_FP8 = 140, 300
@@ -59,11 +61,11 @@ def describe_card(device: torch.device) -> Card | None:
 
 
 class _Clock:
-    def __init__(self, card: Card) -> None:
-        self.card, self.gpu, self.host = card, 0.0, 0.0
+    def __init__(self, card: Card, rate: float) -> None:
+        self.card, self.rate, self.gpu, self.host = card, rate, 0.0, 0.0
 
     def matmul(self, rows: int, depth: int, columns: int, fp8: bool) -> None:
-        rate = self.card.flops * (_FP8_RATE if fp8 else 1)
+        rate = self.card.flops * (self.rate if fp8 else 1)
         arithmetic = 2 * rows * columns * (depth + (_HALF_RATE_DEPTH_FP8 if fp8 else _HALF_RATE_DEPTH)) / rate
         traffic = ((rows + columns) * depth * (1 if fp8 else 2) + 2 * rows * columns) / self.card.bandwidth
         self.gpu += max(arithmetic, traffic) + _KERNEL_SECONDS
@@ -75,11 +77,13 @@ class _Clock:
 
 
 def _time(card: Card, work: Work, tokens: int, fp8: bool) -> _Clock:
-    clock, recipe = _Clock(card), work.recipe
+    recipe = work.recipe
+    clock = _Clock(card, _RATES[recipe.forward.kernel or "fp8"])
     inputs, outputs, count = work.inputs, sum(work.outputs), len(work.outputs)
     fp8_input = fp8 and work.grad_input and recipe.grad_input is not None
     fp8_weight = fp8 and work.grad_weight and recipe.grad_weight is not None
-    quantize_bytes = _QUANTIZE_BYTES if recipe.forward.lhs.per_row else 3 * _QUANTIZE_BYTES
+    one_pass = all(cast.block != PER_TENSOR for cast in recipe.forward.casts[:1])
+    quantize_bytes = _QUANTIZE_BYTES if one_pass else 3 * _QUANTIZE_BYTES
     if fp8:
         clock.kernels(count + 1, 3 * inputs * outputs + quantize_bytes * tokens * inputs)
         if any(width % ALIGNMENT for width in (inputs, *work.outputs)):  # padding copies every operand, both ways
@@ -96,7 +100,8 @@ def _time(card: Card, work: Work, tokens: int, fp8: bool) -> _Clock:
         clock.kernels(count + 1, 3 * inputs * outputs)
         clock.matmul(tokens, outputs, inputs, True)
     if fp8_weight:
-        clock.kernels(3, tokens * (2 * outputs + 3 * inputs))
+        afresh = not recipe.reuses_rows  # both operands are read for their scales, and again for the cast
+        clock.kernels(3, tokens * ((2 + 3 * afresh) * outputs + (3 + 2 * afresh) * inputs))
         clock.matmul(outputs, tokens, inputs, True)
     return clock
 

@@ -92,7 +92,7 @@ class Coverage:
         """Describe the selected layers that have not run in compiled code, if any."""
         state = self._state(root)
         first, state.audited = not state.audited, True
-        missed = [d for d in self._unreached(root) if d.recipe is not None and d.reason != _UNCALLED]
+        missed = [d for d in self._unreached(root) if d.recipe is not None and not d.frozen and d.reason != _UNCALLED]
         message = None
         if missed:
             names = some([decision.name for decision in missed])
@@ -109,7 +109,9 @@ class Coverage:
             self._unreached(root)
         reached = {decision.name for decision in self._decisions}
         unreached = [d for state in self._states for d in state.unreached.values() if d.name not in reached]
-        notes = list(self._notes) if self._decisions else [*self._notes, _NOTHING_RAN]
+        notes = (
+            list(self._notes) if self._decisions or any(d.frozen for d in unreached) else [*self._notes, _NOTHING_RAN]
+        )
         return Report([*self._decisions, *unreached], notes)
 
     def _state(self, root: nn.Module) -> _Model:
@@ -134,6 +136,9 @@ class Coverage:
         state.unreached = {}
         for name, layer in structure.layers.items():
             if name in reached:
+                continue
+            if layer.frozen_recipe is not None:
+                state.unreached[name] = Decision(name, True, recipe=layer.frozen_recipe, frozen=True)
                 continue
             recipe, reason, _ = self._selection.choose(layer)
             if recipe is not None:

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from fp8pass._torch import tensors
 from fp8pass._torch.tensors import example
-from fp8pass.ops.matmul import MODEL_DTYPES, device_notice, why_unsupported
+from fp8pass.ops.matmul import MODEL_DTYPES, device_notice, why_not_on
 from fp8pass.passes import cost
 from fp8pass.passes.match import Site
 from fp8pass.passes.naming import Owner
@@ -54,7 +54,9 @@ def _why_not(candidate: Candidate) -> str | None:
             return f"an operand is a {type(value).__name__} that is distributed, sparse, nested or under torch.func"
         if value.dtype not in MODEL_DTYPES:
             return f"an operand is {value.dtype}; only bfloat16, float16 and float32 are converted"
-    return why_unsupported(result.device)
+    if not candidate.recipe.reuses_rows and tensors.current_value(site.tokens) is None:
+        return "its token count depends on the data, which only the row-wise and tensor-wise FP8 recipes allow"
+    return why_not_on(result.device, candidate.recipe)
 
 
 def _may_move_up(site: Site, leader: Site) -> bool:
@@ -116,7 +118,7 @@ class _Estimate:
             grad_weight=site.training and example(site.weight).requires_grad,
             recipe=leader.recipe,
         )
-        card = cost.describe_card(result.device)
+        card = None if leader.recipe.simulated else cost.describe_card(result.device)
         count = tensors.current_value(self.tokens)
         self.speedup = round(cost.speedup(card, self.work, count), 2) if card and count else None
         pinned = dict(leader.choice.pinned)
@@ -189,8 +191,8 @@ def _decision(candidate: Candidate, reason: str | None, estimate: _Estimate | No
 
 
 def device_notices(candidates: Iterable[Candidate]) -> list[str]:
-    devices = dict.fromkeys(example(candidate.site.node).device for candidate in candidates if candidate.recipe)
-    return [notice for device in devices if (notice := device_notice(device))]
+    uses = {(example(c.site.node).device, c.recipe): None for c in candidates if c.recipe is not None}
+    return list(dict.fromkeys(notice for use in uses if (notice := device_notice(*use))))
 
 
 def decide(candidates: Sequence[Candidate], policy: Policy) -> tuple[list[Group], list[Decision]]:

@@ -65,7 +65,7 @@ def _planned(plan: Report | str | None) -> dict[str, Choice]:
     choices: dict[str, Choice] = {}
     for decision in plan.decisions if plan else ():
         earlier = choices.setdefault(decision.name, Choice(None, "not converted in the plan"))
-        if decision.recipe is not None:
+        if decision.recipe is not None and not decision.frozen:
             pinned = dict(earlier.pinned)
             thresholds = [
                 tokens for tokens in (pinned.get(decision.training), decision.min_tokens) if tokens is not None
@@ -77,13 +77,22 @@ def _planned(plan: Report | str | None) -> dict[str, Choice]:
 
 class Selection:
     def __init__(
-        self, filter: Filter, exclude: Filter, recipe: Recipes, protect: bool, plan: Report | str | None = None
+        self,
+        filter: Filter,
+        exclude: Filter,
+        recipe: Recipes,
+        protect: bool,
+        plan: Report | str | None = None,
+        why_unfit: Callable[[Recipe], str | None] = Recipe.why_not_trainable,
     ) -> None:
         self.filter, self._protect = filter, protect
         self._includes = None if filter is None else _predicate("filter", filter)
         self._excludes = _predicate("exclude", [] if exclude is None else exclude)
         recipes = recipe if isinstance(recipe, Mapping) else {"": recipe}
         self._recipes = [(_regex("recipe key", key), get_recipe(value)) for key, value in recipes.items()]
+        for _, found in self._recipes:
+            if reason := why_unfit(found):
+                raise ValueError(f"cannot use the recipe {found.name!r} here: {reason}")
         self._plan = _planned(plan)
 
     def choose(self, layer: Layer) -> Choice:

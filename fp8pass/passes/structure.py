@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from fp8pass._torch.dynamo import WRAPPER_ATTRIBUTES
+from fp8pass.recipes import Recipe
 
 Role = Literal["adapter", "router", "embedder", "head", "experts"]
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -19,6 +20,12 @@ class Layer(NamedTuple):
     name: str
     module: nn.Module | None = None
     role: Role | None = None
+    attribute: str = "weight"
+
+    @property
+    def frozen_recipe(self) -> Recipe | None:
+        slot = _slots(self.module).get(self.attribute)
+        return slot and slot.recipe
 
 
 class _Weight(NamedTuple):
@@ -26,6 +33,20 @@ class _Weight(NamedTuple):
     module: nn.Module
     inputs: int
     outputs: int
+    attribute: str = "weight"
+
+
+def _slots(module: nn.Module | None) -> dict[str, Any]:
+    """What `quantize_` has frozen in a module, by attribute."""
+    return vars(module).get("frozen_slots", {}) if module is not None else {}
+
+
+def own_weights(module: nn.Module) -> dict[str, Tensor]:
+    """A module's own parameters, with a frozen weight as the one tensor that it stands for."""
+    slots = _slots(module)
+    parts = {name for slot in slots.values() for name in slot.names.values()}
+    plain = {key: value for key, value in module.named_parameters(recurse=False) if key not in parts}
+    return plain | {key: getattr(module, key) for key in slots}
 
 
 def join(prefix: str, name: str) -> str:
@@ -68,25 +89,25 @@ def in_block(name: str) -> bool:
 
 def _weights(names: dict[nn.Module, str]) -> Iterator[_Weight]:
     for module, name in names.items():
-        own = dict(module.named_parameters(recurse=False))
+        own = own_weights(module)
         if isinstance(module, nn.Linear):
             yield _Weight(name, module, module.in_features, module.out_features)
         elif isinstance(module, nn.MultiheadAttention):
             for key in _ATTENTION_WEIGHTS:
                 if key in own:
-                    yield _Weight(layer_name(name, key), module, own[key].shape[1], own[key].shape[0])
+                    yield _Weight(layer_name(name, key), module, own[key].shape[1], own[key].shape[0], key)
         elif "weight" in own and own["weight"].dim() == 2:
             if hasattr(module, "nf"):  # GPT-2's Conv1D
                 yield _Weight(name, module, *own["weight"].shape)
             elif type(module) is nn.Module or _declared_experts(module) is not None:  # the former in exported graphs
-                yield _Weight(name, module, *reversed(own["weight"].shape))
+                yield _Weight(name, module, own["weight"].shape[1], own["weight"].shape[0])
 
 
 def _stacked_experts(names: dict[nn.Module, str]) -> Iterator[Layer]:
     for module, name in names.items():
-        for key, weight in module.named_parameters(recurse=False):
+        for key, weight in own_weights(module).items():
             if weight.dim() == 3 and weight.shape[0] == _declared_experts(module):
-                yield Layer(layer_name(name, key), module, "experts")
+                yield Layer(layer_name(name, key), module, "experts", key)
 
 
 def _declared_experts(module: nn.Module) -> int | None:
@@ -95,12 +116,12 @@ def _declared_experts(module: nn.Module) -> int | None:
 
 def _expert_counts(module: nn.Module) -> set[int]:
     """How many parallel experts a module's children hold, as a list of modules or as 3-D weights."""
-    counts = {weight.shape[0] for weight in module.parameters(recurse=False) if weight.dim() == 3}
+    counts = {weight.shape[0] for weight in own_weights(module).values() if weight.dim() == 3}
     for child in module.children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
             counts.add(len(child))
         elif not isinstance(child, _EMBEDDINGS):
-            counts |= {weight.shape[0] for weight in child.parameters(recurse=False) if weight.dim() == 3}
+            counts |= {weight.shape[0] for weight in own_weights(child).values() if weight.dim() == 3}
     return counts - {0, 1}
 
 
@@ -115,7 +136,7 @@ class Structure:
         self._embeddings = [module for module in names if isinstance(module, _EMBEDDINGS)]
         self._positions = {name: index for index, name in enumerate(names.values())}
         self._blocks = [self._position(weight) for weight in self._weights if in_block(weight.name)]
-        self.layers = {weight.name: Layer(weight.name, weight.module, self._role(weight)) for weight in self._weights}
+        self.layers = {w.name: Layer(w.name, w.module, self._role(w), w.attribute) for w in self._weights}
         self.layers |= {layer.name: layer for layer in _stacked_experts(names)}
 
     def layer(self, module: nn.Module, attribute: str) -> Layer:
@@ -127,8 +148,7 @@ class Structure:
             return Layer(name, module, "head")
         if weight is None or weight.dim() != 2:
             return Layer(name, module)
-        shape = sorted(weight.shape, reverse=True)
-        return Layer(name, module, self._protected_role(_Weight(name, module, *shape)))
+        return Layer(name, module, self._protected_role(_Weight(name, module, max(weight.shape), min(weight.shape))))
 
     def _position(self, weight: _Weight) -> int:
         return self._positions[self.names[weight.module]]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fp8pass
-from fp8pass.ops import linear, matmul
+from fp8pass.ops import matmul, product
 from fp8pass.passes import decide
 from tests.harness import ONE_MATMUL, Net, assert_close, compile_and_run, error, fp8_warnings, results
 from tests.ops.test_linear import operands, run
@@ -20,9 +20,9 @@ def card(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
         monkeypatch.setattr(matmul, "_probe", lambda device, dtype: failure)
         reason = ask(CUDA)
-        for module in (matmul, linear, decide):
+        for module in (matmul, product):
             monkeypatch.setattr(module, "why_unsupported", lambda device: reason)
-        monkeypatch.setattr(decide, "device_notice", lambda device: matmul.device_notice(CUDA))
+        monkeypatch.setattr(decide, "device_notice", lambda device, recipe: matmul.device_notice(CUDA, recipe))
         return reason
 
     return install

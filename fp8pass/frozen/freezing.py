@@ -1,0 +1,135 @@
+"""quantize_ and dequantize_: freeze a model's weights in low precision, and go back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from fp8pass._torch import require_supported_version
+from fp8pass.conversion import reset_compile_caches
+from fp8pass.frozen.modules import Frozen, install, restore
+from fp8pass.frozen.targets import Chooser, Target, compute_dtype, count_bytes, find_targets
+from fp8pass.frozen.weights import freeze
+from fp8pass.kernels.program import is_fp8
+from fp8pass.ops.matmul import MODEL_DTYPES, why_not_on
+from fp8pass.passes.selection import Filter, Recipes
+from fp8pass.progress import track
+from fp8pass.report import Report, warn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def check_model(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"{function} takes an nn.Module first, not a {type(model).__name__}; for a pipeline, pass its transformer"
+        )
+
+
+def check_placement(device: Any, dtype: Any) -> torch.device | None:
+    if dtype is not None and dtype not in MODEL_DTYPES:
+        raise ValueError(f"dtype={dtype!r} is not one to compute in; choose torch.bfloat16, float16 or float32")
+    try:
+        return None if device is None else torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"device={device!r} cannot be used ({cause}); pass one that exists, or None") from None
+
+
+def device_notes(targets: Iterable[Target]) -> list[str]:
+    """What a user should hear about the GPUs that frozen layers are on."""
+    uses = {(t.weight.device, t.layer.frozen_recipe) for t in targets if t.layer.frozen_recipe is not None}
+    reasons = {why_not_on(device, recipe) for device, recipe in uses if recipe and device.type == "cuda"}
+    return [
+        f"{reason}. The frozen weights still save memory, but are widened for each matmul"
+        for reason in reasons
+        if reason
+    ]
+
+
+def quantize_(
+    model: nn.Module,
+    recipe: Recipes = "float8",
+    *,
+    filter: Filter = None,
+    exclude: Filter = None,
+    device: torch.device | str | None = None,
+    offload: bool = False,
+    dtype: torch.dtype | None = None,
+    protect: bool = True,
+    progress: bool = True,
+) -> Report:
+    """Freeze the selected weights of a model in low precision, in place, and free the originals.
+
+    Layers that are frozen already stay as they are, so a call that was interrupted can be repeated.
+
+    Args:
+        recipe, filter, exclude: As for `fp8_backend`. By default embedders and output heads are spared.
+        device: Convert there, a layer at a time, and leave the whole model there.
+        offload: Leave the model on the CPU instead.
+        dtype: What parameters that are stored as plain FP8 and not frozen become, such as norms and biases. By
+            default the dtype of the model's other parameters, or bf16.
+        protect: Leave LoRA adapters and MoE routers alone, and keep modulation layers weight-only.
+        progress: Show a bar on a terminal.
+    """
+    require_supported_version()
+    check_model("quantize_", model)
+    chooser, work = Chooser(recipe, filter, exclude, protect), check_placement(device, dtype)
+    home = torch.device("cpu") if offload else work
+    if home is not None and any(tensor.is_meta for tensor in itertools.chain(model.parameters(), model.buffers())):
+        raise ValueError(
+            f"this model is on the meta device and has no weights to move to {home}; "
+            "fill it with fp8pass.load_(model, path, recipe=..., device=...)"
+        )
+    targets, before, dtype = find_targets(model), count_bytes(model), dtype or compute_dtype(model)
+    choices = {name: chooser.choose(target) for name, target in targets.items()}
+    chosen = [(targets[name], found) for name, (found, _) in choices.items() if found is not None]
+    try:
+        for target, found in track(chosen, "Quantizing", progress):
+            stored = target.weight.dtype
+            weight = freeze(target.shape.to_matrix(target.weight), found, work)
+            weight = weight if home is None else weight.to(home)
+            install(target.module, target.layer.attribute, target.shape, weight, dtype if is_fp8(stored) else stored)
+    finally:
+        reset_compile_caches()
+    for parameter in model.parameters():
+        if is_fp8(parameter.dtype):
+            parameter.data = parameter.data.to(dtype)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if is_fp8(buffer.dtype):
+                setattr(module, name, buffer.to(dtype))
+    if home is not None:
+        model.to(home)
+
+    notes = device_notes(targets.values())
+    if not any(target.layer.frozen_recipe for target in targets.values()):
+        obstacles = [
+            choices[name][1] for name, target in targets.items() if chooser.selection.choose(target.layer).recipe
+        ]
+        notes.append(
+            f"no layer was frozen: {obstacles[0]}" if obstacles else chooser.selection.nothing_matched(list(targets))
+        )
+    for note in notes:
+        warn(note)
+    return Report(
+        [targets[name].decision(reason) for name, (_, reason) in choices.items()], notes, before, count_bytes(model)
+    )
+
+
+def dequantize_(model: Model) -> Model:
+    """Turn every frozen layer back into a plain one, in place, and return the model. What rounding lost stays lost."""
+    check_model("dequantize_", model)
+    try:
+        for module in model.modules():
+            if isinstance(module, Frozen):
+                for attribute, slot in reversed(list(module.frozen_slots.items())):
+                    matrix = module.frozen_weight(attribute).dequantize(module.compute_dtype)
+                    restore(module, attribute, slot.shape.from_matrix(matrix))
+    finally:
+        reset_compile_caches()
+    return model

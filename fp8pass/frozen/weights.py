@@ -1,0 +1,89 @@
+"""A frozen weight as a value: the tensors that a module holds for it and that a checkpoint stores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8pass.formats import INT4
+from fp8pass.kernels import blocks
+from fp8pass.kernels.launch import ceil_div
+from fp8pass.recipes import Recipe
+
+_CHUNK = 1 << 21  # values that are converted at once, so that the fp32 temporaries stay near 50 MB
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def layout(shape: Sequence[int], recipe: Recipe) -> dict[str, Spec]:
+    """The fields of a FrozenWeight for a matrix of (outputs, inputs)."""
+    (outputs, inputs), step, cast = shape, recipe.forward, recipe.forward.rhs
+    specs = {
+        "data": Spec((outputs, ceil_div(inputs, 2) if cast.format == INT4 else inputs), cast.format.dtype),
+        "scale": Spec(blocks.scale_shape(shape, cast.block), cast.scale_dtype),
+    }
+    if cast.levels == "asymmetric":
+        specs["offset"] = specs["scale"]
+    if step.calibrated:
+        specs["input_amax" if step.fixed_outliers else "input_scale"] = Spec(
+            (inputs,) if step.fixed_outliers else (), torch.float32
+        )
+    return specs
+
+
+@dataclass(frozen=True)
+class FrozenWeight:
+    """weight ≈ data * scale + offset, for a matrix of `shape` (outputs, inputs). `tensors` follows `layout`.
+
+    Calibration gives `input_scale`, or for fixed outliers each column's `input_amax`. They are all zero before it.
+    """
+
+    recipe: Recipe
+    shape: tuple[int, int]
+    tensors: dict[str, Tensor]
+
+    def __post_init__(self) -> None:
+        found = {field: Spec(tuple(tensor.shape), tensor.dtype) for field, tensor in self.tensors.items()}
+        assert found == layout(self.shape, self.recipe), (found, layout(self.shape, self.recipe))
+
+    def to(self, device: torch.device | str) -> FrozenWeight:
+        return FrozenWeight(self.recipe, self.shape, {field: value.to(device) for field, value in self.tensors.items()})
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        values = blocks.unpack(self.tensors["data"], self.shape[1])
+        block = self.recipe.forward.rhs.block
+        return blocks.decode(values, self.tensors["scale"], self.tensors.get("offset"), block).to(dtype).contiguous()
+
+
+def freeze(matrix: Tensor, recipe: Recipe, device: torch.device | str | None = None) -> FrozenWeight:
+    """Quantize a matrix of (outputs, inputs) on `device`, a few rows at a time, so that it never has to fit there."""
+    outputs, inputs = matrix.shape
+    cast, device = recipe.forward.rhs, torch.device(matrix.device if device is None or matrix.is_meta else device)
+    specs = layout(matrix.shape, recipe)
+    tensors = {field: torch.zeros(spec.shape, dtype=spec.dtype, device=device) for field, spec in specs.items()}
+    if matrix.is_meta:
+        return FrozenWeight(recipe, (outputs, inputs), tensors)
+    rows_per_scale = cast.block[0]
+    height = math.lcm(rows_per_scale or 1, 16) * max(1, _CHUNK // (inputs * math.lcm(rows_per_scale or 1, 16)))
+    chunks = [(start, matrix.detach()[start : start + height]) for start in range(0, outputs, height)]
+    if rows_per_scale is None:  # the extremes have the same scale as the whole
+        extremes = torch.stack([torch.stack(chunk.to(device).float().aminmax()) for _, chunk in chunks])
+        scale, offset = blocks.find_scales(extremes, cast)
+    for start, chunk in chunks:
+        values = chunk.to(device).float()
+        if rows_per_scale is not None:
+            scale, offset = blocks.find_scales(values, cast)
+        tensors["data"][start : start + height] = blocks.pack(blocks.encode(values, scale, offset, cast), cast.format)
+        for field, value in {"scale": scale, "offset": offset}.items():
+            if value is not None:
+                whole = tensors[field]
+                (whole.narrow(0, start // rows_per_scale, len(value)) if rows_per_scale else whole).copy_(value)
+    return FrozenWeight(recipe, (outputs, inputs), tensors)

@@ -1,0 +1,80 @@
+"""Device functions that turn a stored weight's bytes into numbers.
+
+They use no instruction that Ampere lacks. There FP8 bytes are decoded with shifts, since Triton has no e4m3 type.
+"""
+
+from __future__ import annotations
+
+from fp8pass.kernels._triton import jit, tl
+
+
+@jit
+def _decoded(raw: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
+    if FORMAT == "int4":
+        codes = tl.interleave(raw & 15, raw >> 4)
+        # A code in the low mantissa bits of 128 or 1024 is that number plus the code: no conversion instruction.
+        if tl.bfloat16 == DTYPE:
+            value = (codes.to(tl.uint16) | 0x4300).to(tl.bfloat16, bitcast=True) - tl.full((), 136, tl.bfloat16)
+        elif tl.int8 == DTYPE:
+            value = codes.to(tl.int8) - 8
+        else:
+            value = (codes.to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True) - tl.full((), 1032, tl.float16)
+    elif FORMAT == "int8":
+        value = raw.to(tl.int8, bitcast=True)
+    elif FORMAT == "e5m2":
+        value = (raw.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    elif HAS_FP8:
+        value = raw.to(tl.float8e4nv, bitcast=True)
+    else:
+        wide = raw.to(tl.uint16)
+        value = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0
+        value = tl.where((wide & 0x7F) == 0x7F, float("nan"), value)
+    return value.to(DTYPE)
+
+
+@jit
+def _per_group(
+    pointer: tl.tensor, step: tl.tensor, width: tl.tensor, GROUP: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    """The scales or offsets of one step of DEPTH columns, given a column of pointers to each row's first."""
+    if GROUP == 0:
+        result = tl.load(pointer)
+    elif GROUP >= DEPTH:
+        result = tl.load(pointer + step // (GROUP // DEPTH))
+    else:
+        group = (step * (DEPTH // GROUP) + tl.arange(0, DEPTH // GROUP))[None, :]
+        found = tl.load(pointer + group, mask=group < tl.cdiv(width, GROUP), other=0.0)
+        result = tl.broadcast_to(found[:, :, None], (found.shape[0], DEPTH // GROUP, GROUP))
+        result = tl.reshape(result, (found.shape[0], DEPTH))
+    return result
+
+
+@jit
+def load_weights(
+    data: tl.tensor,
+    row_bytes: tl.tensor,
+    scale: tl.tensor,
+    offset: tl.tensor,
+    step: tl.tensor,
+    width: tl.tensor,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    SCALED: tl.constexpr,
+    OFFSET: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+) -> tl.tensor:
+    """One step of DEPTH columns of the rows that the pointers lead to. Those past the width are finite."""
+    PER_BYTE: tl.constexpr = 2 if FORMAT == "int4" else 1
+    byte = (step * (DEPTH // PER_BYTE) + tl.arange(0, DEPTH // PER_BYTE))[None, :]
+    raw = tl.load(data + byte, mask=byte < row_bytes, other=0)
+    if SCALED:
+        WIDE: tl.constexpr = DTYPE if scale.dtype.element_ty == DTYPE else tl.float32
+        value = _decoded(raw, FORMAT, WIDE, HAS_FP8) * _per_group(scale, step, width, GROUP, DEPTH)
+        if OFFSET:
+            value += _per_group(offset, step, width, GROUP, DEPTH)
+        result = value.to(DTYPE)
+    else:
+        result = _decoded(raw, FORMAT, DTYPE, HAS_FP8)
+    return result

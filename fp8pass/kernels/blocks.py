@@ -1,0 +1,137 @@
+"""Any Cast in plain PyTorch: every format, block and kind of scale. Inductor generates the kernels.
+
+A matrix is seen as (row blocks, rows in one, column blocks, columns in one). Edge blocks may be partial.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8pass._torch.tensors import known
+from fp8pass.formats import INT4, PER_TENSOR, Cast, Format
+from fp8pass.kernels._scaling import SMALLEST_SCALE, power_of_two_reference, power_scale_reference
+from fp8pass.kernels.launch import ceil_div, next_power_of_two
+
+Block = tuple[int | None, int | None]
+
+
+def scale_shape(shape: Sequence[Any], block: Block) -> tuple[Any, ...]:
+    counts = (1 if size is None else ceil_div(length, size) for length, size in zip(shape, block, strict=True))
+    return () if block == PER_TENSOR else tuple(counts)
+
+
+def _blocked(x: Tensor, block: Block, repeat_edge: bool = False) -> Tensor:
+    counts = scale_shape(x.shape, block) or (1, 1)
+    sizes = [size or length for length, size in zip(x.shape, block, strict=True)]
+    rows, columns = (count * size - length for count, size, length in zip(counts, sizes, x.shape, strict=True))
+    if not (known(rows == 0) and known(columns == 0)):
+        x = F.pad(x[None], (0, columns, 0, rows), "replicate" if repeat_edge else "constant")[0]
+    return x.reshape(counts[0], sizes[0], counts[1], sizes[1])
+
+
+def _unblocked(blocks: Tensor, shape: Sequence[Any]) -> Tensor:
+    return blocks.flatten(2).flatten(0, 1).narrow(0, 0, shape[0]).narrow(1, 0, shape[1])
+
+
+def _per_block(scale: Tensor) -> Tensor:
+    return scale.float()[:, None, :, None] if scale.dim() else scale.float()
+
+
+def _rounded_up(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """To bf16, by bits, because Inductor drops a cast whose result it widens again. For positive values."""
+    return x if dtype == torch.float32 else ((x.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
+
+
+def scale_for(amax: Tensor, cast: Cast) -> Tensor:
+    """The fp32 scale of a symmetric cast: NaN for a block with a NaN or inf, and never zero."""
+    if cast.power_of_two:
+        return power_scale_reference(amax, cast.format.largest)
+    reach = cast.format.largest + (0.5 if cast.levels == "full" else 0)
+    scale = _rounded_up((amax.float() / reach).clamp(min=SMALLEST_SCALE), cast.scale_dtype)
+    return torch.where(amax.isfinite(), scale, math.nan)
+
+
+def _scale_and_offset(low: Tensor, high: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
+    """The offset is rounded first, and the scale then stretched to reach both ends."""
+    top = cast.format.largest
+    offset = (low * top + high * (top + 1)) / (2 * top + 1)
+    offset = _rounded_up(offset.abs(), cast.scale_dtype) * offset.sign()
+    scale = torch.maximum((high - offset) / top, (offset - low) / (top + 1)).clamp(min=SMALLEST_SCALE)
+    return torch.where((high - low).isfinite(), _rounded_up(scale, cast.scale_dtype), math.nan), offset
+
+
+def find_scales(x: Tensor, cast: Cast) -> tuple[Tensor, Tensor | None]:
+    """Each block's scale, and its offset if the cast has one."""
+    shape, offset = scale_shape(x.shape, cast.block), None
+    if cast.scaling == "unit":
+        scale = x.new_ones(())
+    elif cast.levels == "asymmetric":
+        blocks = _blocked(x, cast.block, repeat_edge=True)
+        scale, offset = _scale_and_offset(blocks.amin((1, 3)).float(), blocks.amax((1, 3)).float(), cast)
+        offset = offset.reshape(shape).to(cast.scale_dtype)
+    else:
+        scale = scale_for(_blocked(x, cast.block).abs().amax((1, 3)), cast)
+    return scale.reshape(shape).to(cast.scale_dtype), offset
+
+
+def _round_to(x: Tensor, format: Format) -> Tensor:
+    if format.is_integer:
+        return x.round()
+    exponent = ((x.view(torch.int32) >> 23) & 0xFF).clamp(min=128 - format.bias)
+    step = power_of_two_reference(exponent - format.mantissa_bits)
+    return (x / step).round() * step
+
+
+def _scaled(x: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Tensor:
+    """In units of the scale and within the format's range, as fp32. Finite values saturate, and inf becomes NaN."""
+    blocks = _blocked(x, cast.block).float()
+    values = (blocks if offset is None else blocks - _per_block(offset)) / _per_block(scale)
+    largest = cast.format.largest
+    values = values.clamp(-largest - (cast.levels != "symmetric"), largest)
+    return _unblocked(torch.where(blocks.isfinite(), values, math.nan), x.shape)
+
+
+def encode(x: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Tensor:
+    """Contiguous FP8, or int8 for either integer format."""
+    values = _scaled(x, scale, offset, cast)
+    if cast.format.is_integer:  # the scale carries a NaN
+        return values.nan_to_num(0.0).round().to(torch.int8).contiguous()
+    return values.to(cast.format.dtype).contiguous()
+
+
+def decode(values: Tensor, scale: Tensor, offset: Tensor | None, block: Block) -> Tensor:
+    """values * scale + offset, in fp32."""
+    blocks = _blocked(values.float(), block) * _per_block(scale)
+    return _unblocked(blocks if offset is None else blocks + _per_block(offset), values.shape)
+
+
+def simulate(x: Tensor, cast: Cast, scale: Tensor | None = None) -> Tensor:
+    """What a matrix becomes on its way through a cast, in fp32. No FP8 dtype is involved, so any device will do."""
+    shape, offset = x.shape, None
+    if cast.flattened:
+        run = min(max(next_power_of_two(int(shape[1])), 64), 4096)
+        x = _blocked(x.reshape(1, -1), (1, run)).reshape(-1, run)
+    if scale is None:
+        scale, offset = find_scales(x, cast)
+    result = decode(_round_to(_scaled(x, scale, offset, cast), cast.format), scale, offset, cast.block)
+    return result.reshape(-1).narrow(0, 0, shape[0] * shape[1]).view(shape) if cast.flattened else result
+
+
+def pack(values: Tensor, format: Format) -> Tensor:
+    """What `encode` made, as `format.dtype`."""
+    if format != INT4:
+        return values
+    codes = (F.pad(values, (0, values.shape[1] % 2)) + 8).to(torch.uint8)
+    return codes[:, 0::2] | (codes[:, 1::2] << 4)
+
+
+def unpack(data: Tensor, width: Any) -> Tensor:
+    if data.dtype != INT4.dtype:
+        return data
+    return torch.stack([data & 15, data >> 4], dim=2).flatten(1)[:, :width].to(torch.int8) - 8
