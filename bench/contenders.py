@@ -68,6 +68,9 @@ STANDARD: dict[str, Contender] = {
 CONTENDERS: dict[str, Contender] = {
     **STANDARD,
     "fp8pass-tensorwise": Fp8pass({"recipe": "tensorwise"}),
+    "fp8pass-blockwise": Fp8pass({"recipe": "blockwise", "when": "always"}),
+    "fp8pass-int8_training": Fp8pass({"recipe": "int8_training", "when": "always"}),
+    "fp8pass-switchback": Fp8pass({"recipe": "switchback", "when": "always"}),
     "fp8pass-always": Fp8pass({"when": "always"}),
     "fp8pass-unfused": Fp8pass({"fuse": False}),
     "fp8pass-unshared": Fp8pass({"share": False}),

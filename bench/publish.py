@@ -17,6 +17,8 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
     "models": ("models", tables.models),
     "sweep": ("sweep", tables.sweep),
     "convergence": ("convergence", tables.convergence),
+    "inference": ("inference", tables.inference),
+    "perplexity": ("perplexity", tables.perplexity),
     "kernels": ("kernels", tables.kernels),
     "matmuls": ("matmuls", tables.matmuls),
 }

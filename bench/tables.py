@@ -110,6 +110,34 @@ def convergence(rows: Sequence[Row]) -> Table:
     return listing(rows, columns)
 
 
+def inference(rows: Sequence[Row]) -> Table:
+    columns = {
+        "Workload": "{workload}",
+        "Contender": "{contender}",
+        "Tokens": "{tokens}",
+        "ms": "{ms:.3f}",
+        "Spread": "{spread:.1%}",
+        "Speed-up": "{speedup:.2f}",
+        "Error": "{error:.4f}",
+        "Compile s": "{compile_s:.0f}",
+    }
+    return listing(rows, columns, labels=2)
+
+
+def perplexity(rows: Sequence[Row]) -> Table:
+    """A line per recipe, with two columns per model. The bytes are those of the first model."""
+    found = {(row["contender"], row["model"]): row for row in rows}
+    contenders, names = (list(dict.fromkeys(key[part] for key in found)) for part in (0, 1))
+    header = ["Recipe", "Bytes per weight"]
+    header += [text for name in names for text in (f"{name.rpartition('/')[2]} perplexity", "KL")]
+    body = []
+    for contender in contenders:
+        group = [found.get((contender, name), {}) for name in names]
+        cells = [cell(row, template) for row in group for template in ("{perplexity:.2f}", "{kl:.4f}")]
+        body.append([contender, cell(group[0], "{bytes_per_weight:.3f}"), *cells])
+    return Table(header, body)
+
+
 def kernels(rows: Sequence[Row]) -> Table:
     columns = {
         "Kernel": "{kernel}",

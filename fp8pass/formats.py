@@ -81,8 +81,8 @@ class Cast:
     Args:
         scaling: "dynamic" takes the scale from the values, "static" from calibration, and "unit" makes it 1.
         exact_scale: Map the largest magnitude onto the format's. Otherwise a float format's scale is a power of two.
-        levels: For integers. "symmetric" leaves out the most negative one and "full" uses it. "asymmetric" spreads
-            them all between the block's least and greatest value, with an offset.
+        levels: For integers. "symmetric" puts the largest magnitude on the last level, and "tight" half a step past
+            it. "asymmetric" spreads the levels from the block's least value to its greatest, with an offset.
         flattened: Blocks are runs of the flattened tensor, as long as a row rounded up to a power of two from 64
             to 4096. For simulation only.
     """
@@ -91,7 +91,7 @@ class Cast:
     block: tuple[int | None, int | None] = PER_ROW
     scaling: Literal["dynamic", "static", "unit"] = "dynamic"
     exact_scale: bool = False
-    levels: Literal["symmetric", "full", "asymmetric"] = "symmetric"
+    levels: Literal["symmetric", "tight", "asymmetric"] = "symmetric"
     flattened: bool = False
 
     def __post_init__(self) -> None:
@@ -105,10 +105,10 @@ class Cast:
             raise ValueError(f"unsupported scaling {self.scaling!r}; use 'dynamic', 'static' or 'unit'")
         if self.scaling != "dynamic" and (self.block != PER_TENSOR or not self.format.is_fp8):
             raise ValueError(f"scaling={self.scaling!r} is one FP8 scale; use E4M3 or E5M2 with block={PER_TENSOR}")
-        if self.levels not in (("symmetric", "full", "asymmetric") if self.format.is_integer else ("symmetric",)):
+        if self.levels not in (("symmetric", "tight", "asymmetric") if self.format.is_integer else ("symmetric",)):
             raise ValueError(
                 f"unsupported levels {self.levels!r} for {self.format}; "
-                "use 'symmetric', or for an integer format 'full' or 'asymmetric'"
+                "use 'symmetric', or for an integer format 'tight' or 'asymmetric'"
             )
 
     @property

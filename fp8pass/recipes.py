@@ -126,7 +126,7 @@ TENSOR_E5M2 = Cast(E5M2, PER_TENSOR)
 UNIT = Cast(E4M3, PER_TENSOR, scaling="unit")
 STRIP, SQUARE = Cast(E4M3, (1, BLOCK)), Cast(E4M3, (BLOCK, BLOCK))
 ROW_INT8, COLUMN_INT8 = Cast(INT8, PER_ROW), Cast(INT8, PER_COLUMN)
-ROW_INT4 = Cast(INT4, PER_ROW, levels="full")
+ROW_INT4 = Cast(INT4, PER_ROW, levels="tight")
 
 ROWWISE = Recipe(Matmul(ROW, ROW, fast_accumulation=True), Matmul(ROW, TENSOR, fast_accumulation=True))
 # The weight gradient sums over every token, where the short accumulator's error grows to 17% at 65536 tokens.
@@ -186,7 +186,7 @@ FROZEN = {
         "int8_w8a8_dq": Matmul(ROW_INT8, ROW_INT8),
         "int8_w8a16_wo": Matmul(None, ROW_INT8),
         "int4_w4a16_wo": Matmul(None, Cast(INT4, (1, 32), levels="asymmetric")),
-        "int4_w4a8_dq": Matmul(Cast(INT8, levels="asymmetric"), Cast(INT4, (1, 32), levels="full")),
+        "int4_w4a8_dq": Matmul(Cast(INT8, levels="asymmetric"), Cast(INT4, (1, 32), levels="tight")),
         "int4_w4a4_dq": Matmul(ROW_INT4, ROW_INT4),
         "llm_int8": Matmul(ROW_INT8, ROW_INT8, outlier_threshold=6.0),
         "llm_int8_static": Matmul(ROW_INT8, ROW_INT8, outlier_threshold=6.0, fixed_outliers=True),

@@ -99,9 +99,9 @@ def is_checkpointed(node: fx.Node) -> bool:
     return node.meta.get("recompute") is not None
 
 
-def checkpoint_of(node: fx.Node) -> Any:
-    """Equal for the nodes of one checkpointed call, and None outside any."""
-    return node.meta.get("ac_graph_id") if is_checkpointed(node) else None
+def traced_from(node: fx.Node) -> Any:
+    """The function that Dynamo saw, of which an ATen node is a part."""
+    return (node.meta.get("source_fn_stack") or [(None, None)])[-1][1]
 
 
 def forbid_recompute(node: fx.Node) -> None:

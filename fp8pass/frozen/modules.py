@@ -170,7 +170,7 @@ class FrozenLinear(Frozen):
 
 
 def _as_bits(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(_BITS[tensor.dtype.itemsize])
+    return tensor.contiguous().view(_BITS[tensor.dtype.itemsize] if tensor.is_floating_point() else tensor.dtype)
 
 
 def original_class(module: nn.Module) -> type:

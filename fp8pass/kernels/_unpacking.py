@@ -20,7 +20,7 @@ def _decoded(raw: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8:
         else:
             value = (codes.to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True) - tl.full((), 1032, tl.float16)
     elif FORMAT == "int8":
-        value = raw.to(tl.int8, bitcast=True)
+        value = raw
     elif FORMAT == "e5m2":
         value = (raw.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif HAS_FP8:
@@ -29,6 +29,8 @@ def _decoded(raw: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8:
         wide = raw.to(tl.uint16)
         value = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0
         value = tl.where((wide & 0x7F) == 0x7F, float("nan"), value)
+    if tl.bfloat16 == DTYPE and (FORMAT == "e4m3" or FORMAT == "e5m2"):
+        value = value.to(tl.float16).to(tl.float32)  # the direct conversion is an instruction of an eighth the rate
     return value.to(DTYPE)
 
 

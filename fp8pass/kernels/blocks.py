@@ -35,12 +35,19 @@ def _blocked(x: Tensor, block: Block, repeat_edge: bool = False) -> Tensor:
     return x.reshape(counts[0], sizes[0], counts[1], sizes[1])
 
 
-def _unblocked(blocks: Tensor, shape: Sequence[Any]) -> Tensor:
-    return blocks.flatten(2).flatten(0, 1).narrow(0, 0, shape[0]).narrow(1, 0, shape[1])
+def _lined_up(x: Tensor, scale: Tensor, offset: Tensor | None, block: Block) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The three in fp32, in shapes that broadcast. Nothing is padded: cropping would guard on a dynamic size."""
+    whole = all(size is None or known(length % size == 0) for length, size in zip(x.shape, block, strict=True))
 
+    def spread(values: Tensor) -> Tensor:
+        if whole:
+            return values.float()[:, None, :, None] if values.dim() else values.float()
+        for axis, size in enumerate(block):
+            if size not in (None, 1):
+                values = values.index_select(axis, torch.arange(x.shape[axis], device=x.device) // size)
+        return values.float()
 
-def _per_block(scale: Tensor) -> Tensor:
-    return scale.float()[:, None, :, None] if scale.dim() else scale.float()
+    return (_blocked(x, block) if whole else x).float(), spread(scale), None if offset is None else spread(offset)
 
 
 def _rounded_up(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -52,7 +59,7 @@ def scale_for(amax: Tensor, cast: Cast) -> Tensor:
     """The fp32 scale of a symmetric cast: NaN for a block with a NaN or inf, and never zero."""
     if cast.power_of_two:
         return power_scale_reference(amax, cast.format.largest)
-    reach = cast.format.largest + (0.5 if cast.levels == "full" else 0)
+    reach = cast.format.largest + (0.5 if cast.levels == "tight" else 0)
     scale = _rounded_up((amax.float() / reach).clamp(min=SMALLEST_SCALE), cast.scale_dtype)
     return torch.where(amax.isfinite(), scale, math.nan)
 
@@ -90,11 +97,11 @@ def _round_to(x: Tensor, format: Format) -> Tensor:
 
 def _scaled(x: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Tensor:
     """In units of the scale and within the format's range, as fp32. Finite values saturate, and inf becomes NaN."""
-    blocks = _blocked(x, cast.block).float()
-    values = (blocks if offset is None else blocks - _per_block(offset)) / _per_block(scale)
+    blocks, scale, offset = _lined_up(x, scale, offset, cast.block)
+    values = (blocks if offset is None else blocks - offset) / scale
     largest = cast.format.largest
-    values = values.clamp(-largest - (cast.levels != "symmetric"), largest)
-    return _unblocked(torch.where(blocks.isfinite(), values, math.nan), x.shape)
+    values = values.clamp(-largest - (cast.levels == "asymmetric"), largest)
+    return torch.where(blocks.isfinite(), values, math.nan).reshape(x.shape)
 
 
 def encode(x: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Tensor:
@@ -107,8 +114,8 @@ def encode(x: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Tenso
 
 def decode(values: Tensor, scale: Tensor, offset: Tensor | None, block: Block) -> Tensor:
     """values * scale + offset, in fp32."""
-    blocks = _blocked(values.float(), block) * _per_block(scale)
-    return _unblocked(blocks if offset is None else blocks + _per_block(offset), values.shape)
+    blocks, scale, offset = _lined_up(values, scale, offset, block)
+    return (blocks * scale if offset is None else blocks * scale + offset).reshape(values.shape)
 
 
 def simulate(x: Tensor, cast: Cast, scale: Tensor | None = None) -> Tensor:

@@ -19,11 +19,11 @@ from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
 
 _FORMATS = {str(format): format for format in (E4M3, E5M2, INT8, INT4)}
 MOST_INT32_TERMS = 1 << 17  # of int8 products, before their sum can overflow
-_PROGRAMS = 2 * 96  # fewer leave a Hopper card's memory idle, so the summed axis is split
+_PROGRAMS = 3 * 132  # three for each multiprocessor of a Hopper card; the summed axis is split to get as many
 
 
 class Weight(NamedTuple):
-    """As an op can take it: raw bytes, the format's name, and the block with 0 for a whole axis."""
+    """As an op can take it: int8 or else raw bytes, the format's name, and the block with 0 for a whole axis."""
 
     data: Any
     scale: Any
@@ -93,6 +93,7 @@ def fp8pass_packed_matmul(
     unquantized: tl.tensor,
     columns: tl.tensor,
     count: tl.tensor,
+    splits: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     width: tl.tensor,
@@ -106,7 +107,6 @@ def fp8pass_packed_matmul(
     X_SCALE: tl.constexpr,
     BIAS: tl.constexpr,
     OUTLIERS: tl.constexpr,
-    SPLITS: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -116,7 +116,7 @@ def fp8pass_packed_matmul(
     SUM: tl.constexpr = tl.int32 if tl.int8 == DTYPE else tl.float32
     SCALED: tl.constexpr = GROUP != 0 or OFFSET
     # Programs that run together share bands of eight token tiles, which stay in L2.
-    split, tile = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
+    split, tile = tl.program_id(0) % splits, tl.program_id(0) // splits
     per_band = 8 * tl.cdiv(outputs, OUTPUTS)
     first = tile // per_band * 8
     height = tl.minimum(tl.cdiv(rows, TOKENS) - first, 8)
@@ -128,7 +128,7 @@ def fp8pass_packed_matmul(
     # The result is computed transposed: only a tensor core's left operand can come from registers.
     total = tl.zeros((OUTPUTS, TOKENS), SUM)
     steps = tl.cdiv(width, DEPTH)
-    for step in tl.range(steps * split // SPLITS, steps * (split + 1) // SPLITS, num_stages=STAGES):
+    for step in tl.range(steps * split // splits, steps * (split + 1) // splits, num_stages=STAGES):
         k = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
         values = tl.load(x + m[:, None] * width + k, mask=k < width, other=0)
         weights = load_weights(
@@ -145,7 +145,7 @@ def fp8pass_packed_matmul(
             lane = (start + tl.arange(0, 16))[None, :]
             column = tl.load(columns + lane, mask=lane < found, other=0)
             large = tl.load(unquantized + m[:, None] * width + column, mask=lane < found, other=0)
-            theirs = tl.load(data + n * row_bytes + column).to(tl.int8, bitcast=True).to(large.dtype)
+            theirs = tl.load(data + n * row_bytes + column).to(large.dtype)
             result = tl.dot(theirs, tl.trans(large), result)
     if not SCALED:
         result *= tl.load(scale + first_scale).to(tl.float32)
@@ -242,12 +242,12 @@ def packed_matmul(
         "x_scale": x if x_scale is None else x_scale,
         "bias": x if bias is None else bias,
         **dict(zip(("unquantized", "columns", "count"), outliers or (x, x, x), strict=True)),
+        "splits": splits,
         "rows": rows,
         **_describe(weight, width),
         "X_SCALE": x_scale is not None,
         "BIAS": bias is not None,
         "OUTLIERS": bool(outliers),
-        "SPLITS": splits,
         "TOKENS": tile.tokens,
         "OUTPUTS": tile.outputs,
         "DEPTH": tile.depth,

@@ -25,7 +25,8 @@ FEW_TOKENS = 128  # up to here a matmul's time goes on reading the weight
 def _as_stored(w: Quantized, cast: Cast) -> packed.Weight:
     offset = None if w.offset is None else w.offset.contiguous()
     block = [size or 0 for size in cast.block]
-    return packed.Weight(w.data.view(torch.uint8).contiguous(), w.scale.contiguous(), offset, str(cast.format), block)
+    data = w.data.view(torch.uint8) if cast.format.is_fp8 else w.data
+    return packed.Weight(data.contiguous(), w.scale.contiguous(), offset, str(cast.format), block)
 
 
 def widen(w: Quantized, cast: Cast, width: Any, dtype: torch.dtype, stage: str = "forward") -> Tensor:

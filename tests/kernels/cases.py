@@ -3,7 +3,11 @@
 import torch
 from hypothesis import strategies as st
 
+from fp8pass import formats
+from fp8pass.frozen.weights import freeze
+from fp8pass.kernels import packed
 from fp8pass.kernels.program import Output, Program, Step
+from fp8pass.recipes import Recipe
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 F32, BF16 = torch.float32, torch.bfloat16
@@ -90,3 +94,31 @@ def inputs_for(case, device, samples=3, length=7):
         torch.randn(*leading[load], width, device=device).to(dtype)
         for load, (width, dtype) in zip(program.loads(), specs, strict=True)
     ]
+
+
+WEIGHT_CASTS = {
+    "e4m3 rows": formats.Cast(formats.E4M3),
+    "e5m2 tensor": formats.Cast(formats.E5M2, (None, None)),
+    "e4m3 squares": formats.Cast(formats.E4M3, (128, 128)),
+    "int8 rows": formats.Cast(formats.INT8),
+    "int8 groups": formats.Cast(formats.INT8, (1, 512)),
+    "int4 groups": formats.Cast(formats.INT4, (1, 32), levels="asymmetric"),
+    "int4 rows": formats.Cast(formats.INT4, levels="asymmetric"),
+}
+
+
+def stored_weight(cast, outputs, width, device):
+    matrix = torch.randn(outputs, width) * torch.rand(outputs, 1) * torch.linspace(0.1, 2, width)
+    tensors = freeze(matrix, Recipe(formats.Matmul(None, cast))).to(device).tensors
+    data = tensors["data"].view(torch.uint8) if cast.format.is_fp8 else tensors["data"]
+    block = [size or 0 for size in cast.block]
+    return packed.Weight(data, tensors["scale"], tensors.get("offset"), str(cast.format), block)
+
+
+def int8_input(rows, width, device):
+    return torch.randint(-127, 128, (rows, width), dtype=torch.int8, device=device), torch.rand(rows, 1, device=device)
+
+
+def outliers_of(rows, width, count, device):
+    columns = torch.cat([torch.randperm(width)[:count], torch.full((width - count,), width)]).int()
+    return [t.to(device) for t in ((torch.randn(rows, width) * 50).half(), columns, torch.tensor([count]).int())]

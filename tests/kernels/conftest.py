@@ -24,7 +24,10 @@ def round_like_the_hardware():
             return original(self, source, dtype)
         value = torch.from_numpy(np.array(source.data))
         if old is not None:
-            return interpreter.TensorHandle(value.view(old).float().numpy(), dtype.scalar)
+            value = value.view(old).float()
+        if new is None:
+            return original(self, interpreter.TensorHandle(value.numpy(), tl.float32), dtype)
+        value = value.float()
         if new.itemsize == 1:
             value = value.clamp(torch.finfo(new).min, torch.finfo(new).max)
         return interpreter.TensorHandle(value.to(new).view(bits[new.itemsize]).numpy(), dtype.scalar)
@@ -35,11 +38,15 @@ def round_like_the_hardware():
 
 def fill_gaps():
     """The interpreter has no inline assembly, and in 3.6 it calls int() on arrays, which NumPy 2.4 refuses."""
+    import triton.language as tl
     from triton.runtime import interpreter
 
     from fp8pass.kernels import _scaling
 
     _scaling.reciprocal = lambda x: 1.0 / x
+    _scaling.nearest_integer = lambda x: tl.tensor(
+        interpreter.TensorHandle(np.rint(np.nan_to_num(x.handle.data)), tl.float32), x.type
+    )
 
     original = interpreter._patch_lang_tensor
 

@@ -9,11 +9,23 @@ from pathlib import Path
 import pytest
 import torch
 
+from fp8pass.kernels import packed
 from fp8pass.kernels.balance import balance
 from fp8pass.kernels.common_scale import common_scale
 from fp8pass.kernels.rowwise import quantize_rows, run_rows
 from fp8pass.kernels.transposed import transpose_cast
-from tests.kernels.cases import BF16, E4M3, E5M2, gated, inputs_for, modulated_norm
+from tests.kernels.cases import (
+    BF16,
+    E4M3,
+    E5M2,
+    WEIGHT_CASTS,
+    gated,
+    inputs_for,
+    int8_input,
+    modulated_norm,
+    outliers_of,
+    stored_weight,
+)
 
 triton = pytest.importorskip("triton")
 FOLDER = Path(__file__).parent
@@ -33,9 +45,22 @@ def launch_every_kernel(device, *runtime):
     common_scale([scale, scale], 100, *runtime)
 
 
+def launch_packed_kernels(device, *runtime):
+    """The ones that must also run on Ampere, with the largest tile of each kind."""
+    x = torch.randn(37, 301, device=device)
+    quantize_rows([x], torch.int8, *runtime)
+    for name, dtype in (("e4m3 squares", torch.float32), ("int4 groups", BF16)):
+        weight = stored_weight(WEIGHT_CASTS[name], 150, 301, device)
+        packed.widen(weight, 301, dtype, *runtime)
+        packed.packed_matmul(weight, x.to(dtype), None, x[0], [], torch.float32, 64, 2, *runtime)
+    weight, outliers = stored_weight(WEIGHT_CASTS["int8 rows"], 150, 304, device), outliers_of(37, 304, 3, device)
+    packed.packed_matmul(weight, *int8_input(37, 304, device), None, outliers, BF16, 128, 1, *runtime)
+
+
 class AheadOfTime:
     def __init__(self, capability):
         self.target, self.cubins = triton.backends.compiler.GPUTarget("cuda", capability, 32), {}
+        self.shared_memory = 0
 
     def empty(self, shape, dtype, device):
         return torch.empty(shape, dtype=dtype, device=device)
@@ -48,8 +73,15 @@ class AheadOfTime:
             else triton.runtime.jit.mangle_type(arguments[name], False).replace("constexpr", "i32")
             for name in kernel.arg_names
         }
-        source = triton.compiler.ASTSource(kernel, signature, constants)
-        self.cubins[kernel.fn.__name__] = triton.compile(source, self.target, {"num_warps": warps}).asm["cubin"]
+        aligned = {  # as the launcher tells the compiler; only then does it buffer loads in shared memory
+            (index,): [["tt.divisibility", 16]]
+            for index, name in enumerate(kernel.arg_names)
+            if name not in constants and (torch.is_tensor(arguments[name]) or arguments[name] % 16 == 0)
+        }
+        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+        self.compiled = triton.compile(source, self.target, {"num_warps": warps})
+        self.cubins[kernel.fn.__name__] = self.compiled.asm["cubin"]
+        self.shared_memory = max(self.shared_memory, self.compiled.metadata.shared)
 
 
 @pytest.mark.parametrize("capability", [89, 90])
@@ -58,6 +90,14 @@ def test_every_kernel_compiles(capability):
     launch_every_kernel("cpu", runtime)
     assert len(runtime.cubins) == 6
     assert all(cubin.startswith(b"\x7fELF") for cubin in runtime.cubins.values())
+
+
+@pytest.mark.parametrize(("capability", "kilobytes"), [(80, 99), (89, 99), (90, 227)])
+def test_the_packed_kernels_compile_and_fit(capability, kilobytes, monkeypatch):
+    monkeypatch.setattr(packed, "has_e4m3", lambda device: capability >= 89)
+    runtime = AheadOfTime(capability)
+    launch_packed_kernels("cpu", runtime)
+    assert len(runtime.cubins) == 3 and runtime.shared_memory <= kilobytes * 1024
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU itself")
@@ -73,9 +113,8 @@ def test_kernels_match_their_references_under_the_interpreter():
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 def test_compute_sanitizer_finds_nothing_on_ragged_shapes():
-    script = (
-        "from tests.kernels.test_builds import *; launch_every_kernel('cuda'); torch.cuda.synchronize(); print('ran')"
-    )
+    launches = "launch_every_kernel('cuda'); launch_packed_kernels('cuda')"
+    script = f"from tests.kernels.test_builds import *; {launches}; torch.cuda.synchronize(); print('ran')"
     command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=fp8pass", sys.executable, "-c", script]
     exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT)

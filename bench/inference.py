@@ -1,0 +1,115 @@
+"""Times frozen models in fp8pass and torchao against compiled bf16."""
+
+import argparse
+import importlib
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+import fp8pass
+from bench import tables
+from bench.command import choose_device, make_parser, record
+from bench.compiling import compile_only
+from bench.contenders import BASELINE, Contender
+from bench.entrant import relative_error
+from bench.rows import Row, installed_version
+from bench.scheduling import Job, ready_jobs
+from bench.serving import CONTENDERS, SERVICES, Service
+from bench.timing import interleave, spread, time_host, time_steps
+from bench.workloads import Workload
+from fp8pass.frozen.calibration import still_calibrating
+
+DECODING = 128  # calls with no more tokens are replayed from a CUDA graph
+ROUND_SECONDS = 0.05
+
+
+class Server:
+    """One contender on one service, inside a worker process."""
+
+    def __init__(self, service: Service, contender: Contender, device: str) -> None:
+        self.service, self.contender, self.device = service, contender, device
+        torch.set_grad_enabled(False)
+        for module in contender.imports:
+            importlib.import_module(module)
+
+    def build(self) -> None:
+        self.model, self.inputs = self.service.build(self.device)
+        self.wanted = [self.model(x) for x in self.inputs]
+        backend = self.contender.prepare(self.model)
+        if still_calibrating(self.model):
+            with fp8pass.calibrate(self.model):
+                for x in self.inputs:
+                    self.model(x)
+        self.model.compile(backend=backend, dynamic=False)
+        torch.cuda.empty_cache()
+
+    def compile(self) -> None:
+        self.rows = [{"compile_s": time_host(partial(compile_only, partial(self.model, x)))} for x in self.inputs]
+
+    def first_step(self) -> None:
+        self.calls: list[Callable[[], object]] = []
+        for x, want, row in zip(self.inputs, self.wanted, self.rows, strict=True):
+            call: Callable[[], object] = partial(self.model, x)
+            row["compile_s"] += time_steps(call, 1)
+            row["error"] = relative_error([self.model(x)], [want]) or 0.0
+            if x.is_cuda and x.shape[1] <= DECODING:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph):
+                    call()
+                call = graph.replay
+            self.calls.append(call)
+
+    def time_round(self, index: int) -> float:
+        return time_steps(self.calls[index], max(3, round(ROUND_SECONDS / time_steps(self.calls[index], 2))))
+
+    def row(self, index: int) -> Row:
+        return self.rows[index]
+
+
+def run(args: argparse.Namespace, device: str) -> Iterator[Row]:
+    services = {name: SERVICES[name].tiny() if args.tiny else SERVICES[name] for name in args.workloads}
+    jobs = []
+    for name, service in services.items():
+        chosen = [BASELINE, *(args.contenders or service.contenders)]
+        factories: dict[str, Callable[[], object]] = {
+            c: partial(Server, service, CONTENDERS[c], device) for c in chosen
+        }
+        jobs.append(Job(name, factories, 2 * Workload(service.shape).idle_bytes))
+    versions = {package: installed_version(package) for package in ("torchao", "diffusers")}
+    for job, workers in ready_jobs(jobs, timeout=args.timeout, cold=True):
+        service = services[job.name]
+        for index, length in enumerate(service.lengths):
+            samples = interleave({c: partial(w.call, "time_round", index) for c, w in workers.items()}, args.rounds)
+            baseline = statistics.median(samples[BASELINE]) if samples[BASELINE] else None
+            for name, worker in workers.items():
+                row = worker.call("row", index) or {"failure": worker.failure}
+                if "failure" not in row:
+                    seconds = statistics.median(samples[name])
+                    row |= {
+                        "ms": seconds * 1e3,
+                        "spread": spread(samples[name]),
+                        "speedup": baseline and baseline / seconds,
+                    }
+                yield {
+                    "workload": job.name,
+                    "tokens": service.shape.batch * length,
+                    "contender": name,
+                    **row,
+                    **versions,
+                }
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser("inference", __doc__)
+    parser.add_argument("--workloads", nargs="+", choices=SERVICES, default=list(SERVICES))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="bf16 always runs")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args(argv)
+    return record("inference", args, run(args, choose_device(parser, args.tiny)), tables.inference)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

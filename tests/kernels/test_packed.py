@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from fp8pass.formats import E4M3, E5M2, INT4, INT8, Cast
+from fp8pass.kernels import packed
+from fp8pass.kernels.rowwise import quantize_rows, quantize_rows_reference
+from tests.harness import error
+from tests.kernels.cases import BF16, F32, WEIGHT_CASTS, assert_same_bits, int8_input, outliers_of, stored_weight
+
+
+@pytest.fixture(params=[True, False], ids=["with e4m3", "as on Ampere"])
+def any_card(request, monkeypatch):
+    monkeypatch.setattr(packed, "has_e4m3", lambda device: request.param)
+
+
+@pytest.mark.parametrize("format", [E4M3, E5M2, INT8, INT4], ids=str)
+def test_every_byte_decodes_exactly(kernel_device, any_card, format):
+    data = torch.arange(256, dtype=torch.uint8, device=kernel_device).view(8, 32)
+    data = data.view(torch.int8) if format == INT8 else data
+    weight = packed.Weight(data, torch.ones((), device=kernel_device), None, str(format), [0, 0])
+    width = 64 if format == INT4 else 32
+    assert_same_bits([packed.widen(weight, width, BF16)], [packed.widen_reference(weight, width, BF16)])
+
+
+@pytest.mark.parametrize("name", WEIGHT_CASTS)
+def test_widening_matches_the_reference(kernel_device, name):
+    weight = stored_weight(WEIGHT_CASTS[name], 131, 601, kernel_device)
+    assert error(packed.widen(weight, 601, F32), packed.widen_reference(weight, 601, F32)) < 1e-6
+
+
+@pytest.mark.parametrize("name", WEIGHT_CASTS)
+@pytest.mark.parametrize(("rows", "width", "splits", "dtype"), [(1, 1024, 2, BF16), (37, 301, 1, torch.float16)])
+def test_weight_only_matmul(kernel_device, name, rows, width, splits, dtype):
+    if kernel_device == "cpu" and dtype == BF16:
+        dtype = F32  # the interpreter cannot compute in bf16
+    weight = stored_weight(WEIGHT_CASTS[name], 150, width, kernel_device)
+    x, bias = torch.randn(rows, width, device=kernel_device).to(dtype), torch.randn(150, device=kernel_device).to(dtype)
+    arguments = (weight, x, None, bias, [], F32, 16, splits)
+    got, want = packed.packed_matmul(*arguments), packed.packed_matmul_reference(*arguments)
+    assert got.shape == want.shape and error(got.sum(0), want.sum(0)) < (4e-3 if dtype == BF16 else 1e-3)
+
+
+@pytest.mark.parametrize("format", [INT8, INT4], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "width", "tokens", "splits"), [(3, 1024, 16, 2), (1100, 256, 128, 1), (70, 77, 64, 1)]
+)
+def test_int8_matmul_is_exact(kernel_device, format, rows, width, tokens, splits):
+    weight = stored_weight(Cast(format), 300, width, kernel_device)
+    arguments = (weight, *int8_input(rows, width, kernel_device), None, [], F32, tokens, splits)
+    assert error(packed.packed_matmul(*arguments).sum(0), packed.packed_matmul_reference(*arguments).sum(0)) < 1e-5
+
+
+@pytest.mark.parametrize("count", [0, 3, 40])
+@pytest.mark.parametrize(("tokens", "splits"), [(16, 2), (128, 1)])
+def test_outlier_columns_are_added_once(kernel_device, count, tokens, splits):
+    weight = stored_weight(Cast(INT8), 70, 512, kernel_device)
+    outliers = outliers_of(20, 512, count, kernel_device)
+    arguments = (weight, *int8_input(20, 512, kernel_device), None, outliers, F32, tokens, splits)
+    assert error(packed.packed_matmul(*arguments).sum(0), packed.packed_matmul_reference(*arguments).sum(0)) < 1e-5
+
+
+def test_rows_quantize_to_int8_bit_for_bit(kernel_device):
+    x = (torch.randn(33, 777, device=kernel_device) * torch.logspace(-30, 30, 33, device=kernel_device)[:, None]).to(
+        BF16
+    )
+    x[0], x[1, 5], x[2, 5] = 0, torch.nan, torch.inf
+    x[3] = 0
+    x[3, :5] = torch.tensor([127, 0.5, 1.5, -2.5, -127])
+    got = quantize_rows([x], torch.int8)
+    assert_same_bits(got, quantize_rows_reference([x], torch.int8))
+    assert got[0][3, :5].tolist() == [127, 0, 2, -2, -127]
+    assert got[1][:4].isnan().flatten().tolist() == [False, True, True, False]
