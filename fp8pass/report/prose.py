@@ -1,0 +1,53 @@
+"""The sentences that sum a report up."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fp8pass.report.reports import Report
+
+
+def percent(share: float) -> str:
+    if 0 < share < 1e-4:
+        return "<0.01%"
+    return f"{share:.{0 if share == 0 or share >= 0.1 else 1 if share >= 0.01 else 2}%}"
+
+
+def _change(before: int, after: int) -> str:
+    return f"{before / 1e6:,.1f} MB before, {after / 1e6:,.1f} MB after"
+
+
+def headline(report: Report) -> str:
+    recipes = [decision.recipe for decision in report.decisions if decision.recipe is not None]
+    state = "in FP8" if all(r.forward.rhs.format.is_fp8 and not r.simulated for r in recipes) else "quantized"
+    text = f"{len(report.converted)} of {report.total} linear layers {state}"
+    if report.totals is None and report.bytes_before is not None and report.bytes_after is not None:
+        text += f"; {_change(report.bytes_before, report.bytes_after)}"
+    return text
+
+
+def facts(report: Report) -> dict[str, str]:
+    """What `explain` found out about the whole model, by heading."""
+    totals, found = report.totals, {}
+    if totals is None:
+        return {}
+    if totals.output_error is not None:
+        found["Output error"] = percent(totals.output_error)
+        if totals.output_error_always not in (None, totals.output_error):
+            found["Output error"] += f" ({percent(totals.output_error_always or 0)} with when='always')"
+    if totals.seconds_before and totals.seconds_after:
+        times = f"{totals.seconds_before * 1e3:,.1f} ms to {totals.seconds_after * 1e3:,.1f} ms"
+        found[f"Predicted speed-up on {totals.gpu}"] = f"{totals.speedup:.2f}x over compiled bf16 ({times})"
+    if report.bytes_before is not None and report.bytes_after is not None:
+        same = report.bytes_before == report.bytes_after
+        unchanged = f"{report.bytes_before / 1e6:,.1f} MB, unchanged"
+        found["Weights"] = unchanged if same else _change(report.bytes_before, report.bytes_after)
+    if totals.saved_bytes_before is not None and totals.saved_bytes_after is not None:
+        found["Saved for backward"] = _change(totals.saved_bytes_before, totals.saved_bytes_after)
+    worst = []
+    for name in report.sensitive[:3]:
+        finding = report.findings[name]
+        share = "" if finding.error_share is None else f"{percent(finding.error_share)} of the error, "
+        worst.append(f"{name or '(the model)'} ({share}{finding.output_snr:.0f} dB)")
+    return found | ({"Most sensitive": "; ".join(worst)} if worst else {})
