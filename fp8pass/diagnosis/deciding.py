@@ -1,0 +1,157 @@
+"""Ask the backend's own pass, or quantize_'s, what it would do with a recorded call."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import fx, nn
+
+from fp8pass._torch.tensors import example
+from fp8pass.backend import fp8_backend
+from fp8pass.diagnosis.cards import Gpu
+from fp8pass.diagnosis.recording import Recording
+from fp8pass.frozen.targets import Chooser, count_bytes, find_targets
+from fp8pass.frozen.weights import layout
+from fp8pass.ops.frozen import FROZEN_LINEAR
+from fp8pass.ops.linear import encode_recipe
+from fp8pass.passes import cost, decide
+from fp8pass.passes.match import Origin, Origins, Site, match, propagate, stored_origin
+from fp8pass.passes.naming import Owner
+from fp8pass.passes.rewrite import rewrite_graph
+from fp8pass.passes.selection import Filter, Recipes
+from fp8pass.passes.structure import Layer, Structure
+from fp8pass.recipes import Recipe, get_recipe
+from fp8pass.report import Decision
+
+_UNCALLED = "not called as a linear layer on this batch"
+
+
+class Options(NamedTuple):
+    filter: Filter
+    recipe: Recipes
+    exclude: Filter
+    when: Any
+    activations: Any
+    protect: bool
+    cuda_graphs: bool
+    gpu: Gpu | None
+
+    @property
+    def frozen(self) -> bool:
+        """Whether the recipes are for quantize_ rather than for the backend."""
+        recipes = self.recipe.values() if isinstance(self.recipe, Mapping) else [self.recipe]
+        return all(get_recipe(recipe).why_not_storable() is None for recipe in recipes)
+
+    def backend(self) -> Any:
+        """Building it checks the options. Frozen layers are fused by a backend that selects no others."""
+        filter, recipe = ([], "rowwise") if self.frozen else (self.filter, self.recipe)
+        shared = {"when": self.when, "activations": self.activations, "protect": self.protect}
+        return fp8_backend(filter, recipe=recipe, exclude=self.exclude, **shared)
+
+    def chooser(self) -> Chooser:
+        return Chooser(self.recipe, self.filter, self.exclude, self.protect)
+
+
+class Verdicts(NamedTuple):
+    decisions: list[Decision]
+    graph: fx.Graph  # with the converted layers in place
+    weight_bytes: int
+
+    @property
+    def converted(self) -> dict[str, Recipe]:
+        return {d.name: d.recipe for d in self.decisions if d.converted and d.recipe}
+
+    @property
+    def selected(self) -> dict[str, Recipe]:
+        return {d.name: d.recipe for d in self.decisions if d.recipe}
+
+
+class _Namer:
+    def origin(self, node: fx.Node) -> Origin | None:
+        return stored_origin(node, example(node), node.meta["layer"] is not None)
+
+    def identify(self, node: fx.Node, matrix: fx.Node) -> tuple[Owner, Layer]:
+        layer = matrix.meta["layer"] or Layer(matrix.name)
+        return Owner(layer.module, layer.attribute), layer
+
+
+@contextmanager
+def _as_if_on(gpu: Gpu | None) -> Iterator[None]:
+    """The pass asks the tensors' device these two questions."""
+    with (
+        mock.patch.object(cost, "describe_card", lambda device: gpu and gpu.card),
+        mock.patch.object(decide, "why_not_on", lambda device, recipe: gpu and gpu.why_not(recipe)),
+    ):
+        yield
+
+
+def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verdicts:
+    backend, module = options.backend(), recording.module()
+    with _as_if_on(options.gpu):
+        policy = backend._policy._replace(cuda_graphs=options.cuda_graphs)
+        outcome = rewrite_graph(module, _Namer(), backend._selection, policy)
+    decisions = [decision for _, decision in outcome.verdicts]
+    reached = {decision.name for decision in decisions}
+    for name, layer in Structure(model).layers.items():
+        if layer.frozen_recipe is not None:
+            decisions.append(Decision(name, True, recipe=layer.frozen_recipe, frozen=True))
+        elif name not in reached:
+            recipe, reason, _ = backend._selection.choose(layer)
+            decisions.append(Decision(name, False, reason or _UNCALLED, recipe))
+    return Verdicts(decisions, module.graph, count_bytes(model))
+
+
+def _freeze(site: Site, layer: Layer, recipe: Recipe, fake_mode: Any) -> None:
+    graph, (inputs, outputs) = site.node.graph, site.widths
+    stored = {}
+    for field, spec in layout((outputs, inputs), recipe).items():
+        with graph.inserting_before(None), fake_mode:
+            stored[field] = graph.placeholder(f"{site.node.name}_{field}")
+            value = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+        stored[field].meta = {"layer": layer, "example_value": value, "keeps_dtype": True}
+    calibration = stored.get("input_scale", stored.get("input_amax"))
+    operands = (site.x, stored["data"], stored["scale"], stored.get("offset"), site.bias, calibration)
+    with graph.inserting_before(site.node):
+        call = graph.call_function(FROZEN_LINEAR, (*operands, example(site.node).dtype, encode_recipe(recipe)))
+    call.meta = site.node.meta
+    site.node.replace_all_uses_with(call)
+    graph.erase_node(site.node)
+
+
+def _frozen(model: nn.Module, recording: Recording, options: Options) -> Verdicts:
+    chooser, decisions, chosen, size = options.chooser(), [], {}, count_bytes(model)
+    for name, target in find_targets(model).items():
+        recipe, reason = chooser.choose(target)
+        decisions.append(target.decision(reason))
+        if recipe is not None:
+            chosen[name] = recipe
+            decisions[-1] = dataclasses.replace(decisions[-1], converted=True, recipe=recipe, frozen=True)
+            specs = layout(target.shape.matrix, recipe).values()
+            size += sum(torch.Size(spec.shape).numel() * spec.dtype.itemsize for spec in specs) - target.weight.nbytes
+
+    graph = recording.module().graph
+    origins: Origins = {}
+    for node in list(graph.nodes):
+        if node.op == "placeholder":
+            origins |= {node: origin} if (origin := _Namer().origin(node)) else {}
+            continue
+        propagate(node, origins)
+        site = match(node, origins)
+        matrix = origins[site.weight].matrix if site and site.weight in origins else None
+        if site and matrix and example(site.weight).dim() == 2:
+            layer = _Namer().identify(node, matrix)[1]
+            if layer.name in chosen:
+                runs = options.gpu is None or options.gpu.why_not(chosen[layer.name]) is None
+                _freeze(
+                    site, layer, chosen[layer.name] if runs else chosen[layer.name].weight_only(), recording.fake_mode
+                )
+    return Verdicts(decisions, graph, size)
+
+
+def take_decisions(model: nn.Module, recording: Recording, options: Options) -> Verdicts:
+    return (_frozen if options.frozen else _rewritten)(model, recording, options)

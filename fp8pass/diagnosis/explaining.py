@@ -1,0 +1,211 @@
+"""explain: check the options, then record, decide, forecast and measure, and put it all in a Report."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fp8pass._torch import require_supported_version
+from fp8pass._torch.tensors import example
+from fp8pass.diagnosis.budget import Adviser
+from fp8pass.diagnosis.cards import local_gpu, named_gpu
+from fp8pass.diagnosis.deciding import Options, Verdicts, take_decisions
+from fp8pass.diagnosis.forecasting import Forecast
+from fp8pass.diagnosis.measuring import Trial, output_error
+from fp8pass.diagnosis.recording import Recording, record
+from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values
+from fp8pass.frozen.freezing import check_model
+from fp8pass.frozen.targets import count_bytes
+from fp8pass.passes.selection import Filter, Recipes
+from fp8pass.progress import track
+from fp8pass.report import Finding, Report, Totals, some
+
+_LEAST_GAIN = 0.01  # a layer that gains no speed is still worth its size, which it saves when frozen
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"[:200]
+
+
+class _Study:
+    """The steps of `explain`, in order. Each adds to the findings, totals and notes."""
+
+    def __init__(self, model: nn.Module, options: Options, batch: Batch, full_size: Batch, backward: bool) -> None:
+        self._model, self._options, self._full_size, self._backward = model, options, full_size, backward
+        self._trial = Trial(Sandbox(model), batch, options.frozen)
+        self.findings: dict[str, Finding] = {}
+        self.totals = Totals(gpu=options.gpu and options.gpu.name)
+        self.notes: list[str] = []
+
+    def _found(self, name: str, **fields: Any) -> None:
+        self.findings[name] = dataclasses.replace(self.findings.get(name, Finding()), **fields)
+
+    def decide(self) -> None:
+        self._recording: Recording = record(self._trial.sandbox, self._full_size, self._backward)
+        self.verdicts: Verdicts = take_decisions(self._model, self._recording, self._options)
+        gpu, selected = self._options.gpu, self.verdicts.selected
+        if not selected:
+            names = [decision.name for decision in self.verdicts.decisions]
+            chooser = self._options.chooser().selection if self._options.frozen else self._options.backend()._selection
+            self.notes.append(chooser.nothing_matched(names))
+        if gpu is None:
+            self.notes.append("There is no GPU here, so no speed is predicted; name one, as in gpu='H100'.")
+        else:
+            self.notes.append(
+                "Speeds are predicted, from rates measured on H100 and H200."
+                if gpu.measured
+                else f"Only Hopper's rates are measured. Those of the {gpu.name} are scaled from data sheets, so its "
+                "speeds are rough."
+            )
+
+    def measure_layers(self) -> None:
+        layers = self._trial.sandbox.structure.layers
+        recipes = {n: r for n, r in self.verdicts.selected.items() if n not in layers or not layers[n].frozen_recipe}
+        inputs = [node for node in self._recording.graph.find_nodes(op="placeholder") if node.meta["layer"]]
+        trained = {n.meta["layer"].name for n in inputs if example(n).dim() > 1 and example(n).requires_grad}
+        measure = functools.partial(self._trial.findings, recipes, trained if self._backward else None)
+        try:
+            self.findings, self._want = measure()
+        except RuntimeError as error:
+            self.notes.append(f"No gradient or error share is measured, as the backward fails ({_first_line(error)}).")
+            self.findings, self._want = measure(differentiate=False)
+        if missed := [name for name in self.verdicts.converted if name in recipes and name not in self.findings]:
+            self.notes.append(
+                f"The errors leave out {len(missed)} converted layers that did not run as plain linears ({some(missed)})."
+            )
+
+    def measure_output(self) -> None:
+        converted, selected = self.verdicts.converted, self.verdicts.selected
+        always = output_error(self._trial.outputs(selected), self._want)
+        if converted.keys() >= self.findings.keys():
+            error = always
+        else:
+            error = output_error(self._trial.outputs(converted), self._want) if converted else 0.0
+        self.totals = dataclasses.replace(self.totals, output_error=error, output_error_always=always)
+        del self._want
+
+    def forecast(self) -> None:
+        options, names = self._options, {decision.name for decision in self.verdicts.decisions}
+        floats = [
+            v for v in map(example, self._recording.graph.nodes) if isinstance(v, Tensor) and v.is_floating_point()
+        ]
+        narrow = all(value.dtype.itemsize > 2 for value in floats)
+        before, after = (
+            Forecast(options.gpu and options.gpu.card, narrow, self._backward, options.cuda_graphs) for _ in range(2)
+        )
+        known: dict[Any, Any] = {}
+        try:
+            before.add_graph(self._recording.graph, names, {}, known)
+            after.add_graph(self.verdicts.graph, names, options.backend()._with_passes({}, False), known)
+        except Exception as error:  # a model can do anything, and the rest of the report stands without this
+            self.notes.append(
+                f"Nothing is predicted for the whole model, as it cannot be traced ({_first_line(error)})."
+            )
+            return
+        for name in self.verdicts.converted:
+            self._found(name, fusions=sorted(after.fusions[name], key=lambda text: text[0] == "G"))
+            if options.frozen and before.layer_seconds[name] and after.layer_seconds[name]:
+                self._found(name, speedup=round(before.layer_seconds[name] / after.layer_seconds[name], 2))
+        if options.gpu is not None:
+            self.totals = dataclasses.replace(self.totals, seconds_before=before.seconds, seconds_after=after.seconds)
+        if self._backward:
+            sizes = {"saved_bytes_before": before.saved_bytes, "saved_bytes_after": after.saved_bytes}
+            self.totals = dataclasses.replace(self.totals, **sizes)
+
+    def adviser(self, progress: bool) -> Adviser:
+        worth: dict[str, float] = {}
+        for decision in self.verdicts.decisions:
+            finding = self.findings.get(decision.name, Finding())
+            if decision.converted and finding.output_snr is not None:
+                speedup = decision.predicted_speedup or finding.speedup or math.inf
+                arithmetic = math.prod(map(int, re.findall(r"\d+", decision.shape)))
+                worth[decision.name] = worth.get(decision.name, 0) + arithmetic * max(1 - 1 / speedup, _LEAST_GAIN)
+        exclude: Any = self._options.exclude
+        if callable(exclude):
+            excluded = [f"^{re.escape(d.name)}$" for d in self.verdicts.decisions if d.reason == "excluded"]
+        else:
+            excluded = list(exclude) if isinstance(exclude, list | tuple | set) else [exclude] * (exclude is not None)
+
+        def decide(exclude: list[str]) -> Any:
+            return take_decisions(self._model, self._recording, self._options._replace(exclude=exclude)).converted
+
+        return Adviser(self._trial, decide, excluded, self.findings, worth, progress)
+
+
+def _resized(batch: Batch, full_size: Any) -> Batch:
+    if full_size is None:
+        return batch
+    if isinstance(full_size, Mapping):
+        return Batch(batch.args, {**batch.kwargs, **full_size})
+    if isinstance(full_size, Tensor | tuple | list):
+        given = (full_size,) if isinstance(full_size, Tensor) else tuple(full_size)
+        return Batch((*given, *batch.args[len(given) :]), batch.kwargs)
+    raise TypeError(
+        f"full_size must be a tensor, a tuple of arguments or a dict of keyword arguments, not {full_size!r}"
+    )
+
+
+def explain(
+    model: nn.Module,
+    *args: Any,
+    filter: Filter = None,
+    recipe: Recipes = "rowwise_fp8_wgrad",
+    exclude: Filter = None,
+    backward: bool = False,
+    gpu: str | None = None,
+    full_size: Tensor | tuple[Any, ...] | Mapping[str, Any] | None = None,
+    when: Literal["faster", "always"] = "faster",
+    activations: Literal["fp8"] | None = None,
+    protect: bool = True,
+    cuda_graphs: bool = False,
+    progress: bool = True,
+    **kwargs: Any,
+) -> Report:
+    """Run `model(*args, **kwargs)`, and report what a recipe would do to each layer and to the whole. Changes nothing.
+
+    If the model or the batch is on the meta device, there are decisions and predictions but no errors.
+
+    Args:
+        filter, exclude, when, activations, protect: As for `fp8_backend`.
+        recipe: One for `fp8_backend`, or one for `quantize_`, whose decisions are then shown.
+        backward: Judge a training step. Gradients come from the model's loss if it returns one, else from noise.
+        gpu: The card to decide and predict for, such as "H100". By default this machine's.
+        full_size: Inputs of the size that you will run, to decide and predict for in place of the first positional
+            arguments (a tuple) or of keyword arguments (a dict). They may be on the meta device.
+        cuda_graphs: Decide and predict for `mode="reduce-overhead"`.
+        progress: Show a bar on a terminal.
+    """
+    require_supported_version()
+    check_model("explain", model)
+    device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
+    card = local_gpu(device) if gpu is None else named_gpu(gpu)
+    options, batch = (
+        Options(filter, recipe, exclude, when, activations, protect, cuda_graphs, card),
+        Batch(args, kwargs),
+    )
+    options.backend()
+    if options.frozen:
+        options.chooser()
+    study, real = _Study(model, options, batch, _resized(batch, full_size), backward), has_values(model, batch)
+    steps = [study.decide, *([study.measure_layers, study.measure_output] if real else []), study.forecast]
+    with torch.inference_mode(False):
+        for step in track(steps, "Explaining", progress):
+            step()
+    if not real:
+        study.notes.append("No error is measured, as the model or the batch has no values.")
+    return Report(
+        study.verdicts.decisions,
+        study.notes,
+        count_bytes(model),
+        study.verdicts.weight_bytes,
+        findings=study.findings,
+        totals=study.totals,
+        adviser=study.adviser(progress) if real else None,
+    )

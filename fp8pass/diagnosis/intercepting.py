@@ -1,0 +1,116 @@
+"""Catch each linear layer of a running model, in any spelling that the backend knows, and compute it differently."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fp8pass._torch import tracing
+from fp8pass._torch.tensors import example, is_plain
+from fp8pass.diagnosis.recording import add_call
+from fp8pass.diagnosis.sandbox import Sandbox, tensors_in
+from fp8pass.frozen.weights import freeze
+from fp8pass.kernels import blocks
+from fp8pass.ops.frozen import FROZEN_LINEAR
+from fp8pass.ops.linear import LINEAR, encode_recipe
+from fp8pass.ops.matmul import MODEL_DTYPES, why_not_on
+from fp8pass.passes.expand import SPELLINGS
+from fp8pass.passes.match import Origin, Origins, match
+from fp8pass.recipes import Recipe
+
+
+class Call(NamedTuple):
+    """`x @ weight.T + bias`, with its result in `dtype`."""
+
+    name: str
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+
+    def plain(self) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(self.dtype)
+        return F.linear(self.x.to(self.dtype), self.weight.to(self.dtype), bias)
+
+    def quantized(self, recipe: Recipe, frozen: bool) -> Tensor:
+        """Through the op that would run. A device that would fall back to plain arithmetic borrows the CPU."""
+        device = torch.device("cpu") if why_not_on(self.x.device, recipe) else self.x.device
+        x, weight, bias = self.x.to(device), self.weight.to(device), self.bias
+        bias = None if bias is None else bias.to(device)
+        if not frozen:
+            return LINEAR(x, [weight], [bias], self.dtype, encode_recipe(recipe))[0].to(self.x.device)
+        stored, step, calibration = freeze(weight, recipe).tensors, recipe.forward, None
+        if step.calibrated and step.lhs is not None:  # on this very input
+            amax = x.detach().reshape(-1, x.shape[-1]).abs().amax(0).float()
+            calibration = amax if step.fixed_outliers else blocks.scale_for(amax.amax(), step.lhs)
+        operands = (x, stored["data"], stored["scale"], stored.get("offset"), bias, calibration)
+        return FROZEN_LINEAR(*operands, self.dtype, encode_recipe(recipe)).to(self.x.device)
+
+
+class _Source(NamedTuple):
+    """Of a tensor that the model's state alone determines. Of several, the greatest counts, as in `propagate`."""
+
+    trainable: bool = False
+    name: str | None = None
+
+
+class Interceptor(TorchFunctionMode):
+    """Calls `compute(call, original)` in place of each of the named layers."""
+
+    def __init__(
+        self, sandbox: Sandbox, names: Collection[str], compute: Callable[[Call, Callable[[], Tensor]], Tensor]
+    ) -> None:
+        super().__init__()
+        self._sandbox, self._names, self._compute = sandbox, names, compute
+        self._derived = WeakIdKeyDictionary()
+
+    def _source(self, tensor: Tensor) -> _Source | None:
+        if tensor not in self._derived and (layer := self._sandbox.layer(tensor)):
+            matrix = tensor.dim() > 1
+            self._derived[tensor] = _Source(isinstance(tensor, nn.Parameter), layer.name) if matrix else _Source()
+        return self._derived.get(tensor)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        sources = [self._source(tensor) for tensor in tensors_in((args, kwargs))]
+        known = [source for source in sources if source is not None]
+        if any(source.name in self._names for source in known):
+            result = self._reading_a_weight(function, args, kwargs)
+        else:
+            result = function(*args, **kwargs)
+        if len(known) == len(sources):
+            source = max(known, key=lambda source: (source.trainable, source.name is not None), default=_Source())
+            self._derived.update((tensor, source) for tensor in tensors_in(result))
+        return result
+
+    def _reading_a_weight(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """The matchers read graphs, so they are shown one of this call alone."""
+        graph = fx.Graph()
+        origins: Origins = {}
+
+        def node_of(tensor: Tensor) -> fx.Node:
+            node = graph.placeholder("operand")
+            node.meta["example_value"] = tensor
+            if (source := self._source(tensor)) is not None:
+                origins[node] = Origin(None if source.name is None else node, source.trainable)
+            return node
+
+        node = add_call(graph, function, args, kwargs, node_of)
+        node.meta["example_value"] = next(tensors_in((args, kwargs)))  # only its type matters
+        if function in SPELLINGS and (spelled := SPELLINGS[function](node, origins)):
+            with self:
+                return (tracing.opened(function) if spelled is function else spelled)(*args, **kwargs)
+        site = match(node, origins)
+        if site is not None and (source := self._source(example(site.weight))) and source.name in self._names:
+            x, weight, device = example(site.x), example(site.weight), example(site.x).device.type
+            if weight.dim() == 2 and x.numel() and all(is_plain(t) and t.dtype in MODEL_DTYPES for t in (x, weight)):
+                dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+                call = Call(source.name, x, weight.t() if site.transposed else weight, example(site.bias), dtype)
+                return self._compute(call, lambda: function(*args, **kwargs))
+        return function(*args, **kwargs)

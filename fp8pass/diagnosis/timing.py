@@ -1,0 +1,147 @@
+"""The predicted time of an ATen graph: matmuls and attention by their arithmetic, and all else by its bytes.
+
+The rates are the cost model's. Only those of attention are added here.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from fp8pass._torch.tensors import example
+from fp8pass.diagnosis.lowering import base_of, is_view
+from fp8pass.diagnosis.sandbox import tensors_in
+from fp8pass.kernels.program import is_fp8
+from fp8pass.ops.blockwise import BLOCK_MATMUL
+from fp8pass.ops.matmul import RESCALE
+from fp8pass.ops.primitives import PACKED_MATMUL
+from fp8pass.passes import cost
+
+# cuDNN's attention on an H200 reaches 0.60 of the matmul rate with heads of 128, and 0.42 with heads of 64. Its
+# backward takes 3.1 times as long as its forward with either.
+_HALF_RATE_HEAD, _ATTENTION_BACKWARD = 90, 3.1
+# The position of the left operand, by the op's name less its underscores.
+_MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_mm": 0, "grouped_mm": 0, "scaled_grouped_mm": 0}
+
+
+class Time(NamedTuple):
+    gpu: float
+    host: float
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0].strip("_")
+
+
+def is_matmul(node: fx.Node) -> bool:
+    return _name(node) in _MATMULS or node.target in (PACKED_MATMUL, BLOCK_MATMUL)
+
+
+def count_bytes(value: Any) -> int:
+    """Broadcast axes take no memory."""
+    return sum(
+        math.prod(size for size, stride in zip(t.shape, t.stride(), strict=True) if stride) * t.dtype.itemsize
+        for t in tensors_in(value)
+    )
+
+
+def _operand_bytes(node: fx.Node) -> int:
+    return count_bytes([example(source) for source in node.all_input_nodes])
+
+
+def _matmul(node: Any, card: cost.Card) -> Time:
+    result = example(node)
+    if node.target == PACKED_MATMUL:
+        left = example(node.args[5])
+        kernel = "int8" if left.dtype == torch.int8 else None
+    else:
+        left = example(node.args[_MATMULS.get(_name(node), 0)])
+        kernel = "fp8_block" if node.target == BLOCK_MATMUL else "fp8" if is_fp8(left.dtype) else None
+    ramp = cost._HALF_RATE_DEPTH_FP8 if kernel else cost._HALF_RATE_DEPTH
+    operations = 2 * math.prod(left.shape[:-1]) * result.shape[-1] * (left.shape[-1] + ramp)
+    arithmetic = operations / (card.flops * (cost._RATES[kernel] if kernel else 1))
+    traffic = (_operand_bytes(node) + 2 * result.numel()) / card.bandwidth
+    host = cost._FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else cost._MATMUL_LAUNCH_SECONDS
+    return Time(max(arithmetic, traffic) + cost._KERNEL_SECONDS, host)
+
+
+def _arithmetic(node: Any) -> float:
+    """The matmul FLOPs that take as long as an attention or a convolution does; zero for other ops."""
+    name, backward = _name(node), "backward" in _name(node)
+    if name.startswith("scaled_dot_product"):
+        query, key = map(example, node.args[backward : backward + 2])
+        causal = any(arg is True for arg in (*node.args, node.kwargs.get("is_causal")))
+        scores = math.prod(query.shape[:-1]) * key.shape[-2] / (2 if causal else 1)
+        return 4 * scores * (query.shape[-1] + _HALF_RATE_HEAD) * (_ATTENTION_BACKWARD if backward else 1)
+    if name.startswith("convolution"):
+        result, weight = (
+            (example(node.args[0]), example(node.args[2])) if backward else map(example, (node, node.args[1]))
+        )
+        passes = sum(node.args[-1][:2]) if backward else 1
+        return 2 * result.numel() * (math.prod(weight.shape[1:]) + cost._HALF_RATE_DEPTH) * passes
+    return 0
+
+
+def _kernels(card: cost.Card, launches: int, traffic: float, arithmetic: float = 0) -> Time:
+    seconds = max(traffic / (card.bandwidth * cost._BANDWIDTH_SHARE), arithmetic / card.flops)
+    return Time(seconds + launches * cost._KERNEL_SECONDS, launches * cost._LAUNCH_SECONDS)
+
+
+def _is_opaque(node: Any) -> bool:
+    """Whether Inductor calls a kernel for it, rather than generate code that it can fuse."""
+    if node.target is operator.getitem:
+        return _is_opaque(node.args[0])
+    foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    return node.op == "call_function" and (foreign or is_matmul(node) or _arithmetic(node) > 0)
+
+
+def _generated(graph: fx.Graph, card: cost.Card) -> dict[fx.Node, Time]:
+    """Inductor writes a value only if an opaque op or the caller reads it, and fuses all that is ready at once."""
+    written = {
+        base_of(source)
+        for node in graph.nodes
+        if node.op == "output" or (_is_opaque(node) and node.target is not operator.getitem) or _name(node) == "copy"
+        for source in node.all_input_nodes
+    }
+    # For each node, how many opaque ops must run before it, and the bytes that it needs of each value in memory.
+    level: dict[fx.Node, int] = {}
+    needs: dict[fx.Node, dict[tuple[fx.Node, Any], int]] = {}
+    stages: dict[int, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        level[node] = max((level[source] for source in node.all_input_nodes), default=0) + _is_opaque(node)
+        if node.op != "call_function" or _is_opaque(node) or (is_view(node) and base_of(node) not in needs):
+            continue
+        needs[node] = {}
+        for source in node.all_input_nodes:
+            base, value = base_of(source), example(source)
+            if base in needs and base not in written:
+                needs[node] |= needs[base]
+            elif isinstance(value, Tensor):
+                gathered = count_bytes(example(node)) if _name(node) in ("embedding", "index", "gather") else math.inf
+                needs[node][base, value.storage_offset()] = int(min(count_bytes(value), gathered))
+        if node in written:
+            stages[level[node]].append(node)
+    times = {}
+    for stage in stages.values():
+        reads: dict[fx.Node, int] = defaultdict(int)
+        for (base, _), size in {key: size for node in stage for key, size in needs[node].items()}.items():
+            reads[base] = 0 if base in stage else min(reads[base] + size, count_bytes(example(base)))
+        results = [example(node) for node in stage]
+        sizes = {value.shape[-1:] and value.numel() for value in tensors_in(results) if value.shape[-1:] != (1,)}
+        times[stage[0]] = _kernels(card, max(1, len(sizes)), sum(reads.values()) + count_bytes(results))
+    return times
+
+
+def node_times(graph: fx.Graph, card: cost.Card) -> dict[fx.Node, Time]:
+    times = _generated(graph, card)
+    for node in graph.nodes:
+        if is_matmul(node):
+            times[node] = _matmul(node, card)
+        elif _is_opaque(node) and node.target not in (operator.getitem, RESCALE):  # which a GPU's matmul includes
+            times[node] = _kernels(card, 1, _operand_bytes(node) + count_bytes(example(node)), _arithmetic(node))
+    return times
