@@ -1,0 +1,136 @@
+"""Peak GPU memory of converting and loading a full-size Flux, under a cap that its bf16 weights exceed.
+
+The weights are random. It needs 24 GB of disk in the scratch folder and 30 GB of host memory.
+"""
+
+import argparse
+import gc
+import shutil
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from bench.command import choose_device, record
+from bench.rows import Row, add_arguments
+from bench.tables import Table, listing
+from fp8pass import Report, quantize_
+from fp8pass.checkpoint import load_, save
+from fp8pass.frozen.targets import count_bytes
+
+TINY = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1, "joint_attention_dim": 32}
+SHARDS = 8
+
+
+def table(rows: Sequence[Row]) -> Table:
+    columns = {
+        "Case": "{case}",
+        "Recipe": "{recipe}",
+        "bf16 GB": "{bf16_gb:.2f}",
+        "Cap GB": "{cap_gb:.2f}",
+        "Quantized GB": "{quantized_gb:.2f}",
+        "Plus one block GB": "{budget_gb:.2f}",
+        "Peak GB": "{peak_gb:.2f}",
+        "Peak reserved GB": "{reserved_gb:.2f}",
+        "Seconds": "{seconds:.1f}",
+    }
+    return listing(rows, columns, labels=2)
+
+
+def _skeleton(tiny: bool) -> Any:
+    from diffusers import FluxTransformer2DModel
+
+    with torch.device("meta"):
+        return FluxTransformer2DModel(guidance_embeds=True, **(TINY if tiny else {})).bfloat16()
+
+
+def _fill_and_write(model: Any, folder: Path) -> None:
+    """Each tensor is a window on one random pool, since drawing 12 billion values takes minutes."""
+    parameters = list(model.to_empty(device="cpu").parameters())
+    pool = (torch.randn(max(p.numel() for p in parameters) + len(parameters)) * 0.02).bfloat16()
+    for start, parameter in enumerate(parameters):
+        parameter.data.view(-1).copy_(pool[start : start + parameter.numel()])
+    items = list(model.state_dict().items())
+    folder.mkdir()
+    for index in range(SHARDS):
+        shard = items[index * len(items) // SHARDS : (index + 1) * len(items) // SHARDS]
+        save_file(dict(shard), folder / f"model-{index + 1:05}-of-{SHARDS:05}.safetensors")
+
+
+def _set_cap(cap: int, bf16: int) -> None:
+    torch.cuda.set_per_process_memory_fraction(min(1.0, cap / torch.cuda.get_device_properties(0).total_memory))
+    try:
+        torch.empty(bf16, dtype=torch.uint8, device="cuda")
+    except torch.OutOfMemoryError:
+        return
+    raise RuntimeError(f"the bf16 weights ({bf16} bytes) fit under the cap ({cap}); pass a lower --cap")
+
+
+def _run(call: Callable[[], Report], gpu: bool) -> Row:
+    if gpu:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    report = call()
+    row: Row = {"quantized_bytes": report.bytes_after, "converted": len(report.converted), "linears": report.total}
+    if gpu:
+        torch.cuda.synchronize()
+        row |= {"peak_bytes": torch.cuda.max_memory_allocated(), "reserved_bytes": torch.cuda.max_memory_reserved()}
+    return row | {"seconds": time.perf_counter() - start}
+
+
+def _checksums(model: Any) -> dict[str, int]:
+    return {key: int(value.flatten().view(torch.uint8)[::61].sum()) for key, value in model.state_dict().items()}
+
+
+def _measure(args: argparse.Namespace, device: str, scratch: Path) -> Iterator[Row]:
+    model, plain, frozen = _skeleton(args.tiny), scratch / "bf16", scratch / "frozen"
+    bf16, block = count_bytes(model), count_bytes(model.transformer_blocks[0])
+    common: Row = {"recipe": args.recipe, "tiny": args.tiny, "bf16_bytes": bf16, "block_bytes": block}
+    _fill_and_write(model, plain)
+    if device == "cuda" and not args.tiny:
+        common["cap_bytes"] = int(args.cap * 1e9)
+        _set_cap(common["cap_bytes"], bf16)
+    cases: dict[str, Callable[[], Report]] = {
+        "quantize_ from the CPU": lambda: quantize_(model, args.recipe, device=device),
+        "load_ from bf16": lambda: load_(model, plain, recipe=args.recipe, device=device),
+        "load_ from quantized": lambda: load_(model, frozen, device=device),
+    }
+    first = None
+    for case, call in cases.items():
+        try:
+            row = _run(call, device == "cuda")
+            first = first or _checksums(model)
+            if _checksums(model) != first:
+                raise RuntimeError("the weights differ from those of the first case")
+            yield {"case": case, **common, **row, "budget_bytes": row["quantized_bytes"] + block}
+            if case == "load_ from bf16":
+                shutil.rmtree(plain)
+                save(model, frozen)
+        except (RuntimeError, OSError, ValueError):
+            yield {"case": case, **common, "failure": traceback.format_exc()}
+        model = _skeleton(args.tiny)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.loading", description=__doc__)
+    add_arguments(parser)
+    parser.add_argument("--tiny", action="store_true", help="toy sizes and no cap, to check the command; needs no GPU")
+    parser.add_argument("--recipe", default="float8")
+    parser.add_argument("--cap", type=float, default=16, metavar="GB", help="default: 16")
+    parser.add_argument("--scratch", type=Path, metavar="DIR", help="default: the system's temporary folder")
+    args = parser.parse_args(argv)
+    device = choose_device(parser, args.tiny)
+    with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+        return record("loading", args, _measure(args, device, Path(scratch)), table)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

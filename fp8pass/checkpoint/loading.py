@@ -1,0 +1,158 @@
+"""load_: check a checkpoint against a model, then stream it in, a tensor at a time."""
+
+from __future__ import annotations
+
+import os
+from typing import Literal
+
+import torch
+from torch import nn
+
+from fp8pass._torch import require_supported_version
+from fp8pass.checkpoint import foreign, naming, native
+from fp8pass.checkpoint.converting import Converter, converted
+from fp8pass.checkpoint.entries import Entry, recast
+from fp8pass.checkpoint.files import Checkpoint
+from fp8pass.checkpoint.places import Place, base_model, find_places, rebuild_buffers, retie, walk
+from fp8pass.checkpoint.planning import REQUANTIZED, Planner, Step, choose_dtypes, fitted, pair
+from fp8pass.conversion import reset_compile_caches
+from fp8pass.frozen.calibration import still_calibrating
+from fp8pass.frozen.freezing import check_model, check_placement, device_notes
+from fp8pass.frozen.modules import install, restore
+from fp8pass.frozen.targets import count_bytes, find_targets
+from fp8pass.frozen.weights import FrozenWeight, freeze
+from fp8pass.passes.selection import Filter, Recipes
+from fp8pass.progress import track
+from fp8pass.report import Report, some, warn
+
+_CPU = torch.device("cpu")
+
+
+def _entries(checkpoint: Checkpoint, prefix: str) -> dict[str, Entry]:
+    found = native.read(checkpoint) if native.wrote(checkpoint) else foreign.read(checkpoint, prefix)
+    entries = {key.removeprefix(prefix): entry for key, entry in found.items() if key.startswith(prefix)}
+    if prefix and not entries:
+        starts = sorted({key.partition(".")[0] for key in checkpoint.tensors})
+        raise ValueError(f"no key of {checkpoint.path} begins with prefix={prefix!r}; they begin with {some(starts)}")
+    return entries
+
+
+def _device_of(place: Place) -> torch.device:
+    return _CPU if place.tensor.is_meta else place.tensor.device
+
+
+def _fill(step: Step, work: torch.device, home: torch.device) -> None:
+    place, entry, dtype, target, recipe, _ = step
+    if target and recipe:
+        if entry.recipe:
+            weight = recast(entry.read(), recipe)
+            copies = {field: _copy(value, value.dtype, home) for field, value in weight.tensors.items()}
+            weight = FrozenWeight(recipe, weight.shape, copies)
+        else:
+            weight = freeze(target.shape.to_matrix(entry.read()), recipe, work).to(home)
+        install(target.module, target.layer.attribute, target.shape, weight, dtype)
+    elif place.frozen:
+        restore(*place.holders[0], _copy(entry.read(), dtype, home))
+    elif (place.tensor.device, place.tensor.dtype) == (home, dtype) and not place.tensor.is_inference():
+        place.tensor.copy_(entry.read())  # an optimizer or DDP may hold this very tensor
+    else:
+        place.put(_copy(entry.read(), dtype, home))
+
+
+def _copy(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """What was read may be a view of the file, which the model must outlive."""
+    return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def load_(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    recipe: Recipes | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    convert: Literal["auto"] | Converter | None = "auto",
+    filter: Filter = None,
+    exclude: Filter = None,
+    prefix: str | None = None,
+    strict: bool = True,
+    offload: bool = False,
+    protect: bool = True,
+    progress: bool = True,
+) -> Report:
+    """Fill a real or meta-device model from a safetensors file or folder, in place. What is quantized there stays so.
+
+    The whole checkpoint is checked first, so one that is refused leaves the model as it was.
+
+    Args:
+        recipe: Quantize weights as they are read. Quantized ones take it too, and are requantized if they must be.
+        device: Where the model goes. By default tensors stay where they are, and meta ones go to the CPU.
+        dtype: What the model computes in. By default its own, or the file's for an fp32 model on the meta device.
+        convert: "auto" maps the names of other layouts onto the model's, and None takes keys as they are. A function
+            gets a state dict whose tensors are yet to be read, without the scales, and returns the model's.
+        filter, exclude: Which layers may end up frozen, as for `quantize_`. Any others are dequantized.
+        prefix: Read only the keys that begin with it, less the prefix.
+        strict: Refuse a checkpoint that lacks tensors or has others. An unused scale is refused in any case.
+        offload: Quantize on `device`, but leave the model on the CPU.
+        protect, progress: As for `quantize_`.
+    """
+    require_supported_version()
+    check_model("load_", model)
+    planner, work = Planner(recipe, filter, exclude, protect), check_placement(device, dtype)
+    if not (convert is None or convert == "auto" or callable(convert)):
+        raise ValueError(f"convert={convert!r} is not an option; choose 'auto', None or a function of a state dict")
+    if work is not None and work.type == "meta":
+        raise ValueError("device='meta' holds no weights; pass the device that the model should run on")
+    root, checkpoint = base_model(model), Checkpoint(path)
+    if hooked := [name for name, module, _ in walk(root) if getattr(vars(module).get("_hf_hook"), "offload", False)]:
+        raise ValueError(f"{hooked[0]!r} is offloaded, and its hook would undo the load; load first, then offload")
+
+    places, ours = find_places(root), native.wrote(checkpoint)
+    retie(root, places)
+    if prefix is None:
+        prefix = naming.find_prefix(checkpoint.tensors, places) if convert else ""
+    entries = _entries(checkpoint, prefix and prefix.removesuffix(".") + ".")
+    warnings = naming.drop_cache_scales(entries, places)
+    naming.refuse_unused_scales(entries, places)
+    if convert:
+        entries = converted(entries, convert) if callable(convert) else naming.match_names(root, entries, places, ours)
+    sources, notes = pair(root, checkpoint.path, entries, places, strict)
+    targets, dtypes = find_targets(model), choose_dtypes(root, sources, dtype, ours)
+    by_holder = {(target.module, target.layer.attribute): target for target in targets.values()}
+    quantized = any(entry.recipe for entry in sources.values())
+    steps = []
+    for place, entry in sources.items():
+        target = next((by_holder[holder] for holder in place.holders if holder in by_holder), None)
+        steps.append(planner.step(place, fitted(place, entry, target), dtypes[place], target, ours, quantized))
+
+    before, home = count_bytes(model), _CPU if offload else work
+    with torch.inference_mode(False), torch.no_grad():
+        buffers = rebuild_buffers(root, places)
+        try:
+            for step in track(steps, "Loading", progress):
+                _fill(step, work or _device_of(step.place), home or _device_of(step.place))
+            for place, value in buffers.items():
+                place.put(value.to(home or _CPU))
+            if home is not None:
+                model.to(home)
+        finally:
+            reset_compile_caches()
+
+    reasons = {step.target.layer.name: step.reason for step in steps if step.target}
+    warnings += device_notes(targets.values())
+    if names := [name for name, reason in reasons.items() if reason.startswith(REQUANTIZED)]:
+        warnings.append(
+            f"{len(names)} layers were quantized a second time, which adds to their error ({some(names)}); "
+            "leave recipe= out to run them as stored, or load the 16-bit weights"
+        )
+    if (recipe is not None or filter is not None) and not any(step.recipe for step in steps):
+        why = [f"{name}: {reason}" for name, reason in reasons.items()][:2] or ["the model has no linear layers"]
+        warnings.append(f"no layer was frozen ({'; '.join(why)})")
+    if names := [step.place.keys[0] for step in steps if step.entry.remark and not step.recipe]:
+        notes.append(f"{len(names)} weights were dequantized ({some(names)})")
+    if names := still_calibrating(model):
+        notes.append(f"{len(names)} layers will calibrate over their first calls, or in calibrate() ({some(names)})")
+    for warning in warnings:
+        warn(warning)
+    decisions = [target.decision(reasons.get(name, "not in the file")) for name, target in targets.items()]
+    return Report(decisions, warnings + notes, before, count_bytes(model))

@@ -1,0 +1,104 @@
+"""transformers' and PEFT's models, from the files that their own save_pretrained writes."""
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+
+from fp8pass.checkpoint import load_, save
+from tests import zoo
+from tests.checkpoint.cases import E4M3, bits, frozen, meta, refused, values, write
+
+EXPERTS = {**zoo.DECODER, "num_hidden_layers": 1, "intermediate_size": 48, "num_experts_per_tok": 2}
+MODELS = {
+    **{name: zoo.ZOO[name][0] for name in ("GPT-2", "Gemma2", "BERT", "T5", "ViT")},
+    "Llama": lambda: zoo.llama(tie_word_embeddings=True),
+    "Mixtral": lambda: zoo.causal(hf.MixtralConfig(**EXPERTS, num_local_experts=3)),
+    "Qwen-MoE": lambda: zoo.causal(hf.Qwen3MoeConfig(**EXPERTS, num_experts=11, moe_intermediate_size=48)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_meta_model_is_quantized_from_save_pretrained_and_then_round_trips(name, tmp_path):
+    model, call = MODELS[name]()
+    model.eval().save_pretrained(tmp_path / "plain")
+    load_(other := meta(MODELS[name])[0].eval(), tmp_path / "plain", recipe="float8")
+    assert bits(other) == bits(frozen(model=model)) and torch.equal(call(other, "cpu"), call(model, "cpu"))
+    save(other, tmp_path / "frozen")
+    load_(other := meta(type(model), hf.AutoConfig.from_pretrained(tmp_path / "frozen")).eval(), tmp_path / "frozen")
+    assert bits(other) == bits(model) and torch.equal(call(other, "cpu"), call(model, "cpu"))
+    with pytest.raises(OSError):  # it would not apply the scales
+        type(model).from_pretrained(tmp_path / "frozen")
+
+
+def test_the_base_model_s_prefix_stale_buffers_and_accelerate_s_broken_ties(tmp_path):
+    model, call = MODELS["GPT-2"]()
+    stale = {f"h.0.attn.{name}": torch.ones(1, 1, 8, 8) for name in ("bias", "masked_bias")}
+    with pytest.importorskip("accelerate").init_empty_weights():
+        other = MODELS["GPT-2"]()[0]
+    report = load_(other, write(tmp_path, model.transformer.state_dict() | stale))
+    assert torch.equal(call(other.eval(), "cpu"), call(model.eval(), "cpu")) and "h.0.attn.bias" in report.notes[0]
+    assert other.lm_head.weight is other.transformer.wte.weight
+    save(frozen(model=model), tmp_path / "out")
+    load_(base := meta(hf.GPT2Model, model.config), tmp_path / "out", strict=False)
+    assert bits(base) == bits(model.transformer)
+
+
+@pytest.mark.parametrize("block", [None, (16, 32), (32, 32)])
+def test_experts_that_are_stored_one_by_one_keep_their_own_scales(block, tmp_path):
+    MODELS["Mixtral"]()[0].save_pretrained(tmp_path / "plain")
+    tensors, want = load_file(tmp_path / "plain" / "model.safetensors"), {}
+    for key in [key for key in tensors if ".experts." in key]:
+        rows, columns = shape = tensors[key].shape
+        height, width = block or shape
+        tensors[key], scale = torch.randn(shape).to(E4M3), torch.rand(-(-rows // height), -(-columns // width))
+        tensors[key + "_scale_inv"] = scale
+        whole = scale.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
+        want[key.partition(".experts.")[2]] = tensors[key].float() * whole
+    file = write(tmp_path, tensors, {"quant_method": "fp8", "weight_block_size": block})
+    model, call = meta(MODELS["Mixtral"])
+    assert len(load_(model, file).converted) == 2
+    for attribute, names in {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}.items():
+        parts = [want[f"{expert}.{name}.weight"] for expert in range(3) for name in names]
+        assert torch.equal(values(model.model.layers[0].mlp.experts, attribute), torch.cat(parts))
+    assert call(model, "cpu").isfinite().all()
+    with refused(model, r"experts\.2\.w3\.weight' is missing"):
+        load_(model, write(tmp_path, {key: value for key, value in tensors.items() if ".2.w3" not in key}))
+
+
+@pytest.mark.parametrize(("shape", "stays"), [((3,), True), ((3, 64, 1), True), ((3, 1, 48), False)])
+def test_experts_that_are_stored_as_a_stack(shape, stays, tmp_path):
+    model, key = MODELS["Mixtral"]()[0], "model.layers.0.mlp.experts.down_proj"
+    data, scale = torch.randn(3, 64, 48).to(E4M3), torch.rand(shape)
+    report = load_(model, write(tmp_path, model.state_dict() | {key: data, key + "_scale": scale}))
+    want = data.float() * (scale if scale.dim() == 3 else scale[:, None, None])
+    assert report.converted == [key] * stays
+    assert torch.equal(model.model.layers[0].mlp.experts.down_proj.clone(), want)
+
+
+def test_a_base_checkpoint_loads_under_adapters_and_they_are_saved_too(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def adapted():
+        return peft.get_peft_model(zoo.llama()[0], peft.LoraConfig(r=2, init_lora_weights=False))
+
+    base, call = zoo.llama()
+    save(frozen(model=base), tmp_path / "base")
+    model = adapted()
+    assert len(load_(model, tmp_path / "base").converted) == 14
+    with model.disable_adapter():
+        assert torch.equal(call(model, "cpu"), call(base, "cpu"))
+    save(model, tmp_path / "adapted")
+    load_(other := adapted(), tmp_path / "adapted")
+    assert bits(other) == bits(model) and not torch.equal(call(other, "cpu"), call(base, "cpu"))
+    with pytest.raises(ValueError, match="cannot hold adapters"):
+        save(model, tmp_path / "export", format="compressed-tensors")
+
+
+def test_an_offloaded_model_is_refused(tmp_path):
+    save(model := zoo.llama()[0], tmp_path / "out")
+    pytest.importorskip("accelerate").cpu_offload(model, execution_device="cpu")
+    with refused(model, "is offloaded.*load first"):
+        load_(model, tmp_path / "out")
+    with pytest.raises(ValueError, match="before offloading"):
+        save(model, tmp_path / "other")
