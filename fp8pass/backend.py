@@ -17,8 +17,9 @@ from fp8pass.passes.decide import Policy, device_notices
 from fp8pass.passes.fuse import fuse_producers
 from fp8pass.passes.guards import FrameNamer, GuardedGraph
 from fp8pass.passes.naming import Names
+from fp8pass.passes.regather import cast_weights_in_backward
 from fp8pass.passes.rewrite import rewrite_graph
-from fp8pass.passes.selection import Filter, Recipes, Selection, check_option
+from fp8pass.passes.selection import Choice, Filter, Recipes, Selection, check_option
 from fp8pass.passes.share import share_quantizes
 from fp8pass.passes.structure import Layer
 from fp8pass.report import Report
@@ -85,7 +86,13 @@ class Fp8Backend:
         frozen = [module for module in gm.modules() if _has_frozen_layers(module)]
         if outcome.changed or frozen:  # otherwise the graph gets exactly what plain torch.compile would give it
             settings = self._with_passes(settings, outcome.checkpointed or any(body is not gm for body in frozen))
+        if any(decision.converted and candidate.sharded for candidate, decision in outcome.verdicts):
+            inductor.add_passes(settings, inductor.BEFORE_PARTITION, [cast_weights_in_backward], source_hash())
         return guarded.wrap(inductor.compile_graph(gm, example_inputs, settings), list(roots))
+
+    def choose(self, layer: Layer) -> Choice:
+        """The recipe that the options give a layer, or why they give it none."""
+        return self._selection.choose(layer)
 
     def selects(self, layer: Layer) -> bool:
         return (layer.frozen_recipe or self._selection.choose(layer).recipe) is not None

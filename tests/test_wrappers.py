@@ -20,6 +20,10 @@ def mesh():
         dist.destroy_process_group()
 
 
+def whole(found):
+    return {name: getattr(value, "full_tensor", value.clone)() for name, value in found.items()}
+
+
 def data_parallel(model, mesh):
     return torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)  # small enough to split the graph
 
@@ -36,13 +40,15 @@ def test_wrapped_models_keep_their_names_and_gradients(graphs, mesh, wrap):
     exact = results(eager_fp8(model, block_layers(0, 2)), x)
     with fp8_warnings() as messages:
         got = results(model, x, call=torch.compile(wrap(model, mesh), backend=backend))
-    assert_close({name: getattr(value, "full_tensor", value.clone)() for name, value in got.items()}, exact, 5e-3)
+    assert_close(whole(got), exact, 5e-3)
     assert backend.report().converted == block_layers(0, 2) and not messages and graphs.count > 1
 
 
-def test_tensor_parallel_layers_keep_their_precision_with_a_reason(graphs, mesh):
+def test_tensor_parallel_layers_run_in_fp8_compiled_or_converted(graphs, mesh):
     model, x, backend = Net(), torch.randn(20, 32), fp8pass.fp8_backend("blocks")
-    want = eager_fp8(model, block_layers(1))(x)
-    parallelize_module(model.blocks[0], mesh, {"a": ColwiseParallel(), "b": RowwiseParallel()})
-    assert_close({"output": torch.compile(model, backend=backend)(x)}, {"output": want}, 2e-3)
-    assert backend.report().converted == block_layers(1) and "DTensor" in backend.report().skipped["blocks.0.a"]
+    converted = eager_fp8(model, block_layers(0, 1))
+    want = results(converted, x)
+    for twin, call in ((model, torch.compile(model, backend=backend)), (converted, converted)):
+        parallelize_module(twin.blocks[0], mesh, {"a": ColwiseParallel(), "b": RowwiseParallel()})
+        assert_close(whole(results(twin, x, call=call)), want, 5e-3)
+    assert backend.report().converted == block_layers(0, 1) and graphs.backward["_scaled_mm"] == 8

@@ -87,14 +87,30 @@ def test_no_filter_spares_embedders_and_heads_but_not_a_blocks_proj_out(name, sp
     assert {name for name, role in roles.items() if role} == spared | linears(model, "^time_text_embed")
 
 
-def test_a_mixtral_router_keeps_its_precision(graphs):
-    model, call = zoo.causal(hf.MixtralConfig(**zoo.DECODER, num_local_experts=4))
-    backend = fp8pass.fp8_backend("layers")
-    with fp8_warnings():
-        call(torch.compile(model.bfloat16(), backend=backend), "cpu")
-    report = backend.report()
-    assert set(report.converted) == linears(model) and "router" in report.skipped["model.layers.0.mlp.gate"]
-    assert "3-D" in report.skipped["model.layers.0.mlp.experts.gate_up_proj"]
+MIXTURES = {
+    "Mixtral": (lambda: hf.MixtralConfig(**zoo.DECODER, num_local_experts=4), torch.bfloat16),
+    "Qwen3-MoE in fp32": (
+        lambda: hf.Qwen3MoeConfig(**zoo.DECODER, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=32),
+        torch.float32,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_are_converted_and_routers_keep_their_precision(graphs, name):
+    config, dtype = MIXTURES[name][0](), MIXTURES[name][1]
+    config.num_hidden_layers = 1
+    model, call = zoo.causal(config)
+    want = results(model.to(dtype), call=lambda: call(model, "cpu"))
+    backend = fp8pass.fp8_backend("mlp")
+    with fp8_warnings() as messages:
+        got = results(model, call=lambda: call(torch.compile(model, backend=backend, fullgraph=True), "cpu"))
+    stacks = [f"model.layers.0.mlp.experts.{key}" for key in ("gate_up_proj", "down_proj")]
+    assert backend.report().converted == stacks and not messages
+    assert "router" in backend.report().skipped["model.layers.0.mlp.gate"]
+    assert (graphs.forward["fp8pass.grouped_matmul"], graphs.backward["fp8pass.grouped_matmul"]) == (2, 4)
+    assert error(got["output"], want["output"]) < 0.05
+    assert all(QUANTIZED < error(got[stack], want[stack]) < 0.1 for stack in stacks)
 
 
 def test_pretrained_distilgpt2_fine_tunes_like_fp32(graphs):

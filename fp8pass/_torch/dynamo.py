@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from fp8pass._torch.tensors import SCALED_MM
+from fp8pass._torch.tensors import GROUPED_MM, SCALED_MM
 
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 CHECKPOINT_FLAG = "skip_fwd_side_effects_in_bwd_under_checkpoint"
@@ -159,7 +159,7 @@ def region_name(node: fx.Node) -> str | None:
 
 
 def show_policy_plain_matmuls(body: fx.GraphModule) -> None:
-    """Make a selective checkpoint's policy, written for aten.mm and aten.addmm, apply to the FP8 matmul too."""
+    """Make a selective checkpoint's policy, written for the plain matmuls, apply to the FP8 ones too."""
     make_contexts = body.meta.get("_checkpoint_context_fn")
     if make_contexts is None:
         return
@@ -182,8 +182,10 @@ def _translate_policy(policy: Callable[..., Any], context: Any, op: Any, *args: 
     from torch.utils.checkpoint import CheckpointPolicy
 
     answer = policy(context, op, *args, **kwargs)
+    saves = (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+    if op == torch.ops.fp8pass.grouped_matmul.default and answer not in saves:
+        answer = policy(context, GROUPED_MM, *args[:2], args[4])
     if op == SCALED_MM:
-        saves = (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
         a, b = args[:2]
         for plain, operands in ((torch.ops.aten.mm.default, (a, b)), (torch.ops.aten.addmm.default, (b, a, b))):
             if answer not in saves:

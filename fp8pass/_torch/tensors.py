@@ -10,7 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fp8pass._torch.distributed import local_part
+
 SCALED_MM = torch.ops.aten._scaled_mm.default
+GROUPED_MM = torch.ops.aten._grouped_mm.default
+GROUPED_MM_SPELLINGS = (torch._grouped_mm, torch.ops.aten._grouped_mm, GROUPED_MM)
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 FUSED_ATTENTION = (torch._native_multi_head_attention, torch.ops.aten._native_multi_head_attention.default)
 FUSED_ENCODER_LAYER = (torch._transformer_encoder_layer_fwd, torch.ops.aten._transformer_encoder_layer_fwd.default)
@@ -21,6 +25,14 @@ def scaled_mm(
 ) -> Tensor:
     """F.scaled_mm is the public form, but on 2.11 Inductor has no lowering for it."""
     return torch._scaled_mm(a, b, a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast)
+
+
+def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return torch._grouped_mm(a, b, offsets)
+
+
+def scaled_grouped_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, offsets: Tensor, fast: bool) -> Tensor:
+    return torch._scaled_grouped_mm(a, b, a_scale, b_scale, offsets, out_dtype=torch.bfloat16, use_fast_accum=fast)
 
 
 def outside_tracing() -> AbstractContextManager[Any]:
@@ -75,7 +87,8 @@ def is_view_of(operand: Any, tensor: Any) -> bool:
 
 def may_overwrite(operand: Any, tensor: Tensor) -> bool:
     """Whether an op that was given `operand` may have changed `tensor`, judged by the traced version counter."""
-    return is_view_of(operand, tensor) and (tensor.is_inference() or tensor._version > 0)
+    aliased = is_view_of(local_part(operand), local_part(tensor))
+    return aliased and (tensor.is_inference() or tensor._version > 0)
 
 
 def trace_before_autograd(function: Callable[..., Any], values: list[Any]) -> fx.Graph:

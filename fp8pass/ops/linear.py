@@ -14,14 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8pass._torch.distributed import is_dtensor
 from fp8pass._torch.tensors import known
 from fp8pass.formats import Matmul
 from fp8pass.kernels.program import count_rows
 from fp8pass.kernels.transposed import ALIGNMENT
+from fp8pass.ops.gathered import gathered_rows, transpose_gathered
 from fp8pass.ops.matmul import MODEL_DTYPES, matmul, why_not_on
 from fp8pass.ops.primitives import BALANCE, COMMON_SCALE, LIBRARY
 from fp8pass.ops.quantize import Quantized, quantize, transpose
 from fp8pass.ops.requantizing import Requantizing
+from fp8pass.ops.sharding import on_shards
 from fp8pass.recipes import Recipe
 
 
@@ -55,7 +58,9 @@ def grad_input(
     per_row = g.scale.dim() > 0
     length = int(weights[0].shape[1]) if per_row else 1
     inverse, column = COMMON_SCALE([scale.reshape(-1, 1) for scale in scales], length)
-    transposed = Quantized(transpose(weights, inverse, step.rhs), column if per_row else column.view(()))
+    if (data := transpose_gathered(weights, inverse, step.rhs)) is None:
+        data = transpose(weights, inverse, step.rhs)
+    transposed = Quantized(data, column if per_row else column.view(()))
     return matmul(g, transposed, dtype, step.fast_accumulation)
 
 
@@ -78,7 +83,7 @@ class _Linears(torch.autograd.Function):
         count, step = len(parameters) // 2, recipe.forward
         weights, biases = parameters[:count], parameters[count:]
         x_q = quantize([x], step.casts[0])
-        weights_q = [quantize([_by_rows(weight)], step.rhs) for weight in weights]
+        weights_q = [gathered_rows(weight, step.rhs) or quantize([_by_rows(weight)], step.rhs) for weight in weights]
         ctx.set_materialize_grads(False)
         ctx.recipe, ctx.dtype, ctx.x_dtype = recipe, dtype, x.dtype
         ctx.bias_dtypes = [None if bias is None else bias.dtype for bias in biases]
@@ -142,6 +147,8 @@ def _linear(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], dtype: torch.dtype, recipe: str
 ) -> list[Tensor]:
     """`[F.linear(x, weight, bias) ...]` with results in `dtype`, which under autocast is not that of the operands."""
+    if is_dtensor(x) or any(map(is_dtensor, weights)):
+        return on_shards(functools.partial(_linear, dtype=dtype, recipe=recipe), x, weights, biases)
     rows, pairs = count_rows(x), list(zip(weights, biases, strict=True))
     empty = known(rows == 0) or any(known(weight.numel() == 0) for weight in weights)
     decoded = decode_recipe(recipe)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from fp8pass.formats import PER_TENSOR
+from fp8pass.kernels.groups import BLOCK
 from fp8pass.kernels.transposed import ALIGNMENT
 from fp8pass.recipes import Recipe
 
@@ -21,6 +22,8 @@ from fp8pass.recipes import Recipe
 _FLOPS_PER_SM = {8: 1.3e12, 9: 5.9e12, 10: 10e12, 12: 1.3e12}
 # Times bf16's. Ampere's int8 tensor cores are faster than this says, which errs on the side of leaving layers alone.
 _RATES = {"fp8": 1.85, "fp8_block": 1.45, "int8": 1.35}
+# Neither is measured. The grouped FP8 kernel is taken to gain less than the dense one, so close calls stay in bf16.
+_GROUPED_RATE, _GROUPED_SHARE = 1.7, 0.9  # times the grouped bf16 matmul's, and that one's share of the dense rate
 _BANDWIDTH_SHARE = 0.8  # of the data sheet's, for a quantize kernel
 # A matmul that sums over this many terms reaches half the rate, as the rest goes on its prologue and epilogue.
 _HALF_RATE_DEPTH, _HALF_RATE_DEPTH_FP8 = 140, 300
@@ -49,6 +52,7 @@ class Work(NamedTuple):
     grad_input: bool
     grad_weight: bool
     recipe: Recipe
+    experts: int | None = None  # for a stack of experts, which share the tokens out
 
 
 @functools.cache
@@ -64,11 +68,11 @@ class _Clock:
     def __init__(self, card: Card, rate: float) -> None:
         self.card, self.rate, self.gpu, self.host = card, rate, 0.0, 0.0
 
-    def matmul(self, rows: int, depth: int, columns: int, fp8: bool) -> None:
+    def matmul(self, rows: int, depth: int, columns: int, fp8: bool, groups: int = 1) -> None:
         rate = self.card.flops * (self.rate if fp8 else 1)
         arithmetic = 2 * rows * columns * (depth + (_HALF_RATE_DEPTH_FP8 if fp8 else _HALF_RATE_DEPTH)) / rate
         traffic = ((rows + columns) * depth * (1 if fp8 else 2) + 2 * rows * columns) / self.card.bandwidth
-        self.gpu += max(arithmetic, traffic) + _KERNEL_SECONDS
+        self.gpu += groups * max(arithmetic, traffic) + _KERNEL_SECONDS
         self.host += _FP8_MATMUL_LAUNCH_SECONDS if fp8 else _MATMUL_LAUNCH_SECONDS
 
     def kernels(self, launches: int, traffic: float) -> None:
@@ -76,7 +80,32 @@ class _Clock:
         self.host += launches * _LAUNCH_SECONDS
 
 
+def _time_experts(card: Card, work: Work, experts: int, tokens: int, fp8: bool) -> _Clock:
+    """Every expert's weight is cast twice a step however few tokens it gets, which is why small experts lose."""
+    clock = _Clock(card._replace(flops=card.flops * _GROUPED_SHARE), _GROUPED_RATE)
+    inputs, (outputs,) = work.inputs, work.outputs
+    rows, weights = tokens // experts + BLOCK // 2, 3 * experts * inputs * outputs  # the last tile is half empty
+    fp8_input = fp8 and work.grad_input and work.recipe.grad_input is not None
+    fp8_weight = fp8 and work.grad_weight and work.recipe.grad_weight is not None
+    clock.matmul(rows, inputs, outputs, fp8, experts)
+    if work.grad_input:
+        clock.matmul(rows, outputs, inputs, fp8_input, experts)
+    if work.grad_weight:
+        clock.matmul(outputs, rows, inputs, fp8_weight, experts)
+    if fp8:
+        clock.kernels(2, weights + 2 * _QUANTIZE_BYTES * tokens * inputs)  # a gather of tokens is not fused
+    if fp8_input or fp8_weight:
+        clock.kernels(1, 2 * _QUANTIZE_BYTES * tokens * outputs)
+    if fp8_input:
+        clock.kernels(4, weights)
+    if fp8_weight:
+        clock.kernels(3, experts * rows * (2 * outputs + 3 * inputs))
+    return clock
+
+
 def _time(card: Card, work: Work, tokens: int, fp8: bool) -> _Clock:
+    if work.experts:
+        return _time_experts(card, work, work.experts, tokens, fp8)
     recipe = work.recipe
     clock = _Clock(card, _RATES[recipe.forward.kernel or "fp8"])
     inputs, outputs, count = work.inputs, sum(work.outputs), len(work.outputs)

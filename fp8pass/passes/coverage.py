@@ -26,7 +26,10 @@ _CHECKPOINTED = (
     "use fp8pass.compile_(model, ...) instead of torch.compile"
 )
 _OPAQUE = "its weight goes into an op that fp8pass does not rewrite; call it through F.linear, or exclude it"
-_STACKED = "it is a 3-D stack of expert weights, and grouped matmuls are not converted; exclude it"
+_STACKED = (
+    "it is a 3-D stack of expert weights that no compiled F.grouped_mm reads; "
+    "in transformers, pass experts_implementation='grouped_mm'"
+)
 _RENAMED = "it was compiled outside this model first, under another name; pass model= to fp8_backend"
 _NOTHING_RAN = (
     "No linear layer has run through this backend. If the model has been called, all of it ran eagerly; "
@@ -142,7 +145,7 @@ class Coverage:
                 continue
             recipe, reason, _ = self._selection.choose(layer)
             if recipe is not None:
-                if layer.role == "experts":
+                if layer.role == "experts" and (name in self._opaque or not name.startswith(tuple(checkpointed))):
                     reason = _UNREACHED + _STACKED
                 elif name in self._opaque:
                     reason = _UNREACHED + _OPAQUE

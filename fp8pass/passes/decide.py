@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from fp8pass._torch import tensors
+from fp8pass._torch.distributed import Carrier, GatheredWeight, is_dtensor, is_managed_by_fsdp, local_part
 from fp8pass._torch.tensors import example
+from fp8pass.ops.grouped import why_not_grouped
 from fp8pass.ops.matmul import MODEL_DTYPES, device_notice, why_not_on
+from fp8pass.ops.sharding import why_not_local
 from fp8pass.passes import cost
 from fp8pass.passes.match import Site
 from fp8pass.passes.naming import Owner
@@ -41,8 +44,24 @@ class Candidate(NamedTuple):
     def recipe(self) -> Recipe | None:
         return self.site.fixed_recipe or self.choice.recipe
 
+    @property
+    def gathered(self) -> bool:
+        """Its weight arrives in FP8, so there is no higher precision to keep."""
+        return isinstance(local_part(example(self.site.weight)), GatheredWeight)
+
+    @property
+    def sharded(self) -> bool:
+        """Its weight is split among ranks or among experts."""
+        weight, holder = example(self.site.weight), self.owner.holder
+        return self.gathered or is_dtensor(weight) or is_managed_by_fsdp(holder) or self.site.offsets is not None
+
 
 Group = list[Candidate]
+
+
+def _by_outputs(site: Site) -> Tensor:
+    weight = example(site.weight)
+    return weight.t() if site.transposed and is_dtensor(weight) else weight
 
 
 def _why_not(candidate: Candidate) -> str | None:
@@ -50,10 +69,19 @@ def _why_not(candidate: Candidate) -> str | None:
     if candidate.recipe is None or candidate.obstacle:
         return candidate.obstacle if candidate.recipe else candidate.choice.reason
     for value in map(example, site.operands):
-        if not tensors.is_plain(value):
-            return f"an operand is a {type(value).__name__} that is distributed, sparse, nested or under torch.func"
+        local = local_part(value)
+        if isinstance(local, Carrier):
+            return "its weight is marked for the FP8 all-gather, but FSDP2 does not manage it; call fully_shard"
+        if not (tensors.is_plain(local) or isinstance(local, GatheredWeight)):
+            return f"an operand is a {type(local).__name__} that is a subclass, sparse, nested or under torch.func"
         if value.dtype not in MODEL_DTYPES:
             return f"an operand is {value.dtype}; only bfloat16, float16 and float32 are converted"
+    if site.offsets is not None:
+        if any(map(is_dtensor, map(example, [*site.operands, site.offsets]))):
+            return "its grouped matmul takes a DTensor; give it each rank's own experts with to_local()"
+        return why_not_grouped(example(site.weight), candidate.recipe)
+    if reason := why_not_local(example(site.x), _by_outputs(site), example(site.bias)):
+        return reason
     if not candidate.recipe.reuses_rows and tensors.current_value(site.tokens) is None:
         return "its token count depends on the data, which only the row-wise and tensor-wise FP8 recipes allow"
     return why_not_on(result.device, candidate.recipe)
@@ -61,7 +89,7 @@ def _why_not(candidate: Candidate) -> str | None:
 
 def _may_move_up(site: Site, leader: Site) -> bool:
     """Whether a site can be computed where an earlier one stands."""
-    if site.x is not leader.x or site.transposed != leader.transposed:
+    if site.x is not leader.x or site.transposed != leader.transposed or site.offsets or leader.offsets:
         return False
     operands = [example(node) for node in site.operands]
     if any(node > leader.node and not _is_view_of_input(node) for node in site.operands):
@@ -90,7 +118,8 @@ def _kind(candidate: Candidate) -> tuple[Any, ...]:
     site = candidate.site
     weight: Tensor = example(site.weight)
     mode = (example(site.node).dtype, site.training, weight.dtype, weight.requires_grad)
-    return (candidate.recipe, candidate.choice.pinned, site.fixed_recipe, *mode)
+    layout = (getattr(weight, "placements", None), candidate.gathered)
+    return (candidate.recipe, candidate.choice.pinned, site.fixed_recipe, *mode, *layout)
 
 
 def _group(candidates: Sequence[Candidate], share: bool) -> list[Group]:
@@ -117,16 +146,18 @@ class _Estimate:
             grad_input=site.training and example(site.x).requires_grad,
             grad_weight=site.training and example(site.weight).requires_grad,
             recipe=leader.recipe,
+            experts=site.experts,
         )
         card = None if leader.recipe.simulated else cost.describe_card(result.device)
         count = tensors.current_value(self.tokens)
         self.speedup = round(cost.speedup(card, self.work, count), 2) if card and count else None
         pinned = dict(leader.choice.pinned)
-        self.planned = site.training in pinned and not site.fixed_recipe
+        settled = site.fixed_recipe or leader.gathered
+        self.planned = site.training in pinned and not settled
         self.min_tokens: int | None = 0
         if self.planned:
             self.min_tokens = pinned[site.training]
-        elif card and not policy.always and not site.fixed_recipe:
+        elif card and not policy.always and not settled:
             self.min_tokens = cost.break_even(card, self.work)
         self.card = card
 
@@ -177,13 +208,13 @@ def _why_slower(estimate: _Estimate, estimates: Sequence[_Estimate], policy: Pol
 
 def _decision(candidate: Candidate, reason: str | None, estimate: _Estimate | None = None) -> Decision:
     site = candidate.site
-    tokens = tensors.constant(site.tokens)
+    tokens, experts = tensors.constant(site.tokens), f" ({site.experts} experts)" if site.experts else ""
     return Decision(
         name=candidate.layer.name,
         converted=reason is None,
         reason=reason or "",
         recipe=candidate.recipe,
-        shape=" x ".join(map(str, ("any" if tokens is None else tokens, *site.widths))),
+        shape=" x ".join(map(str, ("any" if tokens is None else tokens, *site.widths))) + experts,
         training=site.training,
         min_tokens=estimate.min_tokens if estimate else None,
         predicted_speedup=estimate.speedup if estimate else None,

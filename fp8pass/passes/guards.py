@@ -60,6 +60,7 @@ class _Slot:
         self._names, self._selection, self._arriving = graph.names, graph.selection, graph.arriving
         self._attribute, self._choice, self._decision = candidate.owner.attribute, candidate.choice, decision
         self._generation = graph.names.generation
+        self.position = len(graph.arriving)  # in the graph; Dynamo runs guards in an order of its own
         self.recorded: dict[int, weakref.ref[Any]] = {}
 
     def __call__(self, holder: Any) -> bool:
@@ -123,7 +124,7 @@ class GuardedGraph:
 
     def _record(self, unannounced: list[weakref.ref[nn.Module]]) -> None:
         decisions = []
-        for slot, (decision, root, holder) in self.arriving.items():
+        for slot, (decision, root, holder) in sorted(self.arriving.items(), key=lambda item: item[0].position):
             decisions.append(decision)
             if root is not None:
                 unannounced.append(root)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fp8pass._torch.tensors import example
-from fp8pass.kernels.program import count_rows
+from fp8pass._torch.tensors import GROUPED_MM_SPELLINGS, example
 from fp8pass.ops.linear import LINEAR, decode_recipe
+from fp8pass.ops.sharding import shard_shape
 from fp8pass.recipes import Recipe
 
 aten = torch.ops.aten
@@ -32,7 +33,10 @@ Origins = dict[fx.Node, Origin]  # values that depend on the batch have no entry
 
 @dataclass(frozen=True)
 class Site:
-    """`node` computes `x @ weight.T + bias`, or `x @ weight + bias` if `transposed`."""
+    """`node` computes `x @ weight.T + bias`, or `x @ weight + bias` if `transposed`.
+
+    With `offsets` the weight is a stack of experts, and each takes the rows up to its offset. Sizes are one rank's.
+    """
 
     node: fx.Node
     x: fx.Node
@@ -40,16 +44,21 @@ class Site:
     bias: fx.Node | None = None
     transposed: bool = False
     fixed_recipe: Recipe | None = None  # set by convert_linears_to_fp8
+    offsets: fx.Node | None = None
 
     @property
     def tokens(self) -> Any:
-        return count_rows(example(self.x))
+        return math.prod(shard_shape(example(self.x))[:-1])
 
     @property
     def widths(self) -> tuple[int, int]:
         """Input and output features."""
-        rows, columns = map(int, example(self.weight).shape)
+        rows, columns = map(int, shard_shape(example(self.weight))[-2:])
         return (rows, columns) if self.transposed else (columns, rows)
+
+    @property
+    def experts(self) -> int | None:
+        return None if self.offsets is None else int(example(self.weight).shape[0])
 
     @property
     def training(self) -> bool:
@@ -91,9 +100,8 @@ def _site(node: fx.Node, x: Any, weight: Any, bias: Any, transposed: bool, recip
     if not (_is_tensor(x, lambda rank: rank >= 1) and _is_tensor(weight, lambda rank: rank == 2)):
         return None
     site = Site(node, x, weight, bias, transposed, recipe)
-    plain_bias = bias is None or (
-        _is_tensor(bias, lambda rank: rank == 1) and int(example(bias).shape[0]) == site.widths[1]
-    )
+    outputs = int(example(weight).shape[transposed])
+    plain_bias = bias is None or (_is_tensor(bias, lambda rank: rank == 1) and int(example(bias).shape[0]) == outputs)
     return site if plain_bias and isinstance(example(node), Tensor) else None
 
 
@@ -124,6 +132,15 @@ def match_matmul(node: fx.Node, origins: Origins) -> Site | None:
     return None
 
 
+def match_grouped(node: fx.Node, origins: Origins) -> Site | None:
+    x, stack, offsets, *extras = _operands(node, "input", "mat2", "offs", "bias", "out_dtype") or [None] * 3
+    shaped = all(_is_tensor(arg, rank.__eq__) for arg, rank in ((x, 2), (stack, 3), (offsets, 1)))
+    if not shaped or any(extra is not None for extra in extras) or not is_applied_parameter(x, stack, origins):
+        return None
+    frozen = not example(origins[stack].matrix).is_floating_point()  # quantize_ stores integers
+    return None if frozen else Site(node, x, stack, transposed=True, offsets=offsets)
+
+
 def match_converted(node: Any, origins: Origins) -> Site | None:
     """A layer that convert_linears_to_fp8 changed can still share and fuse."""
     call = node.args[0]
@@ -138,11 +155,16 @@ MATCHERS: dict[Any, Callable[[fx.Node, Origins], Site | None]] = {
     **dict.fromkeys([torch.addmm, "addmm", aten.addmm, aten.addmm.default], match_addmm),
     **dict.fromkeys([operator.matmul, torch.matmul, "matmul", aten.matmul, aten.matmul.default], match_matmul),
     **dict.fromkeys([torch.mm, "mm", aten.mm, aten.mm.default], match_matmul),
+    **dict.fromkeys(GROUPED_MM_SPELLINGS, match_grouped),
     operator.getitem: match_converted,
 }
+# What transformers calls instead of a grouped matmul when its experts are not in bf16. It may not be imported yet.
+_LOOPED_GROUPED_MM = "transformers.grouped_mm_fallback"
 
 
 def match(node: fx.Node, origins: Origins) -> Site | None:
     if node.op in ("call_function", "call_method") and node.target in MATCHERS:
         return MATCHERS[node.target](node, origins)
+    if node.op == "call_function" and str(node.target).removesuffix(".default") == _LOOPED_GROUPED_MM:
+        return match_grouped(node, origins)
     return None

@@ -11,6 +11,7 @@ from torch import fx
 
 from fp8pass._torch import dynamo
 from fp8pass._torch.tensors import example
+from fp8pass.ops.grouped import GROUPED_LINEAR
 from fp8pass.ops.linear import LINEAR, encode_recipe
 from fp8pass.passes.decide import Candidate, Group, Policy, decide
 from fp8pass.passes.editing import ancestors
@@ -148,6 +149,16 @@ def _install(body: _Body, installed: dict[Any, str]) -> None:
             delattr(parent, original.target)
 
 
+def _replace_experts(group: Group) -> None:
+    site, recipe, graph = group[0].site, group[0].recipe, group[0].site.node.graph
+    assert recipe is not None
+    with graph.inserting_before(site.node):
+        call = graph.call_function(GROUPED_LINEAR, (site.x, site.weight, site.offsets, encode_recipe(recipe)))
+    call.meta = dict(site.node.meta)
+    site.node.replace_all_uses_with(call)
+    graph.erase_node(site.node)
+
+
 def _replace(group: Group) -> None:
     sites = [member.site for member in group]
     leader, recipe = sites[0].node, group[0].recipe
@@ -202,7 +213,7 @@ def rewrite_graph(gm: fx.GraphModule, namer: Namer, selection: Selection, policy
             expansion.adopt()
     changed = {node.graph for node in accepted}
     for group in reversed(groups):  # last first, since a site's input may be the site before it
-        _replace(group)
+        (_replace if group[0].site.offsets is None else _replace_experts)(group)
     installed: dict[Any, str] = {}
     checkpointed = False
     for body in survey.bodies:

@@ -1,0 +1,32 @@
+"""Before the partitioner: keep no copy of a weight for the backward, where FSDP2 gathers it again.
+
+The partitioner counts parameters as free to save, and so casts them in the backward unasked. But it loses track of them
+beside tensor subclasses, and then prefers to cast in the forward and keep the result. It also keeps a padded weight.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8pass._torch import distributed, inductor
+from fp8pass._torch.tensors import SCALED_MM
+from fp8pass.ops.grouped_matmul import GROUPED_MATMUL
+from fp8pass.passes import editing
+
+
+def cast_weights_in_backward(graph: fx.Graph) -> None:
+    forward = editing.ancestors(inductor.forward_outputs(graph))
+    inputs = [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+    after_gradients = editing.reachable(inputs, lambda node: node.users)
+    matmul: Any
+    for matmul in graph.nodes:
+        if matmul.target not in (SCALED_MM, GROUPED_MATMUL) or matmul in forward or matmul.args[1] in after_gradients:
+            continue
+        for node in editing.reachable([matmul.args[1]], lambda node: () if node in forward else node.all_input_nodes):
+            if node.op == "call_function" and node not in forward:
+                distributed.keep_in_backward(node)
+            elif node.target == torch.ops.aten.constant_pad_nd.default and not inductor.is_checkpointed(node):
+                distributed.recompute_in_backward(node)
