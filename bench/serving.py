@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import fp8pass
 from bench.contenders import BASELINE, Contender
 from bench.workloads import DTYPE, LLAMA_8B, Workload
-from fp8pass.demo.llama import Shape, Stack, block_linears
+from fp8pass.demo.llama import Shape, Stack
 from fp8pass.recipes import FROZEN
 
 
@@ -95,9 +95,10 @@ class TorchaoConfig(Contender):
     def prepare(self, model: nn.Module) -> Any:
         ao: Any = importlib.import_module("torchao.quantization")
         options = {**self.options, **({"granularity": getattr(ao, self.granularity)()} if self.granularity else {})}
-        names = block_linears(model)
         ao.quantize_(
-            model, getattr(ao, self.config)(**options, set_inductor_config=self.tuned), lambda _, n: n in names
+            model,
+            getattr(ao, self.config)(**options, set_inductor_config=self.tuned),
+            lambda m, name: isinstance(m, nn.Linear) and "blocks" in name,
         )
         return super().prepare(model)
 

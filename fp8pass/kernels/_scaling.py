@@ -2,6 +2,7 @@
 
 A scale is the smallest power of two that brings amax within the format's range, so scaling is exact. It is at least
 2^-126, which keeps zero rows finite and small gradients alive, and it is NaN if any value is NaN or inf.
+An "exact" scale has the same bounds, but maps amax onto the format's largest value.
 """
 
 from __future__ import annotations
@@ -33,10 +34,15 @@ def power_scale_reference(amax: Tensor, largest: float) -> Tensor:
 
 
 def scale_reference(amax: Tensor, dtype: torch.dtype) -> Tensor:
-    """For int8 it is amax / 127, since there a power of two would waste up to one bit."""
-    if dtype == torch.int8:
-        return torch.where(amax.isfinite(), (amax.float() * (1 / 127)).clamp(min=SMALLEST_SCALE), math.nan)
     return power_scale_reference(amax, torch.finfo(dtype).max)
+
+
+def largest(dtype: torch.dtype) -> float:
+    return float(torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max)
+
+
+def exact_scale_reference(amax: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(amax.isfinite(), (amax.float() * (1 / largest(dtype))).clamp(min=SMALLEST_SCALE), math.nan)
 
 
 def cast_reference(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -68,8 +74,8 @@ def scale_and_inverse(amax_bits: tl.tensor, TOP: tl.constexpr) -> tuple:
 
 
 @jit
-def int8_scale_and_inverse(amax_bits: tl.tensor) -> tuple:
-    scale = tl.maximum(amax_bits.to(tl.float32, bitcast=True) * (1 / 127), power_of_two(tl.full((), 1, tl.int32)))
+def exact_scale_and_inverse(amax_bits: tl.tensor, LARGEST: tl.constexpr) -> tuple:
+    scale = tl.maximum(amax_bits.to(tl.float32, bitcast=True) * (1 / LARGEST), power_of_two(tl.full((), 1, tl.int32)))
     scale = tl.where(amax_bits < 0x7F800000, scale, float("nan"))
     return scale, tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
 

@@ -71,6 +71,7 @@ class Output(NamedTuple):
     kind: Literal["store", "quantize", "column_sum"]
     steps: tuple[int, ...]
     dtype: torch.dtype
+    exact_scale: bool = False
 
 
 class Program(NamedTuple):
@@ -99,7 +100,7 @@ def decode(text: str) -> Program:
     steps, outputs = json.loads(text)
     return Program(
         tuple(Step(op, tuple(args), width, getattr(torch, dtype), value) for op, args, width, dtype, value in steps),
-        tuple(Output(kind, tuple(indices), getattr(torch, dtype)) for kind, indices, dtype in outputs),
+        tuple(Output(kind, tuple(indices), getattr(torch, dtype), exact) for kind, indices, dtype, exact in outputs),
     )
 
 

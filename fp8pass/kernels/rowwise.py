@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8pass.kernels._scaling import cast_reference, scale_reference, top_exponent
+from fp8pass.kernels._scaling import cast_reference, exact_scale_reference, largest, scale_reference, top_exponent
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div, next_power_of_two
 from fp8pass.kernels.program import Output, Program, evaluate, input_step, is_fp8
 from fp8pass.kernels.source import TRITON_TYPES, Segment, Writer, all_of, converted, describe_inputs
@@ -30,8 +30,8 @@ class Tiling(NamedTuple):
     programs: int = 0  # with column sums, this many programs share the rows; otherwise unused
 
 
-def quantize_program(parts: Sequence[Any], dtype: torch.dtype) -> Program:
-    return Program(tuple(map(input_step, parts)), (Output("quantize", tuple(range(len(parts))), dtype),))
+def quantize_program(parts: Sequence[Any], dtype: torch.dtype, exact: bool = False) -> Program:
+    return Program(tuple(map(input_step, parts)), (Output("quantize", tuple(range(len(parts))), dtype, exact),))
 
 
 def held_width(program: Program) -> int:
@@ -60,7 +60,8 @@ def run_rows_reference(program: Program, inputs: Sequence[Tensor]) -> list[Tenso
     for output in program.outputs:
         value = torch.cat([values[index] for index in output.steps], dim=1)
         if output.kind == "quantize":
-            scale = scale_reference(value.abs().amax(1, keepdim=True), output.dtype)
+            find = exact_scale_reference if output.exact_scale else scale_reference
+            scale = find(value.abs().amax(1, keepdim=True), output.dtype)
             results += [cast_reference(value * scale.reciprocal(), output.dtype), scale]
         elif output.kind == "column_sum":
             partial = value.new_zeros(min(len(value), choose_tiling(program).programs), value.shape[1])
@@ -107,10 +108,10 @@ class _RowWriter(Writer):
         return _maximum([f"tl.max({_maximum(terms)}, 1)[:, None]" for terms in by_size.values()])
 
     def scale(self, name: str, output: Output, amax: str) -> None:
-        if is_fp8(output.dtype):
-            self.line(f"{name}_value, {name}_inverse = scale_and_inverse({amax}, {top_exponent(output.dtype)})")
+        if output.exact_scale:
+            self.line(f"{name}_value, {name}_inverse = exact_scale_and_inverse({amax}, {largest(output.dtype)})")
         else:
-            self.line(f"{name}_value, {name}_inverse = int8_scale_and_inverse({amax})")
+            self.line(f"{name}_value, {name}_inverse = scale_and_inverse({amax}, {top_exponent(output.dtype)})")
         self.line(f"tl.store({name}_scale + row, {name}_value, mask=live)")
 
     def store(self, name: str, output: Output, values: list[list[str]], segments: dict[int, list[Segment]]) -> None:
@@ -238,10 +239,10 @@ def run_rows(
     return results
 
 
-def quantize_rows_reference(parts: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    return run_rows_reference(quantize_program(parts, dtype), parts)
+def quantize_rows_reference(parts: Sequence[Tensor], dtype: torch.dtype, exact: bool = False) -> list[Tensor]:
+    return run_rows_reference(quantize_program(parts, dtype, exact), parts)
 
 
-def quantize_rows(parts: Sequence[Any], dtype: torch.dtype, runtime: Runtime = EAGER) -> list[Any]:
-    """Data and row scales of matrices laid side by side."""
-    return run_rows(quantize_program(parts, dtype), parts, runtime)
+def quantize_rows(parts: Sequence[Any], dtype: torch.dtype, runtime: Runtime = EAGER, exact: bool = False) -> list[Any]:
+    """Data and row scales of matrices laid side by side. int8 needs an `exact` scale."""
+    return run_rows(quantize_program(parts, dtype, exact), parts, runtime)

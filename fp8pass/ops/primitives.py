@@ -67,6 +67,12 @@ QUANTIZE_ROWS = _define(
     rowwise.quantize_rows,
     lambda parts, dtype: _fake_rows(rowwise.quantize_program(parts, dtype), parts),
 )
+QUANTIZE_ROWS_EXACT = _define(
+    "quantize_rows_exact(Tensor[] parts, ScalarType dtype) -> Tensor[]",
+    functools.partial(rowwise.quantize_rows_reference, exact=True),
+    functools.partial(rowwise.quantize_rows, exact=True),
+    lambda parts, dtype: _fake_rows(rowwise.quantize_program(parts, dtype), parts),
+)
 TRANSPOSE_CAST = _define(
     "transpose_cast(Tensor[] parts, Tensor[] factors, ScalarType dtype) -> Tensor",
     transposed.transpose_cast_reference,
@@ -85,7 +91,7 @@ COMMON_SCALE = _define(
     common_scale.common_scale,
     lambda scales, length: [scales[0].new_empty(1), scales[0].new_empty((length, 1))],
 )
-# The first two again, with their producers folded in as an encoded Program.
+# The quantizes and the cast again, with their producers folded in as an encoded Program.
 FUSED_ROWS = _define(
     "fused_rows(str program, Tensor[] inputs) -> Tensor[]",
     _decoding(rowwise.run_rows_reference),

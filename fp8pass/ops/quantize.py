@@ -13,7 +13,7 @@ from fp8pass._torch.tensors import constant, known
 from fp8pass.formats import INT8, Cast
 from fp8pass.kernels import blocks
 from fp8pass.kernels._scaling import cast_reference, scale_reference
-from fp8pass.ops.primitives import QUANTIZE_ROWS, TRANSPOSE_CAST
+from fp8pass.ops.primitives import QUANTIZE_ROWS, QUANTIZE_ROWS_EXACT, TRANSPOSE_CAST
 
 
 class Quantized(NamedTuple):
@@ -37,9 +37,9 @@ def quantize(parts: Sequence[Tensor], cast: Cast) -> Quantized:
 
 def quantize_matrix(x: Tensor, cast: Cast, scale: Tensor | None = None) -> Quantized:
     """Under any Cast, and with a given scale if there is one. Integers are not packed."""
-    has_kernel = cast == Cast(cast.format) and (cast.format.is_fp8 or cast.format == INT8)
+    has_kernel = cast.per_row and cast.levels == "symmetric" and (cast.format.is_fp8 or cast.format == INT8)
     if has_kernel and known(x.stride(1) == 1) and constant(x.shape[1]) is not None:
-        return Quantized(*QUANTIZE_ROWS([x], cast.format.dtype))
+        return Quantized(*(QUANTIZE_ROWS if cast.power_of_two else QUANTIZE_ROWS_EXACT)([x], cast.format.dtype))
     scale, offset = blocks.find_scales(x, cast) if scale is None else (scale, None)
     return Quantized(blocks.encode(x, scale, offset, cast), scale, offset)
 

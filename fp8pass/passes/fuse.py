@@ -12,7 +12,7 @@ from torch import fx
 from fp8pass._torch.tensors import call, example
 from fp8pass.kernels.program import Output, is_fp8
 from fp8pass.kernels.rowwise import MOST_HELD, WIDEST_COLUMN_SUM, held_width
-from fp8pass.ops.primitives import FUSED_ROWS, FUSED_TRANSPOSE, QUANTIZE_ROWS, TRANSPOSE_CAST
+from fp8pass.ops.primitives import FUSED_ROWS, FUSED_TRANSPOSE, QUANTIZE_ROWS, QUANTIZE_ROWS_EXACT, TRANSPOSE_CAST
 from fp8pass.passes import editing
 from fp8pass.passes.producers import (
     CONVERT,
@@ -26,6 +26,8 @@ from fp8pass.passes.producers import (
     width_of,
     without_views,
 )
+
+_QUANTIZES = (QUANTIZE_ROWS, QUANTIZE_ROWS_EXACT)
 
 
 def _operands(sink: Any) -> list[fx.Node]:
@@ -78,7 +80,7 @@ class _Kernel:
         operands = _operands(sink)
         if sink.target == TRANSPOSE_CAST:
             return Output("store", (self.region.add(operands[0]),), sink.args[2])
-        if sink.target != QUANTIZE_ROWS:
+        if sink.target not in _QUANTIZES:
             return Output("column_sum", (self.region.add(operands[0]),), torch.float32)
         steps = []
         for operand in operands:
@@ -86,7 +88,7 @@ class _Kernel:
             if pieces != [operand]:
                 self.region.absorbed |= editing.ancestors([operand], without_views(operand))
             steps += [self.region.add(piece) for piece in pieces]
-        return Output("quantize", tuple(steps), sink.args[1])
+        return Output("quantize", tuple(steps), sink.args[1], sink.target == QUANTIZE_ROWS_EXACT)
 
     def obstacles(self) -> set[fx.Node]:
         """Results that cannot come from this kernel: its own inputs need them, or their shape cannot be spelled."""
@@ -113,7 +115,7 @@ def _siblings(kernel: _Kernel) -> list[fx.Node]:
         node
         for node in sorted(editing.reachable(start, onward))
         if node not in kernel.sinks
-        and (node.target == QUANTIZE_ROWS or _is_column_sum(node) or _is_bare_cast(node))
+        and (node.target in _QUANTIZES or _is_column_sum(node) or _is_bare_cast(node))
         and all(map(region.has_all_rows, _operands(node)))
     ]
 
@@ -149,7 +151,7 @@ def _emit_rows(graph: fx.Graph, kernel: _Kernel) -> None:
     with graph.inserting_before(anchor):
         results = iter(editing.items(graph, call(graph, FUSED_ROWS, kernel.program.encode(), kernel.inputs)))
         for sink in kernel.sinks:
-            if sink.target == QUANTIZE_ROWS:
+            if sink.target in _QUANTIZES:
                 pair = next(results), next(results)
                 replacements |= {user: pair[user.args[1]] for user in sink.users if user.target is operator.getitem}
             elif sink.target == TRANSPOSE_CAST:
@@ -176,7 +178,7 @@ def _fuse_cast(graph: fx.Graph, cast: fx.Node) -> None:
 
 def fuse_producers(graph: fx.Graph) -> None:
     taken: set[fx.Node] = set()
-    for quantize in graph.find_nodes(op="call_function", target=QUANTIZE_ROWS):
+    for quantize in [node for node in graph.nodes if node.target in _QUANTIZES]:
         if quantize not in taken and quantize.users and (kernel := _plan_rows(quantize)).saves_work():
             _emit_rows(graph, kernel)
             taken.update(kernel.sinks)

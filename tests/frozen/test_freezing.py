@@ -196,7 +196,7 @@ def test_the_backend_shares_and_fuses_for_frozen_layers(graphs, device, name):
     backend = fp8pass.fp8_backend()
     with torch.no_grad(), fp8_warnings() as messages:
         assert error(torch.compile(model, backend=backend, fullgraph=True)(x), model(x)) < 0.02
-    assert graphs.forward["fp8pass.quantize_rows"] + graphs.forward["fp8pass.fused_rows"] == 4  # not 7
+    assert graphs.forward["fp8pass.quantize_rows_exact"] + graphs.forward["fp8pass.fused_rows"] == 4  # not 7
     assert sorted(kernel.split(":")[0] for kernel in graphs.kernels("forward").elements())[:3] == [
         "norm",
         "norm",

@@ -48,7 +48,7 @@ def launch_every_kernel(device, *runtime):
 def launch_packed_kernels(device, *runtime):
     """The ones that must also run on Ampere, with the largest tile of each kind."""
     x = torch.randn(37, 301, device=device)
-    quantize_rows([x], torch.int8, *runtime)
+    quantize_rows([x], torch.int8, *runtime, exact=True)
     for name, dtype in (("e4m3 squares", torch.float32), ("int4 groups", BF16)):
         weight = stored_weight(WEIGHT_CASTS[name], 150, 301, device)
         packed.widen(weight, 301, dtype, *runtime)

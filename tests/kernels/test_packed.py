@@ -59,14 +59,15 @@ def test_outlier_columns_are_added_once(kernel_device, count, tokens, splits):
     assert error(packed.packed_matmul(*arguments).sum(0), packed.packed_matmul_reference(*arguments).sum(0)) < 1e-5
 
 
-def test_rows_quantize_to_int8_bit_for_bit(kernel_device):
-    x = (torch.randn(33, 777, device=kernel_device) * torch.logspace(-30, 30, 33, device=kernel_device)[:, None]).to(
-        BF16
-    )
-    x[0], x[1, 5], x[2, 5] = 0, torch.nan, torch.inf
-    x[3] = 0
-    x[3, :5] = torch.tensor([127, 0.5, 1.5, -2.5, -127])
-    got = quantize_rows([x], torch.int8)
-    assert_same_bits(got, quantize_rows_reference([x], torch.int8))
-    assert got[0][3, :5].tolist() == [127, 0, 2, -2, -127]
-    assert got[1][:4].isnan().flatten().tolist() == [False, True, True, False]
+@pytest.mark.parametrize(
+    ("dtype", "ties", "rounded"),
+    [(torch.int8, [127, 0.5, 1.5, -2.5], [127, 0, 2, -2]), (E4M3.dtype, [896, 34, 38, -42], [448, 16, 20, -20])],
+)
+def test_rows_take_exact_scales_bit_for_bit(kernel_device, dtype, ties, rounded):
+    x = (torch.randn(33, 777) * torch.logspace(-30, 30, 33)[:, None]).to(BF16)
+    x[0], x[1, 5], x[2, 5], x[3] = 0, torch.nan, torch.inf, 0
+    x[3, :4] = torch.tensor(ties)
+    data, scale = (tensor.cpu() for tensor in quantize_rows([x.to(kernel_device)], dtype, exact=True))
+    assert_same_bits((data, scale), quantize_rows_reference([x], dtype, exact=True))
+    assert data[3, :4].float().tolist() == rounded and (data[3:].float().abs().amax(1) == rounded[0]).all()
+    assert scale[:4].isnan().flatten().tolist() == [False, True, True, False]
