@@ -15,7 +15,7 @@ from fp8pass.checkpoint.schemes import STATIC, WAY_OUT, Scheme, find_schemes
 from fp8pass.formats import BLOCK, E4M3, E5M2, INT8, PER_COLUMN, PER_ROW, PER_TENSOR, Cast, Matmul
 from fp8pass.frozen.weights import FrozenWeight
 from fp8pass.kernels.blocks import Block, scale_shape
-from fp8pass.recipes import Recipe
+from fp8pass.recipes import FROZEN, Recipe
 
 _FORMATS = {format.dtype: format for format in (E4M3, E5M2, INT8)}
 # Each name of a scale, and how it becomes the factor of the stored values. In spite of its name, `_inv` is one.
@@ -59,6 +59,11 @@ def _block(stored: Stored, found: tuple[int, ...], matrix: tuple[int, ...], decl
     )
 
 
+def _outline(step: Matmul) -> object:
+    """All that a file says. How scales are rounded and products summed is our choice."""
+    return [replace(cast, exact_scale=True) for cast in step.casts], step.outlier_threshold, step.fixed_outliers
+
+
 def _recipe(weight: Cast, inputs: Cast | str | None, threshold: float | None) -> Recipe:
     """Rows are more accurate and quicker to quantize than tensors, so they are used unless the file says otherwise."""
     if not isinstance(inputs, Cast) and weight.block == PER_TENSOR:
@@ -66,9 +71,9 @@ def _recipe(weight: Cast, inputs: Cast | str | None, threshold: float | None) ->
     if isinstance(inputs, str):
         inputs = Cast(INT8 if weight.format == INT8 else E4M3, (1, weight.block[1]))
     kernel = Matmul(inputs, weight).kernel
-    if kernel is None:  # rounding the input would gain nothing
-        return Recipe(Matmul(None, weight))
-    return Recipe(Matmul(inputs, weight, kernel == "fp8", threshold if kernel == "int8" else None))
+    # With no kernel, rounding the input would gain nothing.
+    step = Matmul(inputs if kernel else None, weight, kernel == "fp8", threshold if kernel == "int8" else None)
+    return next((known for known in FROZEN.values() if _outline(known.forward) == _outline(step)), Recipe(step))
 
 
 def _weight(data: Stored, start: str, scheme: Scheme, left: dict[str, Stored]) -> Entry | None:
@@ -98,7 +103,7 @@ def _weight(data: Stored, start: str, scheme: Scheme, left: dict[str, Stored]) -
         raise ValueError(f"{given[0]} has shape {given[0].shape}, but an input scale is one value; {WAY_OUT}")
 
     def values() -> Tensor:
-        return data.read().view(format.dtype)
+        return data.read().view(format.dtype)  # ComfyUI may store FP8 as bytes
 
     if len(shape) not in (2, 3):  # a convolution, say
         if scale.numel() not in (1, *shape[:1]):

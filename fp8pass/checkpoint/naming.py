@@ -82,7 +82,9 @@ def _unwrapped(entries: dict[str, Entry], places: dict[str, Place]) -> dict[str,
     return _rekeyed(entries, names)
 
 
-def _as_transformers_would(root: Any, entries: dict[str, Entry], places: dict[str, Place]) -> dict[str, Entry]:
+def _as_transformers_would(
+    root: Any, entries: dict[str, Entry], places: dict[str, Place], ours: bool
+) -> dict[str, Entry]:
     """Its files keep the names of older releases, and may be those of the model with or without its head."""
     mapping = from_transformers("get_model_conversion_mapping")
     transforms = mapping(root) if mapping else []
@@ -95,10 +97,11 @@ def _as_transformers_would(root: Any, entries: dict[str, Entry], places: dict[st
                 name = transform.rename_source_key(name)[0]
             elif transform.rename_source_key(name)[1] is not None:
                 reordered |= not all(getattr(step, "check_dims", False) for step in transform.operations)
-        guesses = [guess for each in (name, key) for guess in (each, base + each, each.removeprefix(base))]
+        spellings = (key, name) if ours else (name, key)  # we save a model's tensors as it holds them
+        guesses = [guess for each in spellings for guess in (each, base + each, each.removeprefix(base))]
         near = [guess for guess in guesses if guess in places or re.sub(r"(\.\d+\.\w+)?\.\w+$", "", guess) in modules]
         names[key] = next((guess for guess in near if guess in places), near[0] if near else name)
-        if reordered and names[key] in places:
+        if reordered and not ours and names[key] in places:
             raise ValueError(
                 f"{entries[key].origin} is one that transformers rearranges as it loads; use from_pretrained and "
                 "quantize_, or pass a function as convert="
@@ -129,8 +132,8 @@ def match_names(root: Any, entries: dict[str, Entry], places: dict[str, Place], 
     entries = _unwrapped(entries, places)
     if flux.applies(entries, places):
         return converted(entries, flux.to_diffusers)
-    if is_transformers(root) and not (ours and entries.keys() <= places.keys()):
-        entries = _as_transformers_would(root, entries, places)
+    if is_transformers(root):
+        entries = _as_transformers_would(root, entries, places, ours)
     _stack_experts(entries, places)
     return entries
 

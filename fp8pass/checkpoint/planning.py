@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8pass.checkpoint.entries import Entry, keeps_values
+from fp8pass.checkpoint.entries import Entry, keeps_values, with_unit_scale
 from fp8pass.checkpoint.naming import is_transformers, stale_keys
 from fp8pass.checkpoint.places import Place, declared_ties
 from fp8pass.formats import E5M2
@@ -131,7 +131,7 @@ class Planner:
     def __init__(self, recipe: Recipes | None, filter: Filter, exclude: Filter, protect: bool) -> None:
         self.asked = None if recipe is None else Chooser(recipe, filter, exclude, protect)
         self._allowed = Chooser("float8", "" if filter is None else filter, exclude, protect=False).selection
-        # A plain cast says nothing of its inputs' range. Row scales that are powers of two keep its values exactly.
+        # A plain cast says nothing of its inputs' range, so quantizing them could saturate.
         self._casts = Chooser("float8_weight_only", filter, exclude, protect)
         self._protect = protect
 
@@ -167,6 +167,8 @@ class Planner:
             reason = entry.remark or "not quantized in the file; pass recipe= to quantize it"
         if recipe and entry.dtype == E5M2.dtype and (not self.asked or recipe.forward.rhs.scaling == "unit"):
             recipe = get_recipe(recipe, weight_format=E5M2)
+        if recipe and entry.recipe is None:
+            entry = with_unit_scale(entry, target.shape, recipe)
         return Step(place, entry, dtype, target, recipe, reason)
 
     def _as_stored(self, recipe: Recipe, target: Target) -> tuple[Recipe, str]:

@@ -6,6 +6,7 @@ from bench import loading
 from bench.rows import read_rows
 
 
+@pytest.mark.slow
 def test_the_three_ways_agree_and_leave_no_files(tmp_path, capsys):
     pytest.importorskip("diffusers")
     assert loading.main(["--tiny", "--out", str(tmp_path), "--scratch", str(tmp_path)]) == 0

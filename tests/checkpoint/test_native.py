@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from fp8pass import E5M2, get_recipe, quantize_
+from fp8pass import E4M3, E5M2, INT4, INT8, Cast, Fp8Warning, Matmul, get_recipe, quantize_
 from fp8pass.checkpoint import load_, save
 from fp8pass.recipes import FROZEN
 from tests.checkpoint.cases import LAYERS, Net, bits, frozen, meta, refused, values
@@ -124,24 +124,47 @@ def test_saving_is_refused_while_calibrating_or_without_values(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_state_that_is_no_tensor_is_not_lost_silently(tmp_path):
+    class Counting(nn.Linear):
+        def get_extra_state(self):
+            return {"calls": 3}
+
+    with pytest.warns(Fp8Warning, match="only parameters and buffers are saved"):
+        save(Counting(2, 2), tmp_path)
+
+
 class Conv1D(nn.Module):
     def __init__(self):
         super().__init__()
         self.nf, self.weight, self.bias = 3, nn.Parameter(torch.randn(40, 3)), None
 
 
+# What each name meant when version1/ was saved. A built-in recipe may change, but what a file means may not.
+ROW, TENSOR = Cast(E4M3), Cast(E4M3, (None, None))
+UNIT, INT8_ROW, INT4_ROW = Cast(E4M3, (None, None), "unit"), Cast(INT8), Cast(INT4, levels="tight")
+VERSION_1 = {
+    "float8": Matmul(ROW, ROW, fast_accumulation=True),
+    "float8_tensorwise": Matmul(TENSOR, TENSOR, fast_accumulation=True),
+    "float8_static": Matmul(Cast(E4M3, (None, None), "static", exact_scale=True), TENSOR, fast_accumulation=True),
+    "float8_weight_only": Matmul(None, ROW),
+    "float8_cast": Matmul(UNIT, UNIT, fast_accumulation=True),
+    "float8_blockwise": Matmul(Cast(E4M3, (1, 128)), Cast(E4M3, (128, 128))),
+    "int8_w8a8_dq": Matmul(INT8_ROW, INT8_ROW),
+    "int8_w8a16_wo": Matmul(None, INT8_ROW),
+    "int4_w4a16_wo": Matmul(None, Cast(INT4, (1, 32), levels="asymmetric")),
+    "int4_w4a8_dq": Matmul(Cast(INT8, levels="asymmetric"), Cast(INT4, (1, 32), levels="tight")),
+    "int4_w4a4_dq": Matmul(INT4_ROW, INT4_ROW),
+    "llm_int8": Matmul(INT8_ROW, INT8_ROW, outlier_threshold=6.0),
+    "llm_int8_static": Matmul(INT8_ROW, INT8_ROW, outlier_threshold=6.0, fixed_outliers=True),
+}
+
+
 class Everything(nn.Module):
     """What version1/ was saved from: a layer for each recipe, a Conv1D, a stack of experts and a tie."""
 
-    RECIPES = (
-        *("float8", "float8_tensorwise", "float8_static", "float8_weight_only", "float8_cast", "float8_blockwise"),
-        *("int8_w8a8_dq", "int8_w8a16_wo", "int4_w4a16_wo", "int4_w4a8_dq", "int4_w4a4_dq"),
-        *("llm_int8", "llm_int8_static"),
-    )
-
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleDict({name: nn.Linear(40, 2) for name in self.RECIPES})
+        self.layers = nn.ModuleDict({name: nn.Linear(40, 2) for name in VERSION_1})
         self.conv, self.experts = Conv1D(), nn.Module()
         self.experts.num_experts, self.experts.down_proj = 2, nn.Parameter(torch.randn(2, 3, 16))
         self.embed, self.head = nn.Embedding(4, 2), nn.Linear(2, 4, bias=False)
@@ -152,9 +175,9 @@ def test_version_1_still_loads():
     """Never regenerate version1/. Its expected.safetensors holds what the saved model's weights and ranges were."""
     folder = Path(__file__).parent / "version1"
     report = load_(model := meta(Everything), folder)
-    assert {d.name: d.precision for d in report.decisions} == {
-        **{f"layers.{name}": name for name in Everything.RECIPES},
-        **{"conv": "float8", "experts.down_proj": "int4_w4a16_wo", "head": "unchanged"},
+    assert {d.name: d.recipe and d.recipe.forward for d in report.decisions} == {
+        **{f"layers.{name}": step for name, step in VERSION_1.items()},
+        **{"conv": VERSION_1["float8"], "experts.down_proj": VERSION_1["int4_w4a16_wo"], "head": None},
     }
     expected = load_file(folder / "expected.safetensors")
     assert len(expected) == 32 and not report.notes

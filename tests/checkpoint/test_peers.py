@@ -81,7 +81,7 @@ def test_experts_are_exported_one_by_one_under_their_usual_names(filter, tmp_pat
     theirs = read_with_transformers(tmp_path / "out")
     assert error(call(theirs, "cpu"), call(model, "cpu")) < 0.06
     got, want = (each.model.layers[0].mlp.experts.gate_up_proj.clone() for each in (theirs, model))
-    assert torch.equal(got, want)
+    assert torch.equal(got, want.to(got.dtype))  # some releases of transformers always widen experts to bf16
 
 
 def test_the_export_has_its_config_ignore_list_and_tokenizer(tmp_path):
@@ -103,6 +103,7 @@ def test_the_export_has_its_config_ignore_list_and_tokenizer(tmp_path):
         (llama, "int4_wo", "q_proj' is frozen as 'int4_w4a16_wo'.*format='fp8pass'"),
         (llama, "llm_int8", "is frozen as 'llm_int8'"),
         (MODELS["GPT-2"], "float8", "c_attn.weight' belongs to a Conv1D"),
+        (MODELS["GPT-OSS"], "float8", "no layout for the stack .*gate_up_proj'; exclude it"),
         (llama, None, "no layer of this model is frozen"),
     ],
 )

@@ -14,6 +14,7 @@ MODELS = {
     **{name: zoo.ZOO[name][0] for name in ("GPT-2", "Gemma2", "BERT", "T5", "ViT")},
     "Llama": lambda: zoo.llama(tie_word_embeddings=True),
     "Mixtral": lambda: zoo.causal(hf.MixtralConfig(**EXPERTS, num_local_experts=3)),
+    "GPT-OSS": lambda: zoo.causal(hf.GptOssConfig(**EXPERTS, num_local_experts=3)),
     "Qwen-MoE": lambda: zoo.causal(hf.Qwen3MoeConfig(**EXPERTS, num_experts=11, moe_intermediate_size=48)),
 }
 
@@ -42,6 +43,33 @@ def test_the_base_model_s_prefix_stale_buffers_and_accelerate_s_broken_ties(tmp_
     save(frozen(model=model), tmp_path / "out")
     load_(base := meta(hf.GPT2Model, model.config), tmp_path / "out", strict=False)
     assert bits(base) == bits(model.transformer)
+
+
+def test_a_plain_cast_of_transposed_layers_keeps_its_values(tmp_path):
+    state = {key: value.to(E4M3) for key, value in MODELS["GPT-2"]()[0].state_dict().items()}
+    report = load_(model := meta(MODELS["GPT-2"])[0], write(tmp_path, state), recipe="float8")
+    assert len(report.converted) == 8
+    for name in report.converted:
+        assert torch.equal(values(model.get_submodule(name)), state[f"{name}.weight"].float().t())
+
+
+def test_old_names_are_mapped_and_what_must_stay_in_fp32_does(tmp_path):
+    model, other = MODELS["BERT"]()[0], meta(MODELS["BERT"])[0]
+    old = {key.replace("LayerNorm.weight", "LayerNorm.gamma"): value for key, value in model.state_dict().items()}
+    load_(other, write(tmp_path, old))
+    assert bits(other) == bits(model)
+    load_(t5 := meta(MODELS["T5"])[0], write(tmp_path, MODELS["T5"]()[0].state_dict()), dtype=torch.float16)
+    mlp = t5.encoder.block[0].layer[1].DenseReluDense
+    assert (mlp.wi_0.weight.dtype, mlp.wo.weight.dtype) == (torch.float16, torch.float32)
+
+
+def test_a_tensor_that_transformers_would_rearrange_is_not_taken_as_it_is(tmp_path, monkeypatch):
+    from transformers.core_model_loading import Transpose, WeightConverter
+
+    transposing = [WeightConverter("o_proj.weight", "o_proj.weight", [Transpose(0, 1)])]  # square, so its shape fits
+    monkeypatch.setattr("transformers.modeling_utils.get_model_conversion_mapping", lambda model: transposing)
+    with refused(model := zoo.llama()[0], r"o_proj\.weight' is one that transformers rearranges"):
+        load_(model, write(tmp_path, model.state_dict()))
 
 
 @pytest.mark.parametrize("block", [None, (16, 32), (32, 32)])
