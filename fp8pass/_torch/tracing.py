@@ -34,7 +34,9 @@ def opened(function: Any) -> Callable[..., Any]:
     torch.overrides.redispatch_function can replace this once 2.11 is dropped.
     """
     scope = {**function.__globals__, "has_torch_function": lambda values: False}
-    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def unobserved() -> AbstractContextManager[Any]:

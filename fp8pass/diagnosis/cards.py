@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from fp8pass.ops.grouped import why_no_grouped_matmul
 from fp8pass.ops.matmul import OLDEST_CAPABILITY, why_not_on
 from fp8pass.passes import cost
 from fp8pass.recipes import Recipe
@@ -38,6 +39,7 @@ class Gpu(NamedTuple):
     card: cost.Card
     measured: bool  # whether the cost model's rates were measured on its architecture
     why_not: Callable[[Recipe], str | None]
+    why_no_experts: Callable[[], str | None]
 
 
 def _words(name: str) -> set[str]:
@@ -61,7 +63,8 @@ def named_gpu(name: str) -> Gpu:
     key = max(found, key=len)
     (major, _), processors, bandwidth = CARDS[key]
     card = cost.Card(cost._FLOPS_PER_SM[major] * processors, bandwidth * 1e12)
-    return Gpu(key, card, major == _HOPPER, functools.partial(_why_not_named, key))
+    no_experts = None if major == _HOPPER else f"torch has a grouped FP8 matmul only for Hopper, not for {key}"
+    return Gpu(key, card, major == _HOPPER, functools.partial(_why_not_named, key), lambda: no_experts)
 
 
 def local_gpu(device: torch.device) -> Gpu | None:
@@ -73,4 +76,5 @@ def local_gpu(device: torch.device) -> Gpu | None:
     card = cost.describe_card(device)
     assert card is not None
     measured = torch.cuda.get_device_capability(device)[0] == _HOPPER
-    return Gpu(torch.cuda.get_device_name(device), card, measured, functools.partial(why_not_on, device))
+    limits = functools.partial(why_not_on, device), functools.partial(why_no_grouped_matmul, device)
+    return Gpu(torch.cuda.get_device_name(device), card, measured, *limits)

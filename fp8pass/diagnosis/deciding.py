@@ -17,6 +17,7 @@ from fp8pass.diagnosis.cards import Gpu
 from fp8pass.diagnosis.recording import Recording
 from fp8pass.frozen.targets import Chooser, count_bytes, find_targets
 from fp8pass.frozen.weights import layout
+from fp8pass.ops import grouped
 from fp8pass.ops.frozen import FROZEN_LINEAR
 from fp8pass.ops.linear import encode_recipe
 from fp8pass.passes import cost, decide
@@ -82,10 +83,11 @@ class _Namer:
 
 @contextmanager
 def _as_if_on(gpu: Gpu | None) -> Iterator[None]:
-    """The pass asks the tensors' device these two questions."""
+    """The pass asks the tensors' device these questions."""
     with (
         mock.patch.object(cost, "describe_card", lambda device: gpu and gpu.card),
         mock.patch.object(decide, "why_not_on", lambda device, recipe: gpu and gpu.why_not(recipe)),
+        mock.patch.object(grouped, "why_no_grouped_matmul", lambda device: gpu and gpu.why_no_experts()),
     ):
         yield
 
@@ -101,7 +103,7 @@ def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verd
         if layer.frozen_recipe is not None:
             decisions.append(Decision(name, True, recipe=layer.frozen_recipe, frozen=True))
         elif name not in reached:
-            recipe, reason, _ = backend._selection.choose(layer)
+            recipe, reason, _ = backend.choose(layer)
             decisions.append(Decision(name, False, reason or _UNCALLED, recipe))
     return Verdicts(decisions, module.graph, count_bytes(model))
 
@@ -143,7 +145,7 @@ def _frozen(model: nn.Module, recording: Recording, options: Options) -> Verdict
         propagate(node, origins)
         site = match(node, origins)
         matrix = origins[site.weight].matrix if site and site.weight in origins else None
-        if site and matrix and example(site.weight).dim() == 2:
+        if site and matrix and site.offsets is None:
             layer = _Namer().identify(node, matrix)[1]
             if layer.name in chosen:
                 runs = options.gpu is None or options.gpu.why_not(chosen[layer.name]) is None

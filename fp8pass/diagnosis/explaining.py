@@ -78,7 +78,7 @@ class _Study:
             self.findings, self._want = measure(differentiate=False)
         if missed := [name for name in self.verdicts.converted if name in recipes and name not in self.findings]:
             self.notes.append(
-                f"The errors leave out {len(missed)} converted layers that did not run as plain linears ({some(missed)})."
+                f"The errors leave out {len(missed)} converted layers that no linear op read ({some(missed)})."
             )
 
     def measure_output(self) -> None:
@@ -125,7 +125,7 @@ class _Study:
             finding = self.findings.get(decision.name, Finding())
             if decision.converted and finding.output_snr is not None:
                 speedup = decision.predicted_speedup or finding.speedup or math.inf
-                arithmetic = math.prod(map(int, re.findall(r"\d+", decision.shape)))
+                arithmetic = math.prod(map(int, re.findall(r"\d+", decision.shape.partition("(")[0])))
                 worth[decision.name] = worth.get(decision.name, 0) + arithmetic * max(1 - 1 / speedup, _LEAST_GAIN)
         exclude: Any = self._options.exclude
         if callable(exclude):

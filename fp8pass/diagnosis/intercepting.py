@@ -18,6 +18,7 @@ from fp8pass.diagnosis.sandbox import Sandbox, tensors_in
 from fp8pass.frozen.weights import freeze
 from fp8pass.kernels import blocks
 from fp8pass.ops.frozen import FROZEN_LINEAR
+from fp8pass.ops.grouped import GROUPED_LINEAR, why_no_grouped_matmul, why_not_grouped
 from fp8pass.ops.linear import LINEAR, encode_recipe
 from fp8pass.ops.matmul import MODEL_DTYPES, why_not_on
 from fp8pass.passes.expand import SPELLINGS
@@ -26,31 +27,46 @@ from fp8pass.recipes import Recipe
 
 
 class Call(NamedTuple):
-    """`x @ weight.T + bias`, with its result in `dtype`."""
+    """`x @ weight.T + bias`, with its result in `dtype`. With `offsets`, each matrix of a stack takes some rows."""
 
     name: str
     x: Tensor
     weight: Tensor
     bias: Tensor | None
     dtype: torch.dtype
+    offsets: Tensor | None = None
+
+    def _by_expert(self, compute: Callable[[Call], Tensor]) -> Tensor:
+        assert self.offsets is not None
+        *parts, unused = self.x.tensor_split(self.offsets.tolist())
+        pairs = zip(parts, self.weight.unbind(), strict=True)
+        results = [compute(Call(self.name, rows, matrix, None, self.dtype)) for rows, matrix in pairs]
+        return F.pad(torch.cat(results), (0, 0, 0, len(unused)))
 
     def plain(self) -> Tensor:
+        if self.offsets is not None:
+            return self._by_expert(Call.plain)
         bias = None if self.bias is None else self.bias.to(self.dtype)
         return F.linear(self.x.to(self.dtype), self.weight.to(self.dtype), bias)
 
     def quantized(self, recipe: Recipe, frozen: bool) -> Tensor:
         """Through the op that would run. A device that would fall back to plain arithmetic borrows the CPU."""
-        device = torch.device("cpu") if why_not_on(self.x.device, recipe) else self.x.device
-        x, weight, bias = self.x.to(device), self.weight.to(device), self.bias
-        bias = None if bias is None else bias.to(device)
+        device, encoded = self.x.device, encode_recipe(recipe)
+        if why_not_on(device, recipe) or (self.offsets is not None and not frozen and why_no_grouped_matmul(device)):
+            moved = Call(*(field.cpu() if isinstance(field, Tensor) else field for field in self))  # type: ignore[arg-type]
+            return moved.quantized(recipe, frozen).to(device)
+        if self.offsets is not None:
+            if frozen or why_not_grouped(self.weight.mT, recipe):
+                return self._by_expert(lambda call: call.quantized(recipe, frozen))
+            return GROUPED_LINEAR(self.x, self.weight.mT, self.offsets, encoded)
         if not frozen:
-            return LINEAR(x, [weight], [bias], self.dtype, encode_recipe(recipe))[0].to(self.x.device)
-        stored, step, calibration = freeze(weight, recipe).tensors, recipe.forward, None
+            return LINEAR(self.x, [self.weight], [self.bias], self.dtype, encoded)[0]
+        stored, step, calibration = freeze(self.weight, recipe).tensors, recipe.forward, None
         if step.calibrated and step.lhs is not None:  # on this very input
-            amax = x.detach().reshape(-1, x.shape[-1]).abs().amax(0).float()
+            amax = self.x.detach().reshape(-1, self.x.shape[-1]).abs().amax(0).float()
             calibration = amax if step.fixed_outliers else blocks.scale_for(amax.amax(), step.lhs)
-        operands = (x, stored["data"], stored["scale"], stored.get("offset"), bias, calibration)
-        return FROZEN_LINEAR(*operands, self.dtype, encode_recipe(recipe)).to(self.x.device)
+        weight = (stored["data"], stored["scale"], stored.get("offset"))
+        return FROZEN_LINEAR(self.x, *weight, self.bias, calibration, self.dtype, encoded)
 
 
 class _Source(NamedTuple):
@@ -109,8 +125,10 @@ class Interceptor(TorchFunctionMode):
         site = match(node, origins)
         if site is not None and (source := self._source(example(site.weight))) and source.name in self._names:
             x, weight, device = example(site.x), example(site.weight), example(site.x).device.type
-            if weight.dim() == 2 and x.numel() and all(is_plain(t) and t.dtype in MODEL_DTYPES for t in (x, weight)):
-                dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-                call = Call(source.name, x, weight.t() if site.transposed else weight, example(site.bias), dtype)
+            if x.numel() and all(is_plain(tensor) and tensor.dtype in MODEL_DTYPES for tensor in (x, weight)):
+                autocast = site.offsets is None and torch.is_autocast_enabled(device)
+                dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
+                weight = weight.mT if site.transposed else weight
+                call = Call(source.name, x, weight, example(site.bias), dtype, example(site.offsets))
                 return self._compute(call, lambda: function(*args, **kwargs))
         return function(*args, **kwargs)

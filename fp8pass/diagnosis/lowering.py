@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.fx import traceback
 
 from fp8pass._torch import inductor, tracing
 from fp8pass._torch.tensors import UNSAFE_VIEW, example
@@ -95,7 +96,8 @@ class _Replay:
             args = tuple(0.0 if index == _DROPOUT_POSITION else arg for index, arg in enumerate(args))
             kwargs = {key: value for key, value in kwargs.items() if key != "dropout_p"}
         dtype = node.meta["autocast"]
-        with torch.autocast("cpu", dtype, dtype is not None, cache_enabled=False):
+        with torch.autocast("cpu", dtype, dtype is not None, cache_enabled=False), traceback.preserve_node_meta():
+            traceback.get_current_meta()["source_fn_stack"] = [(node.name, node.target)]  # which the passes read
             try:
                 return (getattr(Tensor, node.target) if node.op == "call_method" else node.target)(*args, **kwargs)
             except tracing.needs_values():  # such as an expert's tokens: take the sizes that this batch gave
@@ -108,7 +110,7 @@ class _Replay:
                 (node.args, node.kwargs), lambda arg: values[arg] if isinstance(arg, fx.Node) else self._argument(arg)
             )
             value = fx.node.map_aggregate(self._call(node, args, dict(kwargs)), self._result)
-            values[node] = value.detach() if node.meta.get("detached") and value.requires_grad else value
+            values[node] = value.detach() if node.meta.get("detached") and getattr(value, "requires_grad", 0) else value
         return list(tensors_in([values[node] for node in self._segment.outputs]))
 
 

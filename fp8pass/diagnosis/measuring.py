@@ -110,10 +110,12 @@ class _Probe:
         if result.requires_grad:
             kept = [noise.bfloat16(), *(() if self._trained is None else (call.x.clone(), call.weight))]
             handles = list(map(self._store.put, kept))
-            result.register_hook(functools.partial(self._on_gradient, call.name, call.dtype, handles))
+            result.register_hook(functools.partial(self._on_gradient, call.name, call.dtype, call.offsets, handles))
         return result
 
-    def _on_gradient(self, name: str, dtype: torch.dtype, handles: list[Any], gradient: Tensor | None) -> None:
+    def _on_gradient(
+        self, name: str, dtype: torch.dtype, offsets: Tensor | None, handles: list[Any], gradient: Tensor | None
+    ) -> None:
         if gradient is None:
             return
         tally, recipe = self.tallies[name], self._recipes[name]
@@ -126,7 +128,10 @@ class _Probe:
             leaves = {"input": x} if recipe.grad_input or self._frozen else {}
             leaves |= {"weight": weight} if recipe.grad_weight and name in self._trained else {}
             if leaves:
-                call, inputs = Call(name, x, weight, None, dtype), [leaf.requires_grad_() for leaf in leaves.values()]
+                call, inputs = (
+                    Call(name, x, weight, None, dtype, offsets),
+                    [leaf.requires_grad_() for leaf in leaves.values()],
+                )
                 with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
                     want = torch.autograd.grad(call.plain(), inputs, gradient)
                     got = torch.autograd.grad(call.quantized(recipe, self._frozen), inputs, gradient)

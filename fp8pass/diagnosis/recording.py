@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8pass._torch import tracing
-from fp8pass._torch.tensors import example
+from fp8pass._torch.tensors import example, is_plain
 from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values, split_outputs, tensors_in
 
 
@@ -60,11 +60,24 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, sandbox: Sandbox, fake_mode: Any) -> None:
         super().__init__()
         self.graph, self._sandbox, self._fake_mode = fx.Graph(), sandbox, fake_mode
-        self._nodes = WeakIdKeyDictionary()
+        self._nodes, self._bases = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.block = 0  # changes on the way into and out of each block
 
     def _fake(self, value: Any) -> Any:
-        return self._fake_mode.from_tensor(value) if isinstance(value, Tensor) and not tracing.is_fake(value) else value
+        """Tensors that share memory get fakes that do, since the pass asks what may overwrite an operand."""
+        if not isinstance(value, Tensor) or tracing.is_fake(value):
+            return value
+        if not is_plain(value):
+            return self._fake_mode.from_tensor(value)
+        bases = self._bases.setdefault(value.untyped_storage(), {})
+        key = length, dtype = value.untyped_storage().nbytes() // value.dtype.itemsize, value.dtype
+        with self._fake_mode:
+            if key not in bases:
+                bases[key] = torch.empty(length, dtype=dtype, device="cpu")
+            fake = bases[key].as_strided(value.shape, value.stride(), value.storage_offset()).detach()
+            if isinstance(value, nn.Parameter):
+                return nn.Parameter(fake, value.requires_grad)
+            return fake.requires_grad_(value.requires_grad)
 
     def _note(self, node: fx.Node, value: Any) -> None:
         if isinstance(value, Tensor):

@@ -122,8 +122,6 @@ class Sandbox:
             return tensor.detach() if shared else tensor.detach().clone()
 
         def stand_in(module: nn.Module, attribute: str, tensor: Tensor) -> Tensor:
-            if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
-                raise ValueError(f"this model has a {type(module).__name__} with no weights yet; call it once first")
             if isinstance(tensor, nn.Parameter):
                 shared = tensor.dim() > 1 and getattr(module, "max_norm", None) is None  # which rescales in place
                 value: Tensor = nn.Parameter(like(tensor, shared), gradients and tensor.requires_grad)

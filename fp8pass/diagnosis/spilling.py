@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from fp8pass._torch.tensors import is_plain
+from fp8pass._torch.tracing import version
+
+Handle = tuple[Tensor, int] | Path
 
 HOST_BYTES = 1 << 30
 _GPU_SHARE = 0.5  # of a card's free memory
@@ -24,21 +27,25 @@ class Store:
         self._room: dict[torch.device, float] = {}
         self._paths = (folder / str(index) for index in itertools.count())
 
-    def put(self, tensor: Tensor) -> Tensor | Path:
+    def put(self, tensor: Tensor) -> Handle:
         tensor, device = tensor.detach(), tensor.device
         if not is_plain(tensor) or tensor.untyped_storage().data_ptr() in self._held:
-            return tensor
+            return tensor, version(tensor)
         if device not in self._room:
             self._room[device] = _GPU_SHARE * torch.cuda.mem_get_info(device)[0] if tensor.is_cuda else HOST_BYTES
         self._room[device] -= tensor.untyped_storage().nbytes()
         if self._room[device] >= 0:
             self._held.add(tensor.untyped_storage().data_ptr())
-            return tensor
+            return tensor, version(tensor)
         torch.save(tensor, path := next(self._paths))
         return path
 
-    def get(self, handle: Tensor | Path) -> Tensor:
-        return torch.load(handle, weights_only=True) if isinstance(handle, Path) else handle
+    def get(self, handle: Handle) -> Tensor:
+        if isinstance(handle, Path):
+            return torch.load(handle, weights_only=True)
+        if version(handle[0]) != handle[1]:  # autograd leaves this check to whoever installs hooks
+            raise RuntimeError("a tensor that it needs has been modified in place")
+        return handle[0]
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from fp8pass.passes import cost
 # backward takes 3.1 times as long as its forward with either.
 _HALF_RATE_HEAD, _ATTENTION_BACKWARD = 90, 3.1
 # The position of the left operand, by the op's name less its underscores.
-_MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_mm": 0, "grouped_mm": 0, "scaled_grouped_mm": 0}
+_MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_mm": 0, "grouped_mm": 0, "grouped_matmul": 0}
 
 
 class Time(NamedTuple):
@@ -64,7 +64,10 @@ def _matmul(node: Any, card: cost.Card) -> Time:
         kernel = "fp8_block" if node.target == BLOCK_MATMUL else "fp8" if is_fp8(left.dtype) else None
     ramp = cost._HALF_RATE_DEPTH_FP8 if kernel else cost._HALF_RATE_DEPTH
     operations = 2 * math.prod(left.shape[:-1]) * result.shape[-1] * (left.shape[-1] + ramp)
-    arithmetic = operations / (card.flops * (cost._RATES[kernel] if kernel else 1))
+    rate = cost._RATES[kernel] if kernel else 1
+    if "grouped" in _name(node):
+        rate = cost._GROUPED_SHARE * (cost._GROUPED_RATE if kernel else 1)
+    arithmetic = operations / (card.flops * rate)
     traffic = (_operand_bytes(node) + 2 * result.numel()) / card.bandwidth
     host = cost._FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else cost._MATMUL_LAUNCH_SECONDS
     return Time(max(arithmetic, traffic) + cost._KERNEL_SECONDS, host)

@@ -43,12 +43,12 @@ class Terminal:
 
         report, footnotes = self._report, []
         if cells := rows(report, fold=True):
-            if report.findings and _width(cells) > options.max_width and cells[0].keys() & set(_REMARKS):
+            if _width(cells) > options.max_width and cells[0].keys() & set(_REMARKS):
                 footnotes = _footnoted(cells)
-            for title in _LEAST_NEEDED if report.findings else ():
+            for title in _LEAST_NEEDED:
                 if _width(cells) > options.max_width:
                     cells = [{key: text for key, text in row.items() if key != title} for row in cells]
-            table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0 if report.findings else (0, 1))
+            table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
             for title in cells[0]:
                 heading = title.replace(" ", "\n") if title in _NUMBERS else title
                 table.add_column(heading, overflow="fold", justify="right" if title in _NUMBERS else "left")

@@ -1,0 +1,79 @@
+"""The batch that a command runs a model on."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8pass.cli.models import Loaded
+
+_PASSAGE = """\
+The ferry left the harbour at ten past six, twenty minutes late, because a lorry full of apples had stalled on the \
+ramp. Most of the passengers did not mind. They had made the crossing hundreds of times, and they knew that the captain \
+would win the time back once the tide turned. A teacher marked essays by the window. Two brothers argued about whether \
+their father's boat was worth repairing, and agreed only that neither of them could pay for it.
+
+Tides are caused by the pull of the Moon and, to a lesser degree, of the Sun. When the three bodies are in line, the \
+difference between high and low water is greatest; in some estuaries it exceeds 12 metres. Engineers have long wanted \
+to turn this movement into electricity, but salt water corrodes turbines, and a barrage changes the habitat of every \
+fish and bird behind it.
+
+"How do I find the average of a list in Python?" asked the younger brother, who was studying for an exam.
+
+def average(values):
+    if not values:
+        raise ValueError("the list is empty")
+    return sum(values) / len(values)
+
+In 1987 the council voted to replace the ferry with a bridge. The estimate was 4.5 million, the islanders were divided, \
+and after three inquiries the plan was dropped. Today the service carries about 90,000 people a year. Tickets can be \
+bought on board, children under five travel free, and in winter the last boat returns at half past eight.
+"""
+
+
+def check_sample(args: argparse.Namespace) -> None:
+    """Before the model is loaded, which takes a while."""
+    for option, path in (("--text", args.text), ("--inputs", args.inputs)):
+        if path is not None and not path.is_file():
+            raise FileNotFoundError(f"there is no file {path}; give {option} one that exists")
+
+
+def longest_sequence(model: Any) -> int | None:
+    return getattr(model.config, "max_position_embeddings", None)
+
+
+def _from_file(args: argparse.Namespace, model: Any) -> dict[str, Tensor]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        inputs = load_file(args.inputs)
+        inspect.signature(model.forward).bind(**inputs)
+    except (SafetensorError, TypeError) as error:
+        raise ValueError(
+            f"{args.inputs} does not hold the inputs of a {type(model).__name__} ({error}); "
+            "write them with safetensors.torch.save_file, each under its argument's name"
+        ) from error
+    return {key: value.to(model.dtype) if value.is_floating_point() else value for key, value in inputs.items()}
+
+
+def _from_text(args: argparse.Namespace, loaded: Loaded) -> dict[str, Tensor]:
+    model, tokenizer = loaded.model, getattr(loaded.tokenizer, "tokenizer", loaded.tokenizer)
+    if tokenizer is None or getattr(model, "main_input_name", None) != "input_ids":
+        lack = "has no tokenizer" if getattr(model, "main_input_name", None) == "input_ids" else "does not read text"
+        raise ValueError(f"{args.model} {lack}; pass --inputs, a safetensors file of its keyword inputs")
+    text = _PASSAGE if args.text is None else args.text.read_text(encoding="utf-8", errors="replace")
+    if not text.strip():
+        raise ValueError(f"{args.text} is empty; give --text a file with some text")
+    length = min(args.tokens, longest_sequence(model) or args.tokens)
+    ids = torch.tensor([tokenizer(text, truncation=True, max_length=length)["input_ids"]])
+    return {"input_ids": ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})}
+
+
+def sample(args: argparse.Namespace, loaded: Loaded, device: torch.device) -> dict[str, Tensor]:
+    inputs = _from_text(args, loaded) if args.inputs is None else _from_file(args, loaded.model)
+    return {key: value.to(device) for key, value in inputs.items()}
