@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8pass.checkpoint.files import Stored
-from fp8pass.formats import PER_TENSOR, Cast, Matmul
+from fp8pass.formats import Cast
 from fp8pass.frozen.modules import Shape
 from fp8pass.frozen.weights import FrozenWeight, layout
 from fp8pass.recipes import Recipe
@@ -87,21 +87,6 @@ def recast(weight: FrozenWeight, recipe: Recipe, start: int = 0, stop: int | Non
             value = value.reshape(-1, spec.shape[1])[firsts // (old.rhs.block[0] or total)]
         tensors[field] = value
     return FrozenWeight(recipe, shape, tensors)
-
-
-def with_unit_scale(entry: Entry, shape: Shape, recipe: Recipe) -> Entry:
-    """A plain cast as a quantized weight, if the recipe can hold its values. Scaling it anew would round them again."""
-    format = recipe.forward.rhs.format
-    if not format.is_fp8 or format.dtype != entry.dtype:
-        return entry
-    unit = Recipe(Matmul(None, Cast(format, PER_TENSOR, "unit")))
-
-    def read() -> FrozenWeight:
-        tensors = {"data": shape.to_matrix(entry.read()), "scale": torch.ones((), dtype=torch.float32, device="cpu")}
-        return FrozenWeight(unit, shape.matrix, tensors)
-
-    fits = keeps_values(unit.forward.rhs, recipe.forward.rhs)
-    return replace(entry, read=read, recipe=unit, transposed=shape.transposed) if fits else entry
 
 
 def rows(entry: Entry, start: int, stop: int) -> Entry:

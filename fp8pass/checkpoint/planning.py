@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8pass.checkpoint.entries import Entry, keeps_values, with_unit_scale
+from fp8pass.checkpoint.entries import Entry, keeps_values
 from fp8pass.checkpoint.naming import is_transformers, stale_keys
 from fp8pass.checkpoint.places import Place, declared_ties
 from fp8pass.formats import E5M2
@@ -167,8 +167,6 @@ class Planner:
             reason = entry.remark or "not quantized in the file; pass recipe= to quantize it"
         if recipe and entry.dtype == E5M2.dtype and (not self.asked or recipe.forward.rhs.scaling == "unit"):
             recipe = get_recipe(recipe, weight_format=E5M2)
-        if recipe and entry.recipe is None:
-            entry = with_unit_scale(entry, target.shape, recipe)
         return Step(place, entry, dtype, target, recipe, reason)
 
     def _as_stored(self, recipe: Recipe, target: Target) -> tuple[Recipe, str]:

@@ -71,6 +71,10 @@ def freeze(matrix: Tensor, recipe: Recipe, device: torch.device | str | None = N
     tensors = {field: torch.zeros(spec.shape, dtype=spec.dtype, device=device) for field, spec in specs.items()}
     if matrix.is_meta:
         return FrozenWeight(recipe, (outputs, inputs), tensors)
+    if matrix.dtype == cast.format.dtype:  # a plain cast, which other scales would round a second time
+        tensors["data"].copy_(matrix.detach())
+        tensors["scale"].fill_(1)
+        return FrozenWeight(recipe, (outputs, inputs), tensors)
     rows_per_scale = cast.block[0]
     height = math.lcm(rows_per_scale or 1, 16) * max(1, _CHUNK // (inputs * math.lcm(rows_per_scale or 1, 16)))
     chunks = [(start, matrix.detach()[start : start + height]) for start in range(0, outputs, height)]

@@ -148,11 +148,14 @@ def test_writing_to_a_frozen_weight_raises(kind):
         WRITES[kind](model.blocks[0].a)
 
 
-@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2])
-def test_a_model_stored_as_plain_fp8_keeps_its_bytes_and_gets_its_norms_back(stored):
+@pytest.mark.parametrize(
+    ("stored", "recipe"),
+    [(torch.float8_e4m3fn, "float8_cast"), (torch.float8_e5m2, "float8_cast"), (torch.float8_e4m3fn, "float8")],
+)
+def test_a_model_stored_as_plain_fp8_keeps_its_bytes_and_gets_its_norms_back(stored, recipe):
     model = Module(lambda m, x: m.net(m.norm(x)), norm=nn.LayerNorm(32), net=Net()).to(stored)
     reference, x = copy.deepcopy(model).bfloat16(), torch.randn(9, 32).bfloat16()
-    quantize_(model, "float8_cast")
+    quantize_(model, recipe)
     assert {p.dtype for p in model.parameters() if p.is_floating_point()} == {torch.bfloat16}
     assert torch.equal(model.net.blocks[0].a.weight, reference.net.blocks[0].a.weight)
     assert 0.005 < error(model(x), reference(x)) < 0.05
