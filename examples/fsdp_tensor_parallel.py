@@ -12,9 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from fp8pass import Report, fp8_backend
+from fp8pass import Report, enable_fp8_all_gather_, fp8_backend
 from fp8pass.demo.llama import Llama, Shape, initialise_
-from fp8pass.distributed import enable_fp8_all_gather_
 
 LARGE = Shape(width=4096, ffn=14336, heads=32, kv_heads=8, layers=4, batch=2, sequence=4096)
 SMALL = Shape(width=64, ffn=128, heads=4, kv_heads=2, layers=2, batch=2, sequence=16, vocabulary=32)

@@ -1,8 +1,13 @@
 """A small mixture of experts, spelled with grouped matmuls."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="the grouped FP8 matmul needs compute capability 9")]
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=_GPU)])
 
 
 class Experts(nn.Module):

@@ -95,7 +95,8 @@ def _sample(device: torch.device | str) -> list[Tensor]:
         values = torch.randn(shape, generator=generator, device="cpu")
         return (values * 2 ** torch.randint(4, (*shape[:-1], 1), generator=generator, device="cpu")).bfloat16()
 
-    x, grad, stack = draw(200, 48).to(device), draw(200, 80).to(device), draw(4, 80, 48).to(device).mT
+    x, grad = draw(200, 48).to(device), draw(200, 80).to(device)
+    stack = torch.stack([draw(80, 48) * 4**expert for expert in range(4)]).to(device).mT
     offsets = torch.tensor([3, 3, 150, 191], dtype=torch.int32, device=device)
     (result, x_scale, scale), g = forward(x, stack, offsets, recipe.forward), quantize([grad], ROW)
     d_input = grad_input(g, stack, scale, offsets, recipe.grad_input)

@@ -1,8 +1,9 @@
-"""Each engine against one process. Every check runs on any number of ranks: `torchrun -m tests.distributed.checks`."""
+"""Each engine against one process. test_ranks.py launches these checks."""
 
 import copy
 import io
 import json
+import os
 import sys
 import traceback
 from collections import Counter
@@ -129,12 +130,14 @@ class Case:
         return Counter(event.name() for event in events), sent
 
     def check_collectives(self, call, plain, expected):
-        """The counts are those of the same model without fp8pass. One rank may skip them."""
+        """The counts are those of the same model without fp8pass. Returns the bytes gathered, as a share of its."""
+        if dist.get_world_size() == 1:  # it skips most collectives
+            return None
         self.run(plain)
         (counts, sent), (plain_counts, plain_sent) = self.traffic(call), self.traffic(plain)
         assert counts == plain_counts, (counts, plain_counts)
-        assert dist.get_world_size() == 1 or counts.total() == expected, counts
-        return sent, plain_sent
+        assert counts.total() == expected, counts
+        return sent / plain_sent if plain_sent else None
 
     def check_nothing_is_kept(self, call):
         """Of the tensors as large as a weight that the forward saves, none still has storage when it is over."""
@@ -210,8 +213,7 @@ def all_gather_halves_the_bytes_whatever_the_cost_model_says(device, graphs, fol
         patch.setattr(cost, "describe_card", lambda device: cost.Card(780e12, 3.35e12))
         case.check(model, compiled)
     assert backend.report().converted == gated_layers(0, 1)
-    sent, in_bf16 = case.check_collectives(compiled, plain, 6)
-    assert mesh.size() == 1 or 0.5 * in_bf16 < sent <= 0.52 * in_bf16
+    assert 0.5 < case.check_collectives(compiled, plain, 6) <= 0.52
 
 
 def all_gather_with_uneven_shards_and_dynamic_shapes(device, graphs, folder):
@@ -246,7 +248,7 @@ def checkpoints_resume_with_and_without_us(device, graphs, folder):
         shard(model, mesh).to_empty(device=device)
         for parameter in model.parameters():
             nn.init.ones_(parameter)
-        return model, torch.optim.AdamW(model.parameters(), 1e-2, fused=True)
+        return model, torch.optim.AdamW(model.parameters(), 1e-2, foreach=True)
 
     def train(model, optimizer):
         optimizer.zero_grad()
@@ -267,7 +269,7 @@ def checkpoints_resume_with_and_without_us(device, graphs, folder):
     model, optimizer = build(gather=True)
     spread = {key: distribute_tensor(value, mesh, [Shard(0)]) for key, value in source.state_dict().items()}
     model.load_state_dict(spread, assign=True)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, foreach=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, fused=True)
     case.check(model, model)
     assert shared["backend"].report().converted == gated_layers(0, 1) and graphs.count == 1
     assert graphs.forward["fp8pass.quantize_rows"] + graphs.forward["fp8pass.fused_rows"] == 2
@@ -297,7 +299,7 @@ def all_gather_refuses_shards_that_split_rows(device, graphs, folder):
 
 
 def tensor_parallel(device, graphs, folder):
-    """With biases, uneven shards, dynamic shapes and a checkpoint."""
+    """With biases, uneven shards and a checkpoint."""
 
     def forward(model, x):
         return torch.utils.checkpoint.checkpoint(lambda x: model.b(model.a(x).relu()), x, use_reentrant=False)
@@ -314,7 +316,7 @@ def tensor_parallel(device, graphs, folder):
     assert all(parameter.grad.placements == parameter.placements for parameter in model.parameters())
     case.check_collectives(compiled, plain, 2)
     with torch.inference_mode():
-        for length in (7, 9):
+        for length in (7, 9) if device == "cpu" else ():  # the GPU run is kept to one compile
             got = compiled(case.x[:, :length].clone())
             assert error(got, case.want["output"][:, :length]) < case.budget
 
@@ -358,6 +360,23 @@ def replicated_weights_and_other_placements(device, graphs, folder):
     assert backend.report().converted == ["a"] and "need a redistribution" in backend.report().skipped["b"]
 
 
+def tensor_parallel_with_weights_stored_as_in_by_out(device, graphs, folder):
+    """Spelled with `@`, in int8, and with dynamic shapes."""
+
+    def forward(model, x):
+        hidden = (DTensor.from_local(x, mesh, [Replicate()]) @ model.a).relu()
+        return (hidden @ model.b).full_tensor()
+
+    weights = {"a": nn.Parameter(torch.randn(32, 64) / 6), "b": nn.Parameter(torch.randn(64, 32) / 8)}
+    mesh, model = world(device), Module(lambda m, x: (x @ m.a).relu() @ m.b, **weights)
+    case, backend = Case(model, [], device, 32), fp8pass.fp8_backend("", recipe={"a": "rowwise", "b": "switchback"})
+    case.budget, model.function = 0.2, forward  # against unquantized results
+    for name, axis in (("a", 1), ("b", 0)):
+        setattr(model, name, nn.Parameter(distribute_tensor(getattr(model, name), mesh, [Shard(axis)])))
+    case.check(model, torch.compile(model, backend=backend, dynamic=True))
+    assert backend.report().converted == ["a", "b"] and graphs.forward["_scaled_mm"] == 1
+
+
 def two_dimensions(device, graphs, folder):
     """FSDP2 with the FP8 all-gather, over tensor and sequence parallelism."""
     ranks = dist.get_world_size()
@@ -371,8 +390,8 @@ def two_dimensions(device, graphs, folder):
     case.check(shard(model, mesh["data"]), model)
     assert backend.report().converted == gated_layers(0, 1)
     assert graphs.forward["_scaled_mm"] == 3 * graphs.count and graphs.backward["_scaled_mm"] == 4 * graphs.count
-    sent, in_fp32 = case.check_collectives(model, plain, 16)
-    assert ranks == 1 or sent < 0.4 * in_fp32
+    share_of_fp32 = case.check_collectives(model, plain, 16)
+    assert ranks == 1 or share_of_fp32 < 0.3
 
 
 def sharded_experts(device, graphs, folder):
@@ -411,6 +430,7 @@ CHECKS = {
         tensor_parallel,
         sequence_parallel,
         replicated_weights_and_other_placements,
+        tensor_parallel_with_weights_stored_as_in_by_out,
         sharded_experts,
         all_gather_refuses_shards_that_split_rows,
     ],
@@ -426,21 +446,30 @@ def run(check, device, folder):
     assert not messages, messages
 
 
-def main(folder, *names):
-    """Each rank writes what became of its checks. It stops at a failure, since the others may be waiting for it."""
-    dist.init_process_group("gloo", timeout=timedelta(minutes=3))
-    outcomes, path = {}, Path(folder) / f"rank{dist.get_rank()}.json"
-    for check in [globals()[name] for name in names] or CHECKS[dist.get_world_size()]:
+def run_rank(rank, ranks, folder, rendezvous):
+    """Writes what became of each check. It stops at a failure, since the other ranks may be waiting for it."""
+    dist.init_process_group("gloo", rendezvous, timedelta(minutes=3), ranks, rank)
+    outcomes = {}
+    for check in CHECKS[ranks]:
         try:
-            run(check, "cpu", Path(folder))
+            run(check, "cpu", folder)
             outcomes[check.__name__] = "passed"
         except BaseException:
             outcomes[check.__name__] = traceback.format_exc()
             raise
         finally:
-            path.write_text(json.dumps(outcomes))
+            (folder / f"rank{rank}.json").write_text(json.dumps(outcomes))
+    dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    folder, ranks = Path(sys.argv[1]), int(sys.argv[2])
+    if "RANK" in os.environ:
+        run_rank(int(os.environ["RANK"]), ranks, folder, "env://")
+    else:  # forked ranks share the imports of a first compile, which take longer than their checks
+        with pytest.MonkeyPatch.context() as patch:
+            Graphs(patch)
+            torch.compile(Net(1), backend=fp8pass.fp8_backend())(torch.randn(4, 32))
+        arguments = (ranks, folder, f"file://{folder}/store")
+        torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method="fork")
