@@ -11,8 +11,8 @@ from bench import tables
 from bench.contenders import CONTENDERS, Fp8pass
 from bench.rows import RESULTS, Row, read_rows, succeeded
 from bench.workloads import DTYPE, WORKLOADS, TrainingTask
+from fp8pass import explain
 from fp8pass.demo.llama import Shape
-from fp8pass.diagnosis import explain
 from fp8pass.diagnosis.cards import named_gpu
 
 TOLERANCE = 0.1

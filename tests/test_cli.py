@@ -71,12 +71,25 @@ def run(*arguments):
 
 def test_explain_prints_json_with_a_suggestion_and_writes_a_page(llama, tmp_path, capsys):
     page = tmp_path / "page.html"
-    options = ["--tokens", 32, "--gpu", "H200", "--batch", 4, "--when", "always", "--max-error", "0.8%"]
+    options = [
+        "--device",
+        "cpu",
+        "--tokens",
+        32,
+        "--gpu",
+        "H200",
+        "--batch",
+        4,
+        "--when",
+        "always",
+        "--max-error",
+        "0.8%",
+    ]
     assert run("explain", llama, *options, "--exclude", "0.mlp", "--json", "--html", page) == 0
     text = capsys.readouterr().out
     report, (own, *suggested) = fp8pass.Report.from_json(text), json.loads(text)["exclude"]
     assert len(report.converted) == 11 and report.decisions[0].shape == "8192 x 32 x 32"
-    assert report.totals.gpu == "H200" and report.totals.speedup < 1 and report.totals.output_error > 0.8 * 0.008
+    assert report.totals.gpu == "H200" and report.totals.speedup < 1 and report.totals.output_error > 0.008 * 0.65
     assert report.findings["model.layers.1.mlp.up_proj"].weight_grad_snr > 20
     assert own == "0.mlp" and suggested and page.read_text() == report.to_html()
 

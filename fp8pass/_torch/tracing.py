@@ -95,9 +95,9 @@ def lower(
         outputs: Any = forward.graph.output_node().args[0]
         raise _Captured(forward.graph, backward.graph, list(outputs[num_fwd_outputs:]))
 
-    def infer(forward: fx.GraphModule, example_inputs: Any) -> Any:
-        before_partition(forward.graph)
-        raise _Captured(forward.graph, None, [])
+    def infer(gm: fx.GraphModule, example_inputs: Any) -> Any:
+        before_partition(gm.graph)
+        raise _Captured(gm.graph, None, [])
 
     traced = aot_function(
         function,

@@ -59,7 +59,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     explain = _command(commands, "explain", "measure what a recipe does to each layer, and predict its speed")
     _add_model(explain, "rowwise_fp8_wgrad", "to measure on")
-    explain.add_argument("--gpu", metavar="NAME", help="the card to predict for; default: this machine's, or H100")
+    explain.add_argument("--gpu", metavar="NAME", help="the card to predict for; default: the one in use, or H100")
     explain.add_argument("--batch", type=_count, metavar="N", help="the batch size to predict for")
     explain.add_argument("--sequence", type=_count, metavar="N", help="the sequence length to predict for")
     explain.add_argument(

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
         recipe=args.recipe,
         exclude=args.exclude,
         backward=backward,
-        gpu=args.gpu or (None if torch.cuda.is_available() else "H100"),
+        gpu=args.gpu or (None if device.type == "cuda" else "H100"),
         full_size=full_size,
         when=args.when,
         **inputs,  # type: ignore[arg-type]

@@ -76,7 +76,7 @@ def _locate(name: str, subfolder: str | None) -> tuple[Source, dict[str, Any]]:
         )
     if config is None:
         raise FileNotFoundError(
-            f"{Path(*source)} has no config.json; give a folder that save_pretrained wrote, or name one with --subfolder"
+            f"{Path(*source)} has no config.json; give a folder from save_pretrained, or name one with --subfolder"
         )
     if "quantization_config" in config or any(Path(*source).glob("fp8pass*.safetensors")):
         raise ValueError(f"{name} is quantized already; start from its 16-bit weights, or read it with fp8pass.load_")

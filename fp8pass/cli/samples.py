@@ -13,7 +13,7 @@ from fp8pass.cli.models import Loaded
 
 _PASSAGE = """\
 The ferry left the harbour at ten past six, twenty minutes late, because a lorry full of apples had stalled on the \
-ramp. Most of the passengers did not mind. They had made the crossing hundreds of times, and they knew that the captain \
+ramp. Most of the passengers did not mind. They had made the crossing hundreds of times, and knew that the captain \
 would win the time back once the tide turned. A teacher marked essays by the window. Two brothers argued about whether \
 their father's boat was worth repairing, and agreed only that neither of them could pay for it.
 
@@ -29,7 +29,7 @@ def average(values):
         raise ValueError("the list is empty")
     return sum(values) / len(values)
 
-In 1987 the council voted to replace the ferry with a bridge. The estimate was 4.5 million, the islanders were divided, \
+In 1987 the council voted to replace the ferry with a bridge. The cost was 4.5 million, the islanders were divided, \
 and after three inquiries the plan was dropped. Today the service carries about 90,000 people a year. Tickets can be \
 bought on board, children under five travel free, and in winter the last boat returns at half past eight.
 """

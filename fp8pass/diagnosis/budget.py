@@ -16,7 +16,7 @@ from fp8pass.report import Finding
 from fp8pass.report.prose import percent
 
 
-def _pattern(name: str) -> str:
+def pattern_for(name: str) -> str:
     return f"^{re.escape(name)}$"
 
 
@@ -41,7 +41,7 @@ class Adviser:
         }
 
     def _exclude(self, names: Sequence[str]) -> list[str]:
-        return [*self._excluded, *(_pattern(name) for name in self._worth if name in names)]
+        return [*self._excluded, *(pattern_for(name) for name in self._worth if name in names)]
 
     def _refill(self, names: Sequence[str], room: float) -> tuple[str, ...]:
         """Take back, best first, those whose harm fits in `room`."""
@@ -77,10 +77,9 @@ class Adviser:
             fewer = self._refill(chosen, (target**2 - error**2) / per_harm if per_harm else 0)
             if len(fewer) < len(chosen) and run(fewer)[0] <= target:
                 chosen = fewer
-            if not run(chosen)[1]:
-                least = run(tuple(sorted(order, key=lambda name: self._harm[name])[1:]))
-                if least[0] <= target and least[1]:
-                    return self._exclude(sorted(order, key=lambda name: self._harm[name])[1:])
+            if not run(chosen)[1]:  # the last hope is the least harmful layer alone
+                chosen = tuple(sorted(order, key=lambda name: self._harm[name])[1:])
+            if not (run(chosen)[1] and run(chosen)[0] <= target):
                 raise ValueError(
                     f"no exclude list keeps the output's error within {max_error:g}, less a margin of "
                     f"{percent(margin)}, unless it excludes every layer. Converting all gives {whole:.3g}; "

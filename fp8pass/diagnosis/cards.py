@@ -59,7 +59,7 @@ def named_gpu(name: str) -> Gpu:
     """Takes a key of CARDS in any case, or a driver's name such as "NVIDIA H100 80GB HBM3"."""
     found = [key for key in CARDS if isinstance(name, str) and _words(key) <= _words(name)]
     if not found:
-        raise ValueError(f"unknown gpu {name!r}; choose from {', '.join(map(repr, CARDS))}, or None for this machine's")
+        raise ValueError(f"unknown gpu {name!r}; choose from {', '.join(map(repr, CARDS))}, or None for the model's")
     key = max(found, key=len)
     (major, _), processors, bandwidth = CARDS[key]
     card = cost.Card(cost._FLOPS_PER_SM[major] * processors, bandwidth * 1e12)
@@ -68,13 +68,11 @@ def named_gpu(name: str) -> Gpu:
 
 
 def local_gpu(device: torch.device) -> Gpu | None:
-    """The card that a model is on, or else the one that it would be moved to."""
-    if device.type != "cuda":
-        if not torch.cuda.is_available():
-            return None
+    """The card that a model is on. For one on the meta device, this machine's."""
+    if device.type == "meta" and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
-    card = cost.describe_card(device)
-    assert card is not None
+    if (card := cost.describe_card(device)) is None:
+        return None
     measured = torch.cuda.get_device_capability(device)[0] == _HOPPER
     limits = functools.partial(why_not_on, device), functools.partial(why_no_grouped_matmul, device)
     return Gpu(torch.cuda.get_device_name(device), card, measured, *limits)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fp8pass._torch import require_supported_version
 from fp8pass._torch.tensors import example
-from fp8pass.diagnosis.budget import Adviser
+from fp8pass.diagnosis.budget import Adviser, pattern_for
 from fp8pass.diagnosis.cards import local_gpu, named_gpu
 from fp8pass.diagnosis.deciding import Options, Verdicts, take_decisions
 from fp8pass.diagnosis.forecasting import Forecast
@@ -55,8 +55,10 @@ class _Study:
             names = [decision.name for decision in self.verdicts.decisions]
             chooser = self._options.chooser().selection if self._options.frozen else self._options.backend()._selection
             self.notes.append(chooser.nothing_matched(names))
+        if self._backward and any(vars(m).get("gradient_checkpointing") and m.training for m in self._model.modules()):
+            self.notes.append("Time and memory are predicted as if gradient checkpointing were off.")
         if gpu is None:
-            self.notes.append("There is no GPU here, so no speed is predicted; name one, as in gpu='H100'.")
+            self.notes.append("The model is not on a GPU, so no speed is predicted; name one, as in gpu='H100'.")
         else:
             self.notes.append(
                 "Speeds are predicted, from rates measured on H100 and H200."
@@ -116,8 +118,9 @@ class _Study:
         if options.gpu is not None:
             self.totals = dataclasses.replace(self.totals, seconds_before=before.seconds, seconds_after=after.seconds)
         if self._backward:
-            sizes = {"saved_bytes_before": before.saved_bytes, "saved_bytes_after": after.saved_bytes}
-            self.totals = dataclasses.replace(self.totals, **sizes)
+            self.totals = dataclasses.replace(
+                self.totals, saved_bytes_before=before.saved_bytes, saved_bytes_after=after.saved_bytes
+            )
 
     def adviser(self, progress: bool) -> Adviser:
         worth: dict[str, float] = {}
@@ -129,7 +132,7 @@ class _Study:
                 worth[decision.name] = worth.get(decision.name, 0) + arithmetic * max(1 - 1 / speedup, _LEAST_GAIN)
         exclude: Any = self._options.exclude
         if callable(exclude):
-            excluded = [f"^{re.escape(d.name)}$" for d in self.verdicts.decisions if d.reason == "excluded"]
+            excluded = [pattern_for(d.name) for d in self.verdicts.decisions if d.reason == "excluded"]
         else:
             excluded = list(exclude) if isinstance(exclude, list | tuple | set) else [exclude] * (exclude is not None)
 
@@ -176,7 +179,7 @@ def explain(
         filter, exclude, when, activations, protect: As for `fp8_backend`.
         recipe: One for `fp8_backend`, or one for `quantize_`, whose decisions are then shown.
         backward: Judge a training step. Gradients come from the model's loss if it returns one, else from noise.
-        gpu: The card to decide and predict for, such as "H100". By default this machine's.
+        gpu: The card to decide and predict for, such as "H100". By default the one that the model is on.
         full_size: Inputs of the size that you will run, to decide and predict for in place of the first positional
             arguments (a tuple) or of keyword arguments (a dict). They may be on the meta device.
         cuda_graphs: Decide and predict for `mode="reduce-overhead"`.

@@ -123,7 +123,8 @@ class Interceptor(TorchFunctionMode):
             with self:
                 return (tracing.opened(function) if spelled is function else spelled)(*args, **kwargs)
         site = match(node, origins)
-        if site is not None and (source := self._source(example(site.weight))) and source.name in self._names:
+        source = self._source(example(site.weight)) if site else None
+        if site and source and source.name is not None and source.name in self._names:
             x, weight, device = example(site.x), example(site.weight), example(site.x).device.type
             if x.numel() and all(is_plain(tensor) and tensor.dtype in MODEL_DTYPES for tensor in (x, weight)):
                 autocast = site.offsets is None and torch.is_autocast_enabled(device)

@@ -17,7 +17,7 @@ _SHADES = ("#fff8e6", "#feeab9", "#fdd38a", "#fcb365", "#f68d4c", "#e56239", "#b
 _MOST_COLUMNS = 24  # more blocks than this continue below, so that each cell has room for its number
 # Every rule is under .fp8pass, because a notebook shares its page.
 _RULES = {
-    "": "font:14px/1.45 system-ui,sans-serif;color:#1d232a;background:#fff;padding:1em 1.5em;max-width:1360px",
+    "": "font:14px/1.45 system-ui,sans-serif;color:#1d232a;background:#fff;padding:1em 1.5em;max-width:1440px",
     "h1": "font-size:1.5em;margin:.3em 0 .6em",
     "dl": "display:grid;grid-template-columns:fit-content(40%) 1fr;gap:.25em 1.2em;overflow-wrap:anywhere",
     "dt": "font-weight:600",
@@ -31,7 +31,7 @@ _RULES = {
     "td": "text-align:left;padding:.25em .6em;border-top:1px solid #e8ebee",
     "td:first-child": "white-space:nowrap",
     ".number": "text-align:right;white-space:nowrap",
-    ".map td": "width:42px;min-width:42px;padding:.3em 0;text-align:center;border:1px solid #fff;font-size:11px",
+    ".map td": "width:47px;min-width:47px;padding:.3em 0;text-align:center;border:1px solid #fff;font-size:11px",
     ".map th": "font-weight:400;white-space:nowrap",
     ".map thead th": "text-align:center;color:#525c66",
     ".map thead th:first-child": "text-align:left;font-weight:600;color:inherit",
@@ -99,7 +99,8 @@ def _heat_map(stacks: Stacks, metric: Metric) -> str:
 
     shades = "".join(f'<span class="key s{index}"></span>' for index in range(len(_SHADES)))
     pale, dark = (escape(metric.show(end)) for end in metric.ends)
-    return f'<p>{pale} {shades} {dark} &emsp; <span class="key off">not converted</span></p>{_map(stacks, paint)}'
+    legend = f'{pale}&ensp;{shades}&ensp;{dark} &emsp; <span class="key off">not converted</span>'
+    return f"<p>{legend}</p>{_map(stacks, paint)}"
 
 
 def _table(cells: Sequence[dict[str, str]]) -> str:

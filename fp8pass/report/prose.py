@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 def percent(share: float) -> str:
     if 0 < share < 1e-4:
         return "<0.01%"
-    return f"{share:.{0 if share == 0 or share >= 0.1 else 1 if share >= 0.01 else 2}%}"
+    return f"{share:.{0 if share == 0 or share >= 0.0995 else 1 if share >= 0.00995 else 2}%}"
 
 
 def _change(before: int, after: int) -> str:

@@ -16,7 +16,7 @@ from tests.harness import Module, Net
 
 
 @pytest.mark.slow
-def test_predictions_are_near_the_benchmarks_measurements(tmp_path, capsys):
+def test_predictions_are_near_the_benchmarks_measurements():
     rows = [row for row in read_rows(RESULTS / "models.jsonl") if row["contender"] == DEFAULT and "speedup" in row]
     compared = list(predictions.compare([rows[0], rows[-1]]))
     assert len(compared) == 2
