@@ -66,7 +66,8 @@ def _measure(name: str, size: Size, device: str, rounds: int, steps: int) -> Ite
         return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
 
     backends: dict[str, Any] = {"bf16": "inductor", "fp8pass": fp8_backend("")}
-    runs, rows, want = {}, {}, None
+    rows: dict[str, Row] = {}
+    runs, want = {}, None
     for contender in ("bf16", "fp8pass", "always"):
         backend = backends.get(contender) or fp8_backend("", when="always")
         runs[contender] = partial(step, torch.compile(model, backend=backend, dynamic=False))

@@ -468,7 +468,7 @@ if __name__ == "__main__":
     if "RANK" in os.environ:
         run_rank(int(os.environ["RANK"]), ranks, folder, "env://")
     else:  # forked ranks share the imports of a first compile, which take longer than their checks
-        with pytest.MonkeyPatch.context() as patch:
+        with pytest.MonkeyPatch.context() as patch, torch.no_grad():  # autograd's threads would not survive a fork
             Graphs(patch)
             torch.compile(Net(1), backend=fp8pass.fp8_backend())(torch.randn(4, 32))
         arguments = (ranks, folder, f"file://{folder}/store")
