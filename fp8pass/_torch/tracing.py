@@ -110,5 +110,5 @@ def lower(
         with torch.enable_grad():
             traced(*inputs)
     except _Captured as captured:
-        return captured.args  # type: ignore[return-value]
+        return captured.args
     raise AssertionError("AOTAutograd called no compiler")

@@ -67,7 +67,7 @@ def _why_no_gpu() -> str | None:
 
 def _examine() -> dict[str, Any]:
     versions = {"fp8pass": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    versions |= {"cuda": torch.version.cuda} | {package: _version(package) for package in _PACKAGES}  # type: ignore[dict-item,arg-type]
+    versions |= {"cuda": torch.version.cuda} | {package: _version(package) for package in _PACKAGES}  # type: ignore[arg-type]
     no_gpu = _why_no_gpu()
     # Probing a card opens a context on it, so only the first of each model is tried.
     cards = {torch.cuda.get_device_name(i): i for i in reversed(range(0 if no_gpu else torch.cuda.device_count()))}

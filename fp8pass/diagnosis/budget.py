@@ -83,7 +83,7 @@ class Adviser:
                 raise ValueError(
                     f"no exclude list keeps the output's error within {max_error:g}, less a margin of "
                     f"{percent(margin)}, unless it excludes every layer. Converting all gives {whole:.3g}; "
-                    "raise max_error, or explain a more precise recipe"
+                    "raise max_error, lower margin, or explain a more precise recipe"
                 )
             return self._exclude(chosen)
         finally:

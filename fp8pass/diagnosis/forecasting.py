@@ -36,7 +36,9 @@ def _fused_with(kernel: Any) -> str | None:
         return "norm"
     if any(map(program.has, _ACTIVATIONS)):
         return "activation"
-    return "pointwise op" if {step.op for step in program.steps} - {"input", "copy"} else "bias sum"
+    if {step.op for step in program.steps} - {"input", "copy"}:
+        return "pointwise op"
+    return "bias sum" if any(output.kind == "column_sum" for output in program.outputs) else None
 
 
 class _Reading:

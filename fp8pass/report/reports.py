@@ -57,20 +57,20 @@ class Report:
         measured = {name: found for name, found in self.findings.items() if found.output_snr is not None}
         return sorted(measured, key=lambda name: (-(measured[name].error_share or 0), measured[name].output_snr))
 
-    def suggest(self, max_error: float, *, margin: float = 0.35) -> list[str]:
+    def suggest(self, max_error: float, *, margin: float = 0.5) -> list[str]:
         """An `exclude` list that keeps the relative error of the model's output within a budget, for little speed.
 
         It runs the model again on the batch that `explain` was given, and raises ValueError if no list will do.
 
         Args:
             max_error: The budget, such as 0.02 for 2%.
-            margin: The share of the budget to leave unspent, since other batches have other errors. With 256
-                tokens of text, SmolLM2-135M's was up to 1.45 times as large on them.
+            margin: The share of the budget to leave unspent, since the list is fitted to this batch. Fitted to 256
+                tokens of text, SmolLM2-135M's error was up to 1.7 times as large on other texts.
         """
         if isinstance(max_error, bool) or not isinstance(max_error, int | float) or not max_error > 0:
             raise ValueError(f"max_error must be a number above zero, such as 0.02 for 2%, not {max_error!r}")
         if not isinstance(margin, int | float) or not 0 <= margin < 1:
-            raise ValueError(f"margin must be a share from 0 up to 1, such as 0.35, not {margin!r}")
+            raise ValueError(f"margin must be a share from 0 up to 1, such as 0.2, not {margin!r}")
         if self._adviser is None:
             raise ValueError(
                 "this report has no model to run; call suggest on what fp8pass.explain returns for real tensors"

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 import fp8pass
+from fp8pass import explain
 from fp8pass._torch import inductor
 from fp8pass.demo.llama import Shape, Stack
-from fp8pass.diagnosis import explain
 from fp8pass.diagnosis.cards import CARDS, named_gpu
 from fp8pass.passes import cost
 from tests.experts import Mixture

@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 
 import fp8pass
+from fp8pass import explain
 from fp8pass._torch import inductor
-from fp8pass.diagnosis import explain
 from tests.harness import error
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_forecast")]
