@@ -10,7 +10,7 @@ def main() -> None:
     device, width, tokens = ("cuda", 2048, 2048) if torch.cuda.is_available() else ("cpu", 64, 16)
     layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
     model = nn.TransformerEncoder(layer, num_layers=2, enable_nested_tensor=False).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05 / width)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.006 / width**0.5)
 
     backend = fp8_backend(filter=r"layers")
     compiled = torch.compile(model, backend=backend)

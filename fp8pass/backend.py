@@ -12,6 +12,7 @@ from fp8pass.ops.frozen import FROZEN_LINEAR
 from fp8pass.ops.linear import source_hash
 from fp8pass.ops.primitives import register_with_inductor
 from fp8pass.passes import memory
+from fp8pass.passes.attention import copy_sliced_attention_gradients
 from fp8pass.passes.coverage import Coverage
 from fp8pass.passes.decide import Policy, device_notices
 from fp8pass.passes.fuse import fuse_producers
@@ -85,6 +86,8 @@ class Fp8Backend:
 
         frozen = [module for module in gm.modules() if _has_frozen_layers(module)]
         if outcome.changed or frozen:  # otherwise the graph gets exactly what plain torch.compile would give it
+            if self._multi_kernel and inductor.multi_kernel_is_safe(gm, settings):
+                settings = {**inductor.MULTI_KERNEL, **settings}
             settings = self._with_passes(settings, outcome.checkpointed or any(body is not gm for body in frozen))
         if any(decision.converted and candidate.sharded for candidate, decision in outcome.verdicts):
             inductor.add_passes(settings, inductor.BEFORE_PARTITION, [cast_weights_in_backward], source_hash())
@@ -104,12 +107,11 @@ class Fp8Backend:
     def _with_passes(self, user_settings: dict[str, Any], checkpointed: bool) -> dict[str, Any]:
         register_with_inductor()
         settings: dict[str, Any] = {inductor.STATIC_LAUNCH: True}
-        if self._multi_kernel:
-            settings.update(inductor.MULTI_KERNEL)
         if checkpointed:
             # FP8 turns a last-bit difference between a forward and its recomputation into a 6% one.
             settings[inductor.EMULATE_CASTS] = True
         settings.update(user_settings)
+        inductor.add_passes(settings, inductor.AFTER_PARTITION, [copy_sliced_attention_gradients], source_hash())
         if self._fuse:
             before, after = [memory.expose_cast_factors, memory.keep_norm_inputs], [fuse_producers]
             if self._policy.share:
@@ -148,7 +150,7 @@ def fp8_backend(
         model: The module whose names count. Needed only if its blocks are called from outside it.
         activations: "fp8" also keeps the inputs of activation functions in FP8 for the backward.
         plan: An earlier report, or its JSON. The layers in it get the same decisions, on any card.
-        multi_kernel: Set Inductor's `triton.multi_kernel` for these compiles.
+        multi_kernel: Set Inductor's `triton.multi_kernel` for these compiles, where torch handles it correctly.
         protect: Leave LoRA adapters and MoE routers alone even if the filter matches them.
         share: Let neighbouring linears on one input share their quantization and their backward matmuls.
         fuse: Quantize inside the kernel that produces a tensor, and recompute that tensor rather than save it.

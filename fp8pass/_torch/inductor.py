@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from unittest import mock
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
+
+from fp8pass._torch import dynamo
 
 Pass = Callable[[fx.Graph], None]
 # A cache entry that bundles its Triton kernels crashes multi_kernel when it is loaded (JITFunction._hash_lock is None).
@@ -38,6 +41,20 @@ def compile_graph(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: d
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(gm, example_inputs, config_patches=settings)
+
+
+def multi_kernel_is_safe(gm: fx.GraphModule, settings: dict[str, Any]) -> bool:
+    """torch 2.11 numbers multi-kernels afresh in each function of a generated module, so one replaces another.
+
+    Nested regions, control flow and the partitions of a CUDA graph become such functions. 2.16 shares the numbering.
+    """
+    from torch._inductor.codegen.multi_kernel import MultiKernelState
+
+    if inspect.signature(MultiKernelState).parameters:
+        return True
+    graphs = [module.graph for module in gm.modules() if isinstance(module, fx.GraphModule)]
+    regions = {dynamo.region_name(node) for graph in graphs for node in graph.nodes}
+    return not uses_cuda_graphs(settings) and regions <= {None, *dynamo.PLAIN_REGIONS} - {"invoke_subgraph"}
 
 
 def enable_multi_kernel() -> None:

@@ -15,6 +15,7 @@ from fp8pass._torch.distributed import local_part
 SCALED_MM = torch.ops.aten._scaled_mm.default
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 GROUPED_MM_SPELLINGS = (torch._grouped_mm, torch.ops.aten._grouped_mm, GROUPED_MM)
+CUDNN_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 FUSED_ATTENTION = (torch._native_multi_head_attention, torch.ops.aten._native_multi_head_attention.default)
 FUSED_ENCODER_LAYER = (torch._transformer_encoder_layer_fwd, torch.ops.aten._transformer_encoder_layer_fwd.default)
@@ -78,6 +79,12 @@ def is_plain(tensor: Tensor) -> bool:
         and not tensor.is_nested
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values fill one block of memory, in any order of the axes. Adds no guard."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return known(reach + 1 == tensor.numel())
 
 
 def is_view_of(operand: Any, tensor: Any) -> bool:

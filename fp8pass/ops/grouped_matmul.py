@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8pass._torch.tensors import scaled_grouped_mm
 from fp8pass.kernels import groups
-from fp8pass.ops.primitives import LIBRARY, _define
+from fp8pass.ops.primitives import LIBRARY, define
 
 MOST_EXPERTS = 1023  # torch's kernel sets each group up in one thread of a block
 
@@ -61,14 +61,14 @@ def _fake_plan(g_scale: Tensor, x_scale: Tensor, offsets: Tensor, g_width: int, 
     return [g_scale.new_empty(shape, dtype=dtype) for shape, dtype in specs]
 
 
-PLAN_GROUPS = _define(
+PLAN_GROUPS = define(
     "plan_groups(Tensor g_scale, Tensor x_scale, Tensor offsets, int g_width, int x_width) -> Tensor[]",
     groups.plan_groups_reference,
     groups.plan_groups,
     _fake_plan,
     torch.Tag.needs_contiguous_strides,
 )
-TRANSPOSE_GROUPS = _define(
+TRANSPOSE_GROUPS = define(
     "transpose_groups(Tensor x, Tensor factor, Tensor spans) -> Tensor",
     groups.transpose_groups_reference,
     groups.transpose_groups,

@@ -20,7 +20,7 @@ LIBRARY = torch.library.Library("fp8pass", "DEF")
 _LAUNCHERS: dict[Any, Callable[..., Any]] = {}
 
 
-def _define(
+def define(
     schema: str,
     reference: Callable[..., Any],
     launcher: Callable[..., Any],
@@ -61,44 +61,44 @@ def _fake_fused_transpose(program: Program, inputs: Sequence[Tensor]) -> Tensor:
     return _fake_transposed(inputs[0], [program.rows(inputs)], program.width(output), output.dtype)
 
 
-QUANTIZE_ROWS = _define(
+QUANTIZE_ROWS = define(
     "quantize_rows(Tensor[] parts, ScalarType dtype) -> Tensor[]",
     rowwise.quantize_rows_reference,
     rowwise.quantize_rows,
     lambda parts, dtype: _fake_rows(rowwise.quantize_program(parts, dtype), parts),
 )
-QUANTIZE_ROWS_EXACT = _define(
+QUANTIZE_ROWS_EXACT = define(
     "quantize_rows_exact(Tensor[] parts, ScalarType dtype) -> Tensor[]",
     functools.partial(rowwise.quantize_rows_reference, exact=True),
     functools.partial(rowwise.quantize_rows, exact=True),
     lambda parts, dtype: _fake_rows(rowwise.quantize_program(parts, dtype), parts),
 )
-TRANSPOSE_CAST = _define(
+TRANSPOSE_CAST = define(
     "transpose_cast(Tensor[] parts, Tensor[] factors, ScalarType dtype) -> Tensor",
     transposed.transpose_cast_reference,
     transposed.transpose_cast,
     lambda parts, factors, dtype: _fake_transposed(parts[0], map(count_rows, parts), int(parts[0].shape[-1]), dtype),
 )
-BALANCE = _define(
+BALANCE = define(
     "balance(Tensor g_scale, Tensor x_scale) -> Tensor[]",
     balance.balance_reference,
     balance.balance,
     lambda g_scale, x_scale: [g_scale.new_empty(shape) for shape in balance.balance_shapes(g_scale)],
 )
-COMMON_SCALE = _define(
+COMMON_SCALE = define(
     "common_scale(Tensor[] scales, int length) -> Tensor[]",
     common_scale.common_scale_reference,
     common_scale.common_scale,
     lambda scales, length: [scales[0].new_empty(1), scales[0].new_empty((length, 1))],
 )
 # The quantizes and the cast again, with their producers folded in as an encoded Program.
-FUSED_ROWS = _define(
+FUSED_ROWS = define(
     "fused_rows(str program, Tensor[] inputs) -> Tensor[]",
     _decoding(rowwise.run_rows_reference),
     _decoding(rowwise.run_rows),
     _decoding(_fake_rows),
 )
-FUSED_TRANSPOSE = _define(
+FUSED_TRANSPOSE = define(
     "fused_transpose(str program, Tensor[] inputs) -> Tensor",
     _decoding(transposed.run_transposed_reference),
     _decoding(transposed.run_transposed),
@@ -127,7 +127,7 @@ def _fake_widen(weight: packed.Weight, width: int, dtype: torch.dtype) -> Tensor
     return weight.data.new_empty((weight.data.shape[0], width), dtype=dtype)
 
 
-PACKED_MATMUL = _define(
+PACKED_MATMUL = define(
     f"packed_matmul({_WEIGHT}, Tensor x, Tensor? x_scale, Tensor? bias, Tensor[] outliers, ScalarType dtype, "
     "int tokens, int splits) -> Tensor",
     _packed_matmul(packed.packed_matmul_reference),
@@ -137,7 +137,7 @@ PACKED_MATMUL = _define(
 )
 # `stage` keeps the backward's call apart from the forward's, whose result would otherwise be saved for it.
 _WIDEN = f"({_WEIGHT}, str stage, SymInt width, ScalarType dtype) -> Tensor"
-WIDEN = _define(
+WIDEN = define(
     f"widen{_WIDEN}",
     _widen(packed.widen_reference),
     _widen(packed.widen),

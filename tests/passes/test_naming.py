@@ -110,6 +110,8 @@ def test_nested_regions_with_equal_verdicts_share_a_body(graphs, device):
     assert_fp8(results(model, x, call=torch.compile(model, backend=backend)), want)
     assert backend.report().converted == block_layers(1, 2, 3, 4)
     assert (graphs.after["fp8pass.linear"], graphs.after["linear"]) == (2, 3)
+    if torch.__version__ < "2.12":  # where a region's multi-kernels would take the names of the outer graph's
+        assert "triton.multi_kernel" not in graphs.settings[0]
 
 
 def test_blocks_called_from_a_function_need_model(graphs):
