@@ -74,6 +74,7 @@ def run(args: argparse.Namespace) -> None:
         key = max(full_size, key=lambda key: inputs[key].dim())
         small, large = (" x ".join(map(str, batch[key].shape)) for batch in (inputs, full_size))
         report.notes += (f"Errors are for {key} of {small}; decisions, speed and memory are for {large} (--batch).",)
+    report.notes += (f"Weights are counted as loaded, in {str(model.dtype).removeprefix('torch.')} (--dtype).",)
     if args.html is not None:
         args.html.write_text(report.to_html(), encoding="utf-8")
     if not args.json:

@@ -52,7 +52,7 @@ class Options(NamedTuple):
         """Building it checks the options. Frozen layers are fused by a backend that selects no others."""
         filter, recipe = ([], "rowwise") if self.frozen else (self.filter, self.recipe)
         shared = {"when": self.when, "activations": self.activations, "protect": self.protect}
-        return fp8_backend(filter, recipe=recipe, exclude=self.exclude, **shared)
+        return fp8_backend(filter, recipe=recipe, exclude=self.exclude, multi_kernel=False, **shared)
 
     def chooser(self) -> Chooser:
         return Chooser(self.recipe, self.filter, self.exclude, self.protect)

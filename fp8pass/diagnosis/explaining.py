@@ -102,10 +102,11 @@ class _Study:
         before, after = (
             Forecast(options.gpu and options.gpu.card, narrow, self._backward, options.cuda_graphs) for _ in range(2)
         )
+        settings = options.backend()._with_passes(self._recording.module(), {}, False)
         known: dict[Any, Any] = {}
         try:
             before.add_graph(self._recording.graph, names, {}, known)
-            after.add_graph(self.verdicts.graph, names, options.backend()._with_passes({}, False), known)
+            after.add_graph(self.verdicts.graph, names, settings, known)
         except Exception as error:  # a model can do anything, and the rest of the report stands without this
             self.notes.append(
                 f"Nothing is predicted for the whole model, as it cannot be traced ({_first_line(error)})."
