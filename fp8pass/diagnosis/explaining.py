@@ -102,7 +102,7 @@ class _Study:
         before, after = (
             Forecast(options.gpu and options.gpu.card, narrow, self._backward, options.cuda_graphs) for _ in range(2)
         )
-        settings = options.backend()._with_passes(self._recording.module(), {}, False)
+        settings = options.backend()._with_passes({}, False)
         known: dict[Any, Any] = {}
         try:
             before.add_graph(self._recording.graph, names, {}, known)
