@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import plots, tables
+from bench import experts, loading, plots, sharded, tables
 from bench.rows import RESULTS, ROOT, Row, read_rows, succeeded
 
 PAGES = ("README.md", "docs/benchmarks.md")
@@ -19,6 +19,9 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
     "convergence": ("convergence", tables.convergence),
     "inference": ("inference", tables.inference),
     "perplexity": ("perplexity", tables.perplexity),
+    "loading": ("loading", loading.table),
+    "sharded": ("sharded", sharded.table),
+    "experts": ("experts", experts.table),
     "kernels": ("kernels", tables.kernels),
     "matmuls": ("matmuls", tables.matmuls),
 }
@@ -55,6 +58,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--root", type=Path, default=ROOT, metavar="DIR", help="holds README.md and docs/")
     args = parser.parse_args(argv)
     results = {path.stem: rows for path in args.results.glob("*.jsonl") if succeeded(rows := read_rows(path))}
+    for row in results.get("perplexity", ()):  # one table has each recipe's size, speed and accuracy
+        timed = [
+            r
+            for r in results.get("inference", ())
+            if (r["workload"], r["contender"]) == ("llama-8b-mlp", row["contender"])
+        ]
+        row["speedups"] = {r["tokens"]: r.get("speedup") for r in timed}
     for source in sorted({source for source, _ in TABLES.values()} - set(results)):
         print(f"no results from bench.{source}: what shows them stays as it is")
     for name, (source, draw) in PLOTS.items():

@@ -128,13 +128,15 @@ def perplexity(rows: Sequence[Row]) -> Table:
     """A line per recipe, with two columns per model. The bytes are those of the first model."""
     found = {(row["contender"], row["model"]): row for row in rows}
     contenders, names = (list(dict.fromkeys(key[part] for key in found)) for part in (0, 1))
-    header = ["Recipe", "Bytes per weight"]
+    counts = sorted({tokens for row in rows for tokens in row.get("speedups", ())})
+    header = ["Recipe", "Bytes per weight", *(f"Speed-up, {tokens} tokens" for tokens in counts)]
     header += [text for name in names for text in (f"{name.rpartition('/')[2]} perplexity", "KL")]
     body = []
     for contender in contenders:
         group = [found.get((contender, name), {}) for name in names]
         cells = [cell(row, template) for row in group for template in ("{perplexity:.2f}", "{kl:.4f}")]
-        body.append([contender, cell(group[0], "{bytes_per_weight:.3f}"), *cells])
+        speedups = [cell({"x": group[0].get("speedups", {}).get(tokens)}, "{x:.2f}x") for tokens in counts]
+        body.append([contender, cell(group[0], "{bytes_per_weight:.3f}"), *speedups, *cells])
     return Table(header, body)
 
 

@@ -38,6 +38,18 @@ def test_publishing_fills_the_marked_tables_and_is_repeatable(tmp_path):
     assert run() == first
 
 
+def test_the_recipe_table_joins_accuracy_and_speed(tmp_path):
+    results = {
+        "perplexity": [{"model": "a/lm", "contender": "int8", "bytes_per_weight": 1, "perplexity": 9.5, "kl": 0.25}],
+        "inference": [{"workload": "llama-8b-mlp", "contender": "int8", "tokens": n, "speedup": 4 / n} for n in (1, 8)],
+    }
+    for name, rows in results.items():
+        write_rows(tmp_path / f"{name}.jsonl", rows)
+    (tmp_path / "README.md").write_text(marked("perplexity"))
+    publish.main(["--results", str(tmp_path), "--root", str(tmp_path)])
+    assert "| int8 | 1.000 | 4.00x | 0.50x | 9.50 | 0.2500 |" in (tmp_path / "README.md").read_text(encoding="utf-8")
+
+
 def test_an_unknown_table_is_an_error():
     with pytest.raises(ValueError, match="unknown table 'modles'"):
         publish.fill_tables(marked("modles"), {})
