@@ -13,7 +13,7 @@ from fp8pass.formats import E2M1, E3M0, E4M3, E5M2, INT4, INT8, Cast, Format, Ma
 from fp8pass.frozen.calibration import calibrate
 from fp8pass.frozen.freezing import dequantize_, quantize_
 from fp8pass.recipes import Recipe, get_recipe
-from fp8pass.report import Decision, Fp8Warning, Report
+from fp8pass.report import Decision, Finding, Fp8Warning, Report, Totals
 
 __all__ = [
     "E2M1",
@@ -24,6 +24,7 @@ __all__ = [
     "INT8",
     "Cast",
     "Decision",
+    "Finding",
     "Format",
     "Fp8Backend",
     "Fp8Warning",
@@ -31,6 +32,7 @@ __all__ = [
     "Recipe",
     "Report",
     "StableEmbedding",
+    "Totals",
     "__version__",
     "calibrate",
     "compile_",
