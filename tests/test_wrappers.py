@@ -52,3 +52,10 @@ def test_tensor_parallel_layers_run_in_fp8_compiled_or_converted(graphs, mesh):
         parallelize_module(twin.blocks[0], mesh, {"a": ColwiseParallel(), "b": RowwiseParallel()})
         assert_close(whole(results(twin, x, call=call)), want, 5e-3)
     assert backend.report().converted == block_layers(0, 1) and graphs.backward["_scaled_mm"] == 8
+
+
+@pytest.mark.parametrize("recipe", ["float8", "int4_wo"])
+def test_ddp_broadcasts_a_frozen_model_and_trains_the_rest(mesh, recipe):
+    model, x = Net(), torch.randn(4, 32)
+    fp8pass.quantize_(model, recipe)
+    assert_close(results(model, x, call=data_parallel(model, mesh)), results(model, x), 1e-6)

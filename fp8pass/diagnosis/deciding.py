@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -17,10 +15,9 @@ from fp8pass.diagnosis.cards import Gpu
 from fp8pass.diagnosis.recording import Recording
 from fp8pass.frozen.targets import Chooser, count_bytes, find_targets
 from fp8pass.frozen.weights import layout
-from fp8pass.ops import grouped
 from fp8pass.ops.frozen import FROZEN_LINEAR
 from fp8pass.ops.linear import encode_recipe
-from fp8pass.passes import cost, decide
+from fp8pass.passes.decide import Hardware
 from fp8pass.passes.match import Origin, Origins, Site, match, propagate, stored_origin
 from fp8pass.passes.naming import Owner
 from fp8pass.passes.rewrite import rewrite_graph
@@ -81,22 +78,16 @@ class _Namer:
         return Owner(layer.module, layer.attribute), layer
 
 
-@contextmanager
-def _as_if_on(gpu: Gpu | None) -> Iterator[None]:
-    """The pass asks the tensors' device these questions."""
-    with (
-        mock.patch.object(cost, "describe_card", lambda device: gpu and gpu.card),
-        mock.patch.object(decide, "why_not_on", lambda device, recipe: gpu and gpu.why_not(recipe)),
-        mock.patch.object(grouped, "why_no_grouped_matmul", lambda device: gpu and gpu.why_no_experts()),
-    ):
-        yield
+def _answers(gpu: Gpu | None) -> Hardware:
+    if gpu is None:
+        return Hardware(lambda _: None, lambda *_: None, lambda _: None)
+    return Hardware(lambda _: gpu.card, lambda _, recipe: gpu.why_not(recipe), lambda _: gpu.why_no_experts())
 
 
 def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verdicts:
     backend, module = options.backend(), recording.module()
-    with _as_if_on(options.gpu):
-        policy = backend._policy._replace(cuda_graphs=options.cuda_graphs)
-        outcome = rewrite_graph(module, _Namer(), backend._selection, policy)
+    policy = backend._policy._replace(cuda_graphs=options.cuda_graphs, hardware=_answers(options.gpu))
+    outcome = rewrite_graph(module, _Namer(), backend._selection, policy)
     decisions = [decision for _, decision in outcome.verdicts]
     reached = {decision.name for decision in decisions}
     for name, layer in Structure(model).layers.items():

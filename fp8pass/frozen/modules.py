@@ -22,7 +22,7 @@ from fp8pass.ops.linear import encode_recipe
 from fp8pass.ops.primitives import register_with_inductor
 from fp8pass.recipes import Recipe
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_BITS = {1: torch.uint8, 2: torch.uint8, 4: torch.int32}  # by a float's size; DDP cannot broadcast int16
 _CALIBRATION = ("input_scale", "input_amax")
 _READ_ONLY = (
     "this weight is frozen by fp8pass and cannot be changed in place, so an adapter cannot be merged into it. "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -131,8 +132,10 @@ def why_no_grouped_matmul(device: torch.device) -> str | None:
     return failure and f"the grouped FP8 matmul of torch {torch.__version__} fails on {name} ({failure})"
 
 
-def why_not_grouped(stack: Tensor, recipe: Recipe) -> str | None:
-    """Why a stack of experts cannot run under a recipe, if it cannot."""
+def why_not_grouped(
+    stack: Tensor, recipe: Recipe, ask: Callable[[torch.device], str | None] | None = None
+) -> str | None:
+    """Why a stack of experts cannot run under a recipe, if it cannot. `ask` may answer for another card."""
     experts, inputs, outputs = map(int, stack.shape)
     casts = [(recipe.forward, (ROW, ROW)), (recipe.grad_input, (ROW, TENSOR)), (recipe.grad_weight, (ROW, ROW))]
     if any(step is not None and (step.simulated or (step.lhs, step.rhs) != pair) for step, pair in casts):
@@ -144,7 +147,7 @@ def why_not_grouped(stack: Tensor, recipe: Recipe) -> str | None:
         return f"its experts are {inputs} x {outputs}, and a grouped FP8 matmul needs multiples of {ALIGNMENT}"
     if not 0 < experts <= MOST_EXPERTS:
         return f"it has {experts} experts, and a grouped FP8 matmul takes from 1 to {MOST_EXPERTS}"
-    return why_no_grouped_matmul(stack.device)
+    return (ask or why_no_grouped_matmul)(stack.device)
 
 
 def _grouped_linear(x: Tensor, stack: Tensor, offsets: Tensor, recipe: str) -> Tensor:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from fp8pass._torch import tensors
@@ -26,11 +27,20 @@ from fp8pass.report import Decision
 _SHARE, _SLACK = 0.75, 4
 
 
+class Hardware(NamedTuple):
+    """What a decision asks about a device. `explain` answers for a card that is not there."""
+
+    card: Callable[[torch.device], cost.Card | None] = lambda device: cost.describe_card(device)
+    why_not: Callable[[torch.device, Recipe], str | None] = lambda device, recipe: why_not_on(device, recipe)
+    why_no_experts: Callable[[torch.device], str | None] | None = None
+
+
 class Policy(NamedTuple):
     always: bool
     share: bool
     cuda_graphs: bool = False
     may_guard: bool = False
+    hardware: Hardware = Hardware()
 
 
 class Candidate(NamedTuple):
@@ -64,7 +74,7 @@ def _by_outputs(site: Site) -> Tensor:
     return weight.t() if site.transposed and is_dtensor(weight) else weight
 
 
-def _why_not(candidate: Candidate) -> str | None:
+def _why_not(candidate: Candidate, hardware: Hardware) -> str | None:
     site, result = candidate.site, example(candidate.site.node)
     if candidate.recipe is None or candidate.obstacle:
         return candidate.obstacle if candidate.recipe else candidate.choice.reason
@@ -79,12 +89,12 @@ def _why_not(candidate: Candidate) -> str | None:
     if site.offsets is not None:
         if any(map(is_dtensor, map(example, [*site.operands, site.offsets]))):
             return "its grouped matmul takes a DTensor; give it each rank's own experts with to_local()"
-        return why_not_grouped(example(site.weight), candidate.recipe)
+        return why_not_grouped(example(site.weight), candidate.recipe, hardware.why_no_experts)
     if reason := why_not_local(example(site.x), _by_outputs(site), example(site.bias)):
         return reason
     if not candidate.recipe.reuses_rows and tensors.current_value(site.tokens) is None:
         return "its token count depends on the data, which only the row-wise and tensor-wise FP8 recipes allow"
-    return why_not_on(result.device, candidate.recipe)
+    return hardware.why_not(result.device, candidate.recipe)
 
 
 def _may_move_up(site: Site, leader: Site) -> bool:
@@ -148,7 +158,7 @@ class _Estimate:
             recipe=leader.recipe,
             experts=site.experts,
         )
-        card = None if leader.recipe.simulated else cost.describe_card(result.device)
+        card = None if leader.recipe.simulated else policy.hardware.card(result.device)
         count = tensors.current_value(self.tokens)
         self.speedup = round(cost.speedup(card, self.work, count), 2) if card and count else None
         pinned = dict(leader.choice.pinned)
@@ -228,7 +238,7 @@ def device_notices(candidates: Iterable[Candidate]) -> list[str]:
 
 def decide(candidates: Sequence[Candidate], policy: Policy) -> tuple[list[Group], list[Decision]]:
     """The groups to convert, and each candidate's Decision. Candidates of one graph are consecutive and in order."""
-    reasons = {candidate.site: _why_not(candidate) for candidate in candidates}
+    reasons = {candidate.site: _why_not(candidate, policy.hardware) for candidate in candidates}
     decisions = {c.site: _decision(c, reasons[c.site]) for c in candidates if reasons[c.site] is not None}
     groups = _group([candidate for candidate in candidates if reasons[candidate.site] is None], policy.share)
     estimates = [_Estimate(group, policy) for group in groups]
