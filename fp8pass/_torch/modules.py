@@ -47,7 +47,13 @@ class Computed(Tensor):
         tensor.compute, tensor.refusal = compute, refusal
         return tensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Having this also keeps torch.nn's fused fast paths, which would bypass the module, away from the tensor."""
+        if function in (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__deepcopy__, Tensor.__reduce_ex__):
+            args = (args[0].compute(), *args[1:])  # these read the storage
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -15,9 +15,8 @@ from fp8pass.checkpoint.entries import Entry, recast
 from fp8pass.checkpoint.files import Checkpoint
 from fp8pass.checkpoint.places import Place, base_model, find_places, rebuild_buffers, retie, walk
 from fp8pass.checkpoint.planning import REQUANTIZED, Planner, Step, choose_dtypes, fitted, pair
-from fp8pass.conversion import reset_compile_caches
 from fp8pass.frozen.calibration import still_calibrating
-from fp8pass.frozen.freezing import check_model, check_placement, device_notes
+from fp8pass.frozen.freezing import check_model, check_placement, device_notes, settle
 from fp8pass.frozen.modules import install, restore
 from fp8pass.frozen.targets import count_bytes, find_targets
 from fp8pass.frozen.weights import FrozenWeight, freeze
@@ -136,7 +135,7 @@ def load_(
             if home is not None:
                 model.to(home)
         finally:
-            reset_compile_caches()
+            settle(model)
 
     reasons = {step.target.layer.name: step.reason for step in steps if step.target}
     warnings += device_notes(targets.values())

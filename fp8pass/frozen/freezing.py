@@ -51,6 +51,21 @@ def device_notes(targets: Iterable[Target]) -> list[str]:
     ]
 
 
+def _no_fast_path(module: nn.Module, inputs: Any) -> None:
+    """In eval mode nn.TransformerEncoderLayer reads its layers' weights rather than call them, unless it has a hook."""
+
+
+def settle(model: nn.Module) -> None:
+    """What must follow any freezing or thawing of a model's layers."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            if hook := vars(module).pop("fp8pass_hook", None):
+                hook.remove()
+            if any(isinstance(inner, Frozen) for inner in module.modules()):
+                vars(module)["fp8pass_hook"] = module.register_forward_pre_hook(_no_fast_path)
+    reset_compile_caches()
+
+
 def quantize_(
     model: nn.Module,
     recipe: Recipes = "float8",
@@ -95,7 +110,7 @@ def quantize_(
             weight = weight if home is None else weight.to(home)
             install(target.module, target.layer.attribute, target.shape, weight, dtype if is_fp8(stored) else stored)
     finally:
-        reset_compile_caches()
+        settle(model)
     for parameter in model.parameters():
         if is_fp8(parameter.dtype):
             parameter.data = parameter.data.to(dtype)
@@ -131,5 +146,5 @@ def dequantize_(model: Model) -> Model:
                     matrix = module.frozen_weight(attribute).dequantize(module.compute_dtype)
                     restore(module, attribute, slot.shape.from_matrix(matrix))
     finally:
-        reset_compile_caches()
+        settle(model)
     return model

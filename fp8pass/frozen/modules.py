@@ -211,7 +211,7 @@ def _set_class(module: Any) -> None:
 def install(module: Any, attribute: str, shape: Shape, weight: FrozenWeight, dtype: torch.dtype) -> None:
     """Put a frozen weight in place of a module's plain or frozen one. `dtype` is what the model computes in.
 
-    The caller must then call `reset_compile_caches`.
+    The caller must then call `freezing.settle`.
     """
     assert weight.shape == shape.matrix
     names = {field: f"{attribute}_{field}_bits" for field in weight.tensors}

@@ -130,6 +130,26 @@ def test_dequantize_gives_back_plain_layers():
     assert error(model(x), want) < 1e-5
 
 
+def test_a_frozen_weight_reads_like_a_tensor():
+    model = Net()
+    quantize_(model)
+    weight, values = model.blocks[0].a.weight, dequantize_(copy.deepcopy(model)).blocks[0].a.weight
+    reads = [weight.detach().numpy(), weight.tolist(), copy.deepcopy(weight), pickle.loads(pickle.dumps(weight))]
+    assert all(torch.equal(torch.as_tensor(read), values) for read in reads) and weight.T[3, 5] == values[5, 3]
+
+
+def test_an_encoder_calls_its_frozen_layers_in_eval_mode_too(graphs):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 5, 32), torch.arange(5) >= torch.tensor([[5], [3]])
+    assert len(quantize_(model).converted) == 4
+    want, padded = model(x), model(x, src_key_padding_mask=padding)
+    with torch.no_grad():  # which is when torch.nn would take its fast path
+        assert error(model(x), want) < 1e-3 and error(model(x, src_key_padding_mask=padding), padded) < 1e-3
+        assert error(torch.compile(model, backend=fp8pass.fp8_backend(exclude=""))(x), want) < 1e-3
+    assert graphs.forward["_scaled_mm"] == 4
+    assert not dequantize_(pickle.loads(pickle.dumps(model))).layers[0]._forward_pre_hooks
+
+
 WRITES = {
     "in place": lambda layer: layer.weight.mul_(2),
     "data +=": lambda layer: layer.weight.data.add_(1),
