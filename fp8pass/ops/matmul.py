@@ -33,34 +33,30 @@ def _probe(device: torch.device, dtype: torch.dtype) -> str | None:
         return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def _why_not_triton(device: torch.device, oldest: tuple[int, int], subject: str) -> str | None:
+    if device.type != "cuda":
+        return f"{subject} does not run on {device.type} devices"
+    name, (major, minor) = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    if (major, minor) < oldest:
+        return f"{name} has compute capability {major}.{minor}, and {subject} needs {oldest[0]}.{oldest[1]} or newer"
+    return None if _triton.AVAILABLE else f"Triton is not installed, and {subject} on {name} needs it"
+
+
 @functools.cache
 def why_unsupported(device: torch.device) -> str | None:
     """Why FP8 matmuls cannot run on a device, if they cannot."""
     if device.type == "cpu":
         return None
-    if device.type != "cuda":
-        return f"{device.type} devices have no FP8 matmul"
-    name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
-    if capability < OLDEST_CAPABILITY:
-        return f"{name} has compute capability {capability[0]}.{capability[1]}, and FP8 needs 8.9 or newer"
-    if not _triton.AVAILABLE:
-        return f"Triton is not installed, and the FP8 kernels for {name} need it"
-    if failure := _probe(device, torch.bfloat16):
-        return f"the row-wise FP8 matmul of torch {torch.__version__} fails on {name} ({failure})"
-    return None
+    if reason := _why_not_triton(device, OLDEST_CAPABILITY, "FP8"):
+        return reason
+    name, failure = torch.cuda.get_device_name(device), _probe(device, torch.bfloat16)
+    return failure and f"the row-wise FP8 matmul of torch {torch.__version__} fails on {name} ({failure})"
 
 
 @functools.cache
 def why_no_kernels(device: torch.device) -> str | None:
     """Why the int8 and weight-only kernels cannot run on a device, if they cannot."""
-    if device.type == "cpu":
-        return None
-    if device.type != "cuda":
-        return f"there are no kernels for {device.type} devices"
-    name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
-    if capability < (8, 0):
-        return f"{name} has compute capability {capability[0]}.{capability[1]}, and the kernels need 8.0 or newer"
-    return None if _triton.AVAILABLE else f"Triton is not installed, and the kernels for {name} need it"
+    return None if device.type == "cpu" else _why_not_triton(device, (8, 0), "the quantized matmul")
 
 
 def why_not_on(device: torch.device, recipe: Recipe) -> str | None:
