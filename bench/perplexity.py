@@ -3,6 +3,8 @@
 import argparse
 import copy
 import importlib
+import math
+import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -22,6 +24,7 @@ from fp8pass.recipes import FROZEN
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2")
 LENGTH, CALIBRATION_WINDOWS = 512, 2
+ORIGINAL, PEER = "original", "torchao-rowwise"
 
 
 def windows(tokenizer: Any, count: int) -> tuple[Tensor, Tensor]:
@@ -60,32 +63,42 @@ def round_like_torchao(model: nn.Module, calibration: Tensor) -> Row:
 
 
 CONTENDERS: dict[str, Callable[[nn.Module, Tensor], Row]] = {
-    "original": lambda model, calibration: {},
+    ORIGINAL: lambda model, calibration: {},
     **{name: partial(freeze, recipe=name) for name in FROZEN},
-    "torchao-rowwise": round_like_torchao,
+    PEER: round_like_torchao,
 }
 
 
 @torch.no_grad()
-def run(args: argparse.Namespace) -> Iterator[Row]:
+def run(names: Sequence[str], contenders: Sequence[str], count: int, device: str) -> Iterator[Row]:
     transformers: Any = importlib.import_module("transformers")
     versions = {package: installed_version(package) for package in ("torchao", "transformers")}
-    for name in args.models:
-        original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(args.device).eval()
-        text, calibration = (
-            t.to(args.device) for t in windows(transformers.AutoTokenizer.from_pretrained(name), args.windows)
-        )
-        wanted: list[Tensor] = []
-        for contender in dict.fromkeys(["original", *args.contenders]):
-            model = copy.deepcopy(original)
-            row, losses, divergences = CONTENDERS[contender](model, calibration), [], []
-            for index, window in enumerate(text):
+    for name in names:
+        original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()
+        text, calibration = (t.to(device) for t in windows(transformers.AutoTokenizer.from_pretrained(name), count))
+        models = {contender: copy.deepcopy(original) for contender in [ORIGINAL, *contenders]}
+        rows = {contender: CONTENDERS[contender](model, calibration) for contender, model in models.items()}
+        losses: dict[str, list[float]] = {contender: [] for contender in models}
+        divergences = dict.fromkeys(models, 0.0)
+        for window in text:
+            for contender, model in models.items():
                 got = model(window).logits[0, :-1].log_softmax(-1)
-                wanted += [got] if contender == "original" else []
-                losses.append(F.nll_loss(got, window[0, 1:]))
-                divergences.append(F.kl_div(got, wanted[index], reduction="batchmean", log_target=True))
-            row |= {"perplexity": torch.stack(losses).mean().exp().item(), "kl": torch.stack(divergences).mean().item()}
+                if contender == ORIGINAL:
+                    want = got
+                losses[contender].append(F.nll_loss(got, window[0, 1:]).item())
+                divergences[contender] += F.kl_div(got, want, reduction="batchmean", log_target=True).item()
+        for contender, row in rows.items():
+            row |= {"perplexity": math.exp(statistics.fmean(losses[contender])), "kl": divergences[contender] / count}
+            if PEER in losses and contender not in (ORIGINAL, PEER) and count > 1:
+                row |= against_peer(losses[contender], losses[PEER])
             yield {"model": name, "contender": contender, "tokens": text.numel(), **row, **versions}
+
+
+def against_peer(losses: Sequence[float], theirs: Sequence[float]) -> Row:
+    """The relative difference in perplexity, and its standard error over the windows."""
+    differences = [ours - other for ours, other in zip(losses, theirs, strict=True)]
+    error = statistics.stdev(differences) / math.sqrt(len(differences))
+    return {"gap": math.expm1(statistics.fmean(differences)), "gap_error": error}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -96,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--windows", type=int, default=12, help=f"of {LENGTH} tokens")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args(argv)
-    return record("perplexity", args, run(args), tables.perplexity)
+    return record("perplexity", args, run(args.models, args.contenders, args.windows, args.device), tables.perplexity)
 
 
 if __name__ == "__main__":
