@@ -2,10 +2,12 @@
 
 import argparse
 import importlib
+import itertools
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -14,11 +16,13 @@ from bench import tables
 from bench.command import choose_device, make_parser, record
 from bench.compiling import compile_only
 from bench.contenders import BASELINE, Contender
-from bench.entrant import relative_error
+from bench.entrant import PROFILED_STEPS, relative_error
+from bench.profiling import profile_kernels
 from bench.rows import Row, installed_version
-from bench.scheduling import Job, ready_jobs
+from bench.scheduling import Job, call_all, ready_jobs
 from bench.serving import CONTENDERS, SERVICES, Service
 from bench.timing import interleave, spread, time_host, time_steps
+from bench.workers import Worker
 from bench.workloads import Workload
 from fp8pass.frozen.calibration import still_calibrating
 
@@ -68,6 +72,20 @@ class Server:
     def row(self, index: int) -> Row:
         return self.rows[index]
 
+    def load_profiler(self) -> None:
+        profile_kernels(lambda: torch.ones(1, device=self.device), 1)
+
+    def kernels(self, index: int) -> list[Row]:
+        return profile_kernels(self.calls[index], PROFILED_STEPS)
+
+
+def write_profiles(workers: dict[str, Worker], lengths: Sequence[int], path: Path) -> None:
+    call_all(list(workers.values()), "load_profiler")
+    with path.open("a") as file:
+        for worker, (index, length) in itertools.product(workers.values(), enumerate(lengths)):
+            if kernels := worker.call("kernels", index):
+                print(f"== {worker.name}, length {length}\n{tables.profile(kernels).plain()}\n", file=file)
+
 
 def run(args: argparse.Namespace, device: str) -> Iterator[Row]:
     services = {name: SERVICES[name].tiny() if args.tiny else SERVICES[name] for name in args.workloads}
@@ -79,6 +97,9 @@ def run(args: argparse.Namespace, device: str) -> Iterator[Row]:
         }
         jobs.append(Job(name, factories, 2 * Workload(service.shape).idle_bytes))
     versions = {package: installed_version(package) for package in ("torchao", "diffusers")}
+    profile = args.out / "inference-profile.txt"
+    if args.profile:
+        profile.write_text("")
     for job, workers in ready_jobs(jobs, timeout=args.timeout, cold=True):
         service = services[job.name]
         for index, length in enumerate(service.lengths):
@@ -100,6 +121,8 @@ def run(args: argparse.Namespace, device: str) -> Iterator[Row]:
                     **row,
                     **versions,
                 }
+        if args.profile:
+            write_profiles(workers, service.lengths, profile)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -107,6 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--workloads", nargs="+", choices=SERVICES, default=list(SERVICES))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="bf16 always runs")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--profile", action="store_true", help="also write kernel times to inference-profile.txt")
     args = parser.parse_args(argv)
     return record("inference", args, run(args, choose_device(parser, args.tiny)), tables.inference)
 

@@ -130,7 +130,7 @@ def fp8pass_packed_matmul(
     steps = tl.cdiv(width, DEPTH)
     for step in tl.range(steps * split // splits, steps * (split + 1) // splits, num_stages=STAGES):
         k = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
-        values = tl.load(x + m[:, None] * width + k, mask=k < width, other=0)
+        values = tl.load(x + token[:, None] * width + k, mask=(token[:, None] < rows) & (k < width), other=0.0)
         weights = load_weights(
             data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, width,
             FORMAT, GROUP, SCALED, OFFSET, DTYPE, DEPTH, HAS_FP8,

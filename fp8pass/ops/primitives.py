@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from fp8pass._torch import inductor
-from fp8pass.kernels import balance, common_scale, packed, rowwise, transposed
+from fp8pass.formats import E4M3
+from fp8pass.kernels import balance, common_scale, packed, rowwise, strips, transposed
 from fp8pass.kernels.program import Program, count_rows, decode
 
 LIBRARY = torch.library.Library("fp8pass", "DEF")
@@ -72,6 +73,15 @@ QUANTIZE_ROWS_EXACT = define(
     functools.partial(rowwise.quantize_rows_reference, exact=True),
     functools.partial(rowwise.quantize_rows, exact=True),
     lambda parts, dtype: _fake_rows(rowwise.quantize_program(parts, dtype), parts),
+)
+QUANTIZE_STRIPS = define(
+    "quantize_strips(Tensor x, bool square) -> Tensor[]",
+    strips.quantize_strips_reference,
+    strips.quantize_strips,
+    lambda x, square: [
+        x.new_empty(x.shape, dtype=E4M3.dtype),
+        x.new_empty(strips.scale_shape(x, square), dtype=torch.float32),
+    ],
 )
 TRANSPOSE_CAST = define(
     "transpose_cast(Tensor[] parts, Tensor[] factors, ScalarType dtype) -> Tensor",

@@ -13,6 +13,7 @@ from fp8pass.kernels import packed
 from fp8pass.kernels.balance import balance
 from fp8pass.kernels.common_scale import common_scale
 from fp8pass.kernels.rowwise import quantize_rows, run_rows
+from fp8pass.kernels.strips import quantize_strips
 from fp8pass.kernels.transposed import transpose_cast
 from tests.kernels.cases import (
     BF16,
@@ -41,6 +42,8 @@ def launch_every_kernel(device, *runtime):
             quantize_rows([x.to(source), x.to(source)[:, 3:20]], dtype, *runtime)
     for case in (gated(3001), gated(20001), modulated_norm(777)):
         run_rows(case[0], inputs_for(case, device), *runtime)
+    quantize_strips(x, False, *runtime)
+    quantize_strips(x.t(), True, *runtime)
     balance(scale, scale, *runtime)
     common_scale([scale, scale], 100, *runtime)
 
@@ -88,7 +91,7 @@ class AheadOfTime:
 def test_every_kernel_compiles(capability):
     runtime = AheadOfTime(capability)
     launch_every_kernel("cpu", runtime)
-    assert len(runtime.cubins) == 6
+    assert len(runtime.cubins) == 7
     assert all(cubin.startswith(b"\x7fELF") for cubin in runtime.cubins.values())
 
 
