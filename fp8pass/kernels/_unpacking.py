@@ -9,16 +9,37 @@ from fp8pass.kernels._triton import jit, tl
 
 
 @jit
+def codes_plus_128(raw: tl.tensor) -> tl.tensor:
+    """Each byte's two int4 codes as bf16. In the low mantissa bits of 128, a code needs no conversion instruction.
+
+    Written with shifts and masks this takes three times the instructions, and they set the matmul's pace.
+    """
+    pairs = tl.inline_asm_elementwise(
+        """{
+        .reg .b32 high;
+        shr.u32 high, $4, 4;
+        prmt.b32 $0, $4, high, 0x4400; lop3.b32 $0, $0, 0x000F000F, 0x43004300, 0xEA;
+        prmt.b32 $1, $4, high, 0x5511; lop3.b32 $1, $1, 0x000F000F, 0x43004300, 0xEA;
+        prmt.b32 $2, $4, high, 0x6622; lop3.b32 $2, $2, 0x000F000F, 0x43004300, 0xEA;
+        prmt.b32 $3, $4, high, 0x7733; lop3.b32 $3, $3, 0x000F000F, 0x43004300, 0xEA;
+        }""",
+        "=&r,=&r,=&r,=&r,r", [raw], tl.uint32, is_pure=True, pack=4,
+    )  # fmt: skip
+    even, odd = tl.inline_asm_elementwise(
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.bfloat16, tl.bfloat16), is_pure=True, pack=1
+    )
+    return tl.interleave(even, odd)
+
+
+@jit
 def _decoded(raw: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
     if FORMAT == "int4":
-        codes = tl.interleave(raw & 15, raw >> 4)
-        # A code in the low mantissa bits of 128 or 1024 is that number plus the code: no conversion instruction.
-        if tl.bfloat16 == DTYPE:
-            value = (codes.to(tl.uint16) | 0x4300).to(tl.bfloat16, bitcast=True) - tl.full((), 136, tl.bfloat16)
-        elif tl.int8 == DTYPE:
-            value = codes.to(tl.int8) - 8
+        if tl.int8 == DTYPE:
+            value = tl.interleave(raw & 15, raw >> 4).to(tl.int8) - 8
+        elif tl.bfloat16 == DTYPE:
+            value = codes_plus_128(raw) - tl.full((), 136, tl.bfloat16)
         else:
-            value = (codes.to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True) - tl.full((), 1032, tl.float16)
+            value = codes_plus_128(raw).to(tl.float32) - 136
     elif FORMAT == "int8":
         value = raw
     elif FORMAT == "e5m2":
@@ -36,7 +57,7 @@ def _decoded(raw: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8:
 
 @jit
 def _per_group(
-    pointer: tl.tensor, step: tl.tensor, width: tl.tensor, GROUP: tl.constexpr, DEPTH: tl.constexpr
+    pointer: tl.tensor, step: tl.tensor, row_scales: tl.tensor, GROUP: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
     """The scales or offsets of one step of DEPTH columns, given a column of pointers to each row's first."""
     if GROUP == 0:
@@ -45,7 +66,7 @@ def _per_group(
         result = tl.load(pointer + step // (GROUP // DEPTH))
     else:
         group = (step * (DEPTH // GROUP) + tl.arange(0, DEPTH // GROUP))[None, :]
-        found = tl.load(pointer + group, mask=group < tl.cdiv(width, GROUP), other=0.0)
+        found = tl.load(pointer + group, mask=group < row_scales, other=0.0)
         result = tl.broadcast_to(found[:, :, None], (found.shape[0], DEPTH // GROUP, GROUP))
         result = tl.reshape(result, (found.shape[0], DEPTH))
     return result
@@ -58,7 +79,7 @@ def load_weights(
     scale: tl.tensor,
     offset: tl.tensor,
     step: tl.tensor,
-    width: tl.tensor,
+    row_scales: tl.tensor,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     SCALED: tl.constexpr,
@@ -73,9 +94,9 @@ def load_weights(
     raw = tl.load(data + byte, mask=byte < row_bytes, other=0)
     if SCALED:
         WIDE: tl.constexpr = DTYPE if scale.dtype.element_ty == DTYPE else tl.float32
-        value = _decoded(raw, FORMAT, WIDE, HAS_FP8) * _per_group(scale, step, width, GROUP, DEPTH)
+        value = _decoded(raw, FORMAT, WIDE, HAS_FP8) * _per_group(scale, step, row_scales, GROUP, DEPTH)
         if OFFSET:
-            value += _per_group(offset, step, width, GROUP, DEPTH)
+            value += _per_group(offset, step, row_scales, GROUP, DEPTH)
         result = value.to(DTYPE)
     else:
         result = _decoded(raw, FORMAT, DTYPE, HAS_FP8)

@@ -19,7 +19,8 @@ from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
 
 _FORMATS = {str(format): format for format in (E4M3, E5M2, INT8, INT4)}
 MOST_INT32_TERMS = 1 << 17  # of int8 products, before their sum can overflow
-_PROGRAMS = 3 * 132  # three for each multiprocessor of a Hopper card; the summed axis is split to get as many
+_MULTIPROCESSORS = 132  # of a Hopper card
+_MOST_SPLITS = 7  # Inductor adds up as many inside the next kernel, and gives more a kernel of their own
 
 
 class Weight(NamedTuple):
@@ -38,19 +39,30 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    programs: int = 0  # the summed axis is split to get about as many
 
 
 def choose_tile(tokens: int, dtype: torch.dtype, format: str) -> Tile:
-    """`tokens` is 16, 32, 64, or 128 for any number. Every tile fits the 99 KB of shared memory of a consumer card."""
+    """`tokens` is 16, 32, 64, or 128 for any number. Every tile fits the 99 KB of shared memory of a consumer card.
+
+    Fitted to a sweep of Llama-8B's shapes on an H200.
+    """
     if tokens > 64 and dtype == torch.int8:
-        return Tile(128, 256 if format == "int8" else 128, 128, 8, 3)
+        return Tile(128, 128, 128, 4, 3)  # two fit a multiprocessor, which is 15% faster than one of 128 x 256
     tokens = min(tokens, 64)
-    return Tile(tokens, 64, min(256 if format == "int4" else 128, 16384 // (tokens * dtype.itemsize)), 4, 4)
+    if dtype.itemsize == 1:
+        return Tile(tokens, 64, 256, 4, 3, 2 * _MULTIPROCESSORS)
+    # With two warps Triton takes Ampere's matmul instruction. Hopper's needs up to twice the instructions to feed it.
+    depth = min(128, 16384 // (tokens * dtype.itemsize))
+    if format == "int4":
+        return Tile(tokens, 64, depth, 2, 4, 6 * _MULTIPROCESSORS)
+    return Tile(tokens, 64, depth, 2, 5 if tokens == 16 else 4, 2 * _MULTIPROCESSORS)
 
 
 def count_splits(tile: Tile, outputs: int, depth: int) -> int:
-    """For a single tile of tokens. Each split keeps enough steps to fill its pipeline."""
-    return max(1, min(ceil_div(_PROGRAMS, ceil_div(outputs, tile.outputs)), depth // (tile.stages * tile.depth)))
+    """For a single tile of tokens."""
+    wanted = round(tile.programs / ceil_div(outputs, tile.outputs))
+    return max(1, min(wanted, depth // (2 * tile.depth), _MOST_SPLITS))
 
 
 def widen_reference(weight: Weight, width: int, dtype: torch.dtype) -> Tensor:
@@ -132,7 +144,7 @@ def fp8pass_packed_matmul(
         k = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
         values = tl.load(x + token[:, None] * width + k, mask=(token[:, None] < rows) & (k < width), other=0.0)
         weights = load_weights(
-            data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, width,
+            data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, row_scales,
             FORMAT, GROUP, SCALED, OFFSET, DTYPE, DEPTH, HAS_FP8,
         )  # fmt: skip
         total = tl.dot(weights, tl.trans(values), total, out_dtype=SUM)
@@ -180,7 +192,7 @@ def fp8pass_widen(
     n = tl.minimum(output, outputs - 1)
     first_scale = n * 0 if BLOCK_ROWS == 0 else n // BLOCK_ROWS * row_scales
     weights = load_weights(
-        data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, width,
+        data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, row_scales,
         FORMAT, GROUP, True, OFFSET, out.dtype.element_ty, DEPTH, HAS_FP8,
     )  # fmt: skip
     k = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
@@ -229,7 +241,7 @@ def packed_matmul(
     runtime: Runtime = EAGER,
     tile: Tile | None = None,
 ) -> Any:
-    """`splits` partial sums of x @ weight.T + bias. x is a float matrix, or int8 with a column of scales.
+    """`splits` partial sums of x @ weight.T + bias. x is a float matrix, or 8-bit with a column of scales.
 
     `outliers` is empty, or holds the unquantized x, the indices of the columns left out of x, and their count.
     """

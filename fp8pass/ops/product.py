@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8pass._torch.tensors import constant, current_value, known
-from fp8pass.formats import PER_TENSOR, Cast, Matmul
+from fp8pass.formats import E4M3, PER_TENSOR, Cast, Matmul
 from fp8pass.kernels import blocks, packed
 from fp8pass.kernels.launch import ceil_div, next_power_of_two
 from fp8pass.kernels.transposed import ALIGNMENT
@@ -20,6 +20,7 @@ from fp8pass.ops.primitives import PACKED_MATMUL, WIDEN, WIDEN_SLOWLY
 from fp8pass.ops.quantize import Quantized, quantize_matrix
 
 FEW_TOKENS = 128  # up to here a matmul's time goes on reading the weight
+DECODED_TOKENS = 32  # up to here our FP8 matmul reads it faster than cuBLAS
 
 
 def _as_stored(w: Quantized, cast: Cast) -> packed.Weight:
@@ -83,6 +84,15 @@ def _int8(
     return _packed_matmul(data, scale.expand(x.shape[0], 1), w, step.rhs, dtype, bias, outliers)
 
 
+def _fp8(x: Quantized, w: Quantized, step: Matmul, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+    rows = x.data.shape[0]
+    if known(rows <= DECODED_TOKENS) and step.fast_accumulation and all(cast.format == E4M3 for cast in step.casts):
+        return _packed_matmul(x.data, x.scale.expand(rows, 1), w, step.rhs, dtype, bias)
+    # For few tokens the row-wise kernel takes a quarter longer than the per-tensor one.
+    after = any(cast.block != PER_TENSOR for cast in step.casts) and known(rows <= FEW_TOKENS)
+    return matmul(x, w, dtype, step.fast_accumulation, bias, after)
+
+
 def multiply(
     x: Tensor,
     w: Quantized,
@@ -98,9 +108,7 @@ def multiply(
     if kernel == "int8":
         return _int8(x, w, step, dtype, bias, calibration)
     if kernel == "fp8" and all(known(size % ALIGNMENT == 0) for size in w.data.shape):
-        # For few tokens the row-wise kernel takes a quarter longer than the per-tensor one.
-        after = not lhs.block == step.rhs.block == PER_TENSOR and known(x.shape[0] <= FEW_TOKENS)
-        return matmul(quantize_matrix(x, lhs, calibration), w, dtype, step.fast_accumulation, bias, after)
+        return _fp8(quantize_matrix(x, lhs, calibration), w, step, dtype, bias)
     if kernel == "fp8_block" and not why_no_block_matmul(device):
         data, scale, _ = quantize_matrix(x, lhs)
         result = BLOCK_MATMUL(data, scale.t().contiguous(), w.data, w.scale, step.rhs.block[0] != 1, dtype)

@@ -146,7 +146,7 @@ def test_an_encoder_calls_its_frozen_layers_in_eval_mode_too(graphs):
     with torch.no_grad():  # which is when torch.nn would take its fast path
         assert error(model(x), want) < 1e-3 and error(model(x, src_key_padding_mask=padding), padded) < 1e-3
         assert error(torch.compile(model, backend=fp8pass.fp8_backend(exclude=""))(x), want) < 1e-3
-    assert graphs.forward["_scaled_mm"] == 4
+    assert graphs.forward["fp8pass.packed_matmul"] == 4
     assert not dequantize_(pickle.loads(pickle.dumps(model))).layers[0]._forward_pre_hooks
 
 

@@ -44,6 +44,8 @@ def launch_every_kernel(device, *runtime):
         run_rows(case[0], inputs_for(case, device), *runtime)
     quantize_strips(x, False, *runtime)
     quantize_strips(x.t(), True, *runtime)
+    weight = stored_weight(WEIGHT_CASTS["e4m3 rows"], 150, 100, device)
+    packed.packed_matmul(weight, x.to(E4M3), scale, None, [], BF16, 32, 1, *runtime)
     balance(scale, scale, *runtime)
     common_scale([scale, scale], 100, *runtime)
 
@@ -91,7 +93,7 @@ class AheadOfTime:
 def test_every_kernel_compiles(capability):
     runtime = AheadOfTime(capability)
     launch_every_kernel("cpu", runtime)
-    assert len(runtime.cubins) == 7
+    assert len(runtime.cubins) == 8
     assert all(cubin.startswith(b"\x7fELF") for cubin in runtime.cubins.values())
 
 

@@ -50,6 +50,14 @@ def test_int8_matmul_is_exact(kernel_device, format, rows, width, tokens, splits
     assert error(packed.packed_matmul(*arguments).sum(0), packed.packed_matmul_reference(*arguments).sum(0)) < 1e-5
 
 
+@pytest.mark.parametrize(("rows", "width", "tokens", "splits"), [(1, 1024, 16, 2), (19, 304, 32, 1)])
+def test_fp8_matmul(kernel_device, rows, width, tokens, splits):
+    weight = stored_weight(Cast(E4M3), 150, width, kernel_device)
+    x, scale = quantize_rows([torch.randn(rows, width, device=kernel_device)], E4M3.dtype)
+    arguments = (weight, x, scale, torch.randn(150, device=kernel_device), [], F32, tokens, splits)
+    assert error(packed.packed_matmul(*arguments).sum(0), packed.packed_matmul_reference(*arguments).sum(0)) < 1e-3
+
+
 @pytest.mark.parametrize("count", [0, 3, 40])
 @pytest.mark.parametrize(("tokens", "splits"), [(16, 2), (128, 1)])
 def test_outlier_columns_are_added_once(kernel_device, count, tokens, splits):

@@ -77,7 +77,7 @@ def frozen_layer(recipe, device, dtype=torch.float32, inputs=384, outputs=160):
 
 # The op that multiplies few tokens, and many.
 KERNELS = {
-    **dict.fromkeys(["float8", "float8_tensorwise", "float8_static", "float8_cast"], ("_scaled_mm", "_scaled_mm")),
+    **dict.fromkeys(["float8", "float8_tensorwise", "float8_static", "float8_cast"], ("packed_matmul", "_scaled_mm")),
     **dict.fromkeys(
         ["float8_weight_only", "int8_w8a16_wo", "int4_w4a16_wo", "int4_w4a8_dq"], ("packed_matmul", "widen")
     ),
@@ -103,6 +103,15 @@ def test_a_frozen_layer_computes_what_its_recipe_says(device, name, tokens):
     assert KERNELS[name][tokens > product.FEW_TOKENS] in ran
     assert error(y, rounded(x, step.lhs) @ stored.t() + layer.bias) < 2e-3
     assert error(x.grad, grad.double() @ stored) < 1e-3 and torch.allclose(layer.bias.grad, grad.sum(0), atol=1e-4)
+
+
+def test_fp8_scales_follow_a_matmul_of_some_dozen_tokens(device):
+    (layer, weight), x = frozen_layer("float8", device), torch.randn(70, 384, device=device)
+    with Ops() as ran:
+        y = layer(x)
+    assert (
+        "_scaled_mm" in ran and error(y, reference(FROZEN["float8"].forward, x, weight, F.linear) + layer.bias) < 2e-3
+    )
 
 
 @pytest.mark.parametrize("name", FROZEN)
