@@ -62,7 +62,7 @@ def named_gpu(name: str) -> Gpu:
         raise ValueError(f"unknown gpu {name!r}; choose from {', '.join(map(repr, CARDS))}, or None for the model's")
     key = max(found, key=len)
     (major, _), processors, bandwidth = CARDS[key]
-    card = cost.Card(cost._FLOPS_PER_SM[major] * processors, bandwidth * 1e12)
+    card = cost.Card(cost.FLOPS_PER_SM[major] * processors, bandwidth * 1e12)
     no_experts = None if major == _HOPPER else f"torch has a grouped FP8 matmul only for Hopper, not for {key}"
     return Gpu(key, card, major == _HOPPER, functools.partial(_why_not_named, key), lambda: no_experts)
 

@@ -89,7 +89,7 @@ class Forecast:
 
     def __init__(self, card: cost.Card | None, narrow: bool, backward: bool, cuda_graphs: bool) -> None:
         self._card, self._narrow, self._backward, self._cuda_graphs = card, narrow, backward, cuda_graphs
-        self._gpu, self._host = 0.0, cost._GRAPH_SECONDS[backward]
+        self._gpu, self._host = 0.0, cost.GRAPH_SECONDS[backward]
         self._saved: dict[Any, int] = {}
         self.layer_seconds: Counter[str] = Counter()
         self.fusions: dict[str, dict[str, None]] = defaultdict(dict)

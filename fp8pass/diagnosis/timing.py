@@ -58,19 +58,19 @@ def _matmul(node: Any, card: cost.Card) -> Time:
     result = example(node)
     if node.target == PACKED_MATMUL:
         left = example(node.args[5])
-        kernel = "int8" if left.dtype == torch.int8 else None
+        kernel = "int8" if left.dtype == torch.int8 else "fp8" if is_fp8(left.dtype) else None
     else:
         left = example(node.args[_MATMULS.get(_name(node), 0)])
         kernel = "fp8_block" if node.target == BLOCK_MATMUL else "fp8" if is_fp8(left.dtype) else None
-    ramp = cost._HALF_RATE_DEPTH_FP8 if kernel else cost._HALF_RATE_DEPTH
+    ramp = cost.HALF_RATE_DEPTH_FP8 if kernel else cost.HALF_RATE_DEPTH
     operations = 2 * math.prod(left.shape[:-1]) * result.shape[-1] * (left.shape[-1] + ramp)
-    rate = cost._RATES[kernel] if kernel else 1
+    rate = cost.RATES[kernel] if kernel else 1
     if "grouped" in _name(node):
-        rate = cost._GROUPED_SHARE * (cost._GROUPED_RATE if kernel else 1)
+        rate = cost.GROUPED_SHARE * (cost.GROUPED_RATE if kernel else 1)
     arithmetic = operations / (card.flops * rate)
     traffic = (_operand_bytes(node) + 2 * result.numel()) / card.bandwidth
-    host = cost._FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else cost._MATMUL_LAUNCH_SECONDS
-    return Time(max(arithmetic, traffic) + cost._KERNEL_SECONDS, host)
+    host = cost.FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else cost.MATMUL_LAUNCH_SECONDS
+    return Time(max(arithmetic, traffic) + cost.KERNEL_SECONDS, host)
 
 
 def _arithmetic(node: Any) -> float:
@@ -86,13 +86,13 @@ def _arithmetic(node: Any) -> float:
             (example(node.args[0]), example(node.args[2])) if backward else map(example, (node, node.args[1]))
         )
         passes = sum(node.args[-1][:2]) if backward else 1
-        return 2 * result.numel() * (math.prod(weight.shape[1:]) + cost._HALF_RATE_DEPTH) * passes
+        return 2 * result.numel() * (math.prod(weight.shape[1:]) + cost.HALF_RATE_DEPTH) * passes
     return 0
 
 
 def _kernels(card: cost.Card, launches: int, traffic: float, arithmetic: float = 0) -> Time:
-    seconds = max(traffic / (card.bandwidth * cost._BANDWIDTH_SHARE), arithmetic / card.flops)
-    return Time(seconds + launches * cost._KERNEL_SECONDS, launches * cost._LAUNCH_SECONDS)
+    seconds = max(traffic / (card.bandwidth * cost.BANDWIDTH_SHARE), arithmetic / card.flops)
+    return Time(seconds + launches * cost.KERNEL_SECONDS, launches * cost.LAUNCH_SECONDS)
 
 
 def _is_opaque(node: Any) -> bool:

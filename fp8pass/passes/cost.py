@@ -19,22 +19,21 @@ from fp8pass.recipes import Recipe
 
 # Sustained dense bf16 FLOP/s of one multiprocessor, by major compute capability. Only Hopper's is measured; the rest
 # are scaled from data sheets.
-_FLOPS_PER_SM = {8: 1.3e12, 9: 5.9e12, 10: 10e12, 12: 1.3e12}
+FLOPS_PER_SM = {8: 1.3e12, 9: 5.9e12, 10: 10e12, 12: 1.3e12}
 # Times bf16's. Ampere's int8 tensor cores are faster than this says, which errs on the side of leaving layers alone.
-_RATES = {"fp8": 1.85, "fp8_block": 1.45, "int8": 1.35}
-# Neither is measured. The grouped FP8 kernel is taken to gain less than the dense one, so close calls stay in bf16.
-_GROUPED_RATE, _GROUPED_SHARE = 1.7, 0.9  # times the grouped bf16 matmul's, and that one's share of the dense rate
-_BANDWIDTH_SHARE = 0.8  # of the data sheet's, for a quantize kernel
+RATES = {"fp8": 1.85, "fp8_block": 1.45, "int8": 1.35}
+GROUPED_RATE, GROUPED_SHARE = 1.75, 0.82  # times the grouped bf16 matmul's, and that one's share of the dense rate
+BANDWIDTH_SHARE = 0.8  # of the data sheet's, for a quantize kernel
 # A matmul that sums over this many terms reaches half the rate, as the rest goes on its prologue and epilogue.
-_HALF_RATE_DEPTH, _HALF_RATE_DEPTH_FP8 = 140, 300
+HALF_RATE_DEPTH, HALF_RATE_DEPTH_FP8 = 140, 300
 # Quantizing an activation reads two bytes and writes one, unless it fuses with its producer. About half do.
 _QUANTIZE_BYTES = 1.5
-_KERNEL_SECONDS = 3e-6  # the GPU's time for a kernel that does next to nothing
+KERNEL_SECONDS = 3e-6  # the GPU's time for a kernel that does next to nothing
 # The host's time per launch. A step that the host cannot feed gains nothing from faster kernels.
-_LAUNCH_SECONDS, _MATMUL_LAUNCH_SECONDS, _FP8_MATMUL_LAUNCH_SECONDS = 25e-6, 40e-6, 70e-6
+LAUNCH_SECONDS, MATMUL_LAUNCH_SECONDS, FP8_MATMUL_LAUNCH_SECONDS = 25e-6, 40e-6, 70e-6
 # The rest of a step, in inference and in training: the host's time per graph and per group of linears, and the bytes
 # that the GPU's other work is worth per value that enters or leaves a linear (18 to 28 in the training benchmarks).
-_GRAPH_SECONDS, _GROUP_SECONDS, _OTHER_BYTES = (3e-4, 1.5e-3), (8e-5, 2.5e-4), (5, 16)
+GRAPH_SECONDS, _GROUP_SECONDS, _OTHER_BYTES = (3e-4, 1.5e-3), (8e-5, 2.5e-4), (5, 16)
 _MARGIN = 1.05
 _MOST_TOKENS = 1 << 20
 
@@ -60,7 +59,7 @@ def describe_card(device: torch.device) -> Card | None:
     if device.type != "cuda":
         return None
     card = torch.cuda.get_device_properties(device)
-    per_sm = _FLOPS_PER_SM.get(card.major, _FLOPS_PER_SM[9])
+    per_sm = FLOPS_PER_SM.get(card.major, FLOPS_PER_SM[9])
     return Card(per_sm * card.multi_processor_count, 2e3 * card.memory_clock_rate * card.memory_bus_width / 8)
 
 
@@ -70,19 +69,19 @@ class _Clock:
 
     def matmul(self, rows: int, depth: int, columns: int, fp8: bool, groups: int = 1) -> None:
         rate = self.card.flops * (self.rate if fp8 else 1)
-        arithmetic = 2 * rows * columns * (depth + (_HALF_RATE_DEPTH_FP8 if fp8 else _HALF_RATE_DEPTH)) / rate
+        arithmetic = 2 * rows * columns * (depth + (HALF_RATE_DEPTH_FP8 if fp8 else HALF_RATE_DEPTH)) / rate
         traffic = ((rows + columns) * depth * (1 if fp8 else 2) + 2 * rows * columns) / self.card.bandwidth
-        self.gpu += groups * max(arithmetic, traffic) + _KERNEL_SECONDS
-        self.host += _FP8_MATMUL_LAUNCH_SECONDS if fp8 else _MATMUL_LAUNCH_SECONDS
+        self.gpu += groups * max(arithmetic, traffic) + KERNEL_SECONDS
+        self.host += FP8_MATMUL_LAUNCH_SECONDS if fp8 else MATMUL_LAUNCH_SECONDS
 
     def kernels(self, launches: int, traffic: float) -> None:
-        self.gpu += traffic / (self.card.bandwidth * _BANDWIDTH_SHARE) + launches * _KERNEL_SECONDS
-        self.host += launches * _LAUNCH_SECONDS
+        self.gpu += traffic / (self.card.bandwidth * BANDWIDTH_SHARE) + launches * KERNEL_SECONDS
+        self.host += launches * LAUNCH_SECONDS
 
 
 def _time_experts(card: Card, work: Work, experts: int, tokens: int, fp8: bool) -> _Clock:
     """Every expert's weight is cast twice a step however few tokens it gets, which is why small experts lose."""
-    clock = _Clock(card._replace(flops=card.flops * _GROUPED_SHARE), _GROUPED_RATE)
+    clock = _Clock(card._replace(flops=card.flops * GROUPED_SHARE), GROUPED_RATE)
     inputs, (outputs,) = work.inputs, work.outputs
     rows, weights = tokens // experts + BLOCK // 2, 3 * experts * inputs * outputs  # the last tile is half empty
     fp8_input = fp8 and work.grad_input and work.recipe.grad_input is not None
@@ -107,7 +106,7 @@ def _time(card: Card, work: Work, tokens: int, fp8: bool) -> _Clock:
     if work.experts:
         return _time_experts(card, work, work.experts, tokens, fp8)
     recipe = work.recipe
-    clock = _Clock(card, _RATES[recipe.forward.kernel or "fp8"])
+    clock = _Clock(card, RATES[recipe.forward.kernel or "fp8"])
     inputs, outputs, count = work.inputs, sum(work.outputs), len(work.outputs)
     fp8_input = fp8 and work.grad_input and recipe.grad_input is not None
     fp8_weight = fp8 and work.grad_weight and recipe.grad_weight is not None
@@ -157,7 +156,7 @@ def keeps_gpu_busy(card: Card, works: tuple[Work, ...]) -> int:
     Below it the host sets the pace, and FP8's extra launches can only slow the step.
     """
     training = any(work.grad_input or work.grad_weight for work in works)
-    host, gpu = _GRAPH_SECONDS[training], 0.0
+    host, gpu = GRAPH_SECONDS[training], 0.0
     for work in works:
         host += _GROUP_SECONDS[training] + _time(card, work, 1, fp8=break_even(card, work) is not None).host
         gpu += _time(card, work, _MOST_TOKENS, fp8=False).gpu
