@@ -21,13 +21,13 @@ from bench.profiling import profile_kernels
 from bench.rows import Row, installed_version
 from bench.scheduling import Job, call_all, ready_jobs
 from bench.serving import CONTENDERS, SERVICES, Service
-from bench.timing import interleave, spread, time_host, time_steps
+from bench.timing import interleave, spread, time_host, time_launches, time_steps
 from bench.workers import Worker
 from bench.workloads import Workload
 from fp8pass.frozen.calibration import still_calibrating
 
 DECODING = 128  # calls with no more tokens are replayed from a CUDA graph
-ROUND_SECONDS = 0.05
+ROUND_SECONDS = (0.03, 0.2)  # when decoding, and when the card needs time to settle at its power limit
 
 
 class Server:
@@ -67,7 +67,11 @@ class Server:
             self.calls.append(call)
 
     def time_round(self, index: int) -> float:
-        return time_steps(self.calls[index], max(3, round(ROUND_SECONDS / time_steps(self.calls[index], 2))))
+        call, seconds = self.calls[index], ROUND_SECONDS[self.inputs[index].shape[1] > DECODING]
+        if (once := time_steps(call, 1)) > seconds:
+            return once
+        self.rows[index]["host_ms"] = time_launches(call) * 1e3
+        return time_steps(call, round(seconds / time_steps(call, 2)) or 1)
 
     def row(self, index: int) -> Row:
         return self.rows[index]

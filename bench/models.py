@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench import tables
 from bench.command import choose_device, make_parser, record
-from bench.contenders import BASELINE, CONTENDERS, DEFAULT, STANDARD
+from bench.contenders import BASELINE, CONTENDERS
 from bench.entrant import Entrant
 from bench.profiling import split
 from bench.rows import Row, installed_version
@@ -21,7 +21,7 @@ from bench.workloads import WORKLOADS, Workload
 
 
 def make_job(name: str, workload: Workload, contenders: Sequence[str] | None, device: str) -> Job:
-    chosen = [BASELINE, *(contenders or (STANDARD if workload.all_contenders else [DEFAULT]))]
+    chosen = [BASELINE, *(contenders or workload.contenders)]
     factories: dict[str, Callable[[], object]] = {c: partial(Entrant, workload, CONTENDERS[c], device) for c in chosen}
     return Job(name, factories, workload.idle_bytes)
 

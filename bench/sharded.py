@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from bench.command import choose_device, make_parser, record
 from bench.rows import Row
 from bench.tables import Table, listing
-from bench.timing import interleave, spread, time_steps
+from bench.timing import interleave, spread, time_launches, time_steps
 from bench.workloads import WORKLOADS, Workload
 from fp8pass import fp8_backend
 from fp8pass.distributed import enable_fp8_all_gather_
@@ -85,7 +85,8 @@ def _measure(workload: Workload, engines: Sequence[str], device: str, rounds: in
         runs[engine], report = run, backend.report()
         rows[engine] = {"output_error": errors[0], "input_grad_error": errors[1]}
         rows[engine] |= {"converted": len(report.converted), "linears": report.total}
-    samples = interleave({name: partial(time_steps, run, steps) for name, run in runs.items()}, rounds)
+    timers = {name: partial(time_steps, run, steps) for name, run in runs.items()}
+    samples = interleave({**timers, **{f"{name} host": partial(time_launches, runs[name]) for name in rows}}, rounds)
     times = {name: statistics.median(found) for name, found in samples.items()}
     speedups = {engine: times[_baseline(engine)] / times[engine] for engine in rows}
     for engine, row in rows.items():
@@ -94,6 +95,7 @@ def _measure(workload: Workload, engines: Sequence[str], device: str, rounds: in
             "ranks": mesh.size(),
             "bf16_ms": times[_baseline(engine)] * 1e3,
             "step_ms": times[engine] * 1e3,
+            "host_ms": times[f"{engine} host"] * 1e3,
             "spread": spread(samples[engine]),
             "speedup": speedups[engine],
             "kept": speedups[engine] / speedups[UNSHARDED] if UNSHARDED in speedups else None,
@@ -107,6 +109,7 @@ def table(rows: Sequence[Row]) -> Table:
         "Ranks": "{ranks}",
         "bf16 ms": "{bf16_ms:.2f}",
         "Step ms": "{step_ms:.2f}",
+        "Host ms": "{host_ms:.1f}",
         "Spread": "{spread:.1%}",
         "Speed-up": "{speedup:.3f}",
         "Of the unsharded speed-up": "{kept:.1%}",

@@ -20,7 +20,8 @@ WIDTHS = (512, 1024, 2048, 4096, 8192)
 TOKENS = (16, 256, 1024, 4096, 16384, 32768)
 LONGEST_SEQUENCE = 2048
 SAMPLE_SECONDS = 0.005  # long against a synchronisation, short against drifts of the host and of the GPU's clock
-FEWEST_ROUNDS = 5
+FEWEST_ROUNDS = 6
+PRECISION, MOST_BATCHES = 0.007, 6  # a point gets more batches of rounds until its uncertainty is this small
 # Each contender's prefix in a row.
 PREFIXES = {BASELINE: "bf16", DEFAULT: "fp8pass", "fp8pass-always": "always"}
 
@@ -31,6 +32,16 @@ def block_shape(width: int, tokens: int) -> Shape:
     if width % 256 or tokens % batch:
         raise ValueError(f"width {width} must be a multiple of 256, and {tokens} tokens must make {batch} equal rows")
     return Shape(width, width * 7 // 2, heads, heads // 4, layers=1, batch=batch, sequence=tokens // batch)
+
+
+def ratios(samples: dict[str, list[float]], name: str) -> list[float]:
+    """Ratios within a round cancel whatever slowed both contenders in that round."""
+    return [theirs / ours for theirs, ours in zip(samples[BASELINE], samples[name], strict=True)]
+
+
+def uncertainty(samples: Sequence[float]) -> float:
+    """The relative standard error of a median, which for normal noise is 0.93 interquartile ranges over root n."""
+    return 0.93 * spread(samples) / math.sqrt(len(samples))
 
 
 class Point:
@@ -60,15 +71,18 @@ class Point:
         estimate = time_steps(self.tasks[BASELINE].step, 2)
         steps = math.ceil(SAMPLE_SECONDS / estimate)
         rounds = max(FEWEST_ROUNDS, round(seconds / (steps * estimate)))
-        samples = interleave({name: partial(time_steps, task.step, steps) for name, task in self.tasks.items()}, rounds)
-        row: Row = {"rounds": rounds, "steps": steps, "linears": len(block_linears(self.tasks[BASELINE].model))}
+        timers = {name: partial(time_steps, task.step, steps) for name, task in self.tasks.items()}
+        samples = interleave(timers, rounds)
+        while len(samples[BASELINE]) < MOST_BATCHES * rounds and uncertainty(ratios(samples, DEFAULT)) > PRECISION:
+            samples = {name: samples[name] + more for name, more in interleave(timers, rounds).items()}
+        linears = len(block_linears(self.tasks[BASELINE].model))
+        row: Row = {"rounds": len(samples[BASELINE]), "steps": steps, "linears": linears}
         for name, task in self.tasks.items():
             fields: Row = {"ms": statistics.median(samples[name]) * 1e3}
             if name != BASELINE:
-                # Ratios within a round cancel whatever slowed both contenders in that round.
-                ratios = [theirs / ours for theirs, ours in zip(samples[BASELINE], samples[name], strict=True)]
-                converted = CONTENDERS[name].converted(task.model, self.backends[name])
-                fields |= {"speedup": statistics.median(ratios), "spread": spread(ratios), "converted": len(converted)}
+                found, converted = ratios(samples, name), CONTENDERS[name].converted(task.model, self.backends[name])
+                fields |= {"speedup": statistics.median(found), "spread": spread(found), "converted": len(converted)}
+                fields["uncertainty"] = uncertainty(found)
             row |= {f"{PREFIXES[name]}_{field}": value for field, value in fields.items()}
         return row
 
@@ -91,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--widths", nargs="+", type=int, help=f"default: {WIDTHS}")
     parser.add_argument("--tokens", nargs="+", type=int, help=f"default: {TOKENS}")
     parser.add_argument("--always", action="store_true", help='also time when="always"')
-    parser.add_argument("--seconds", type=float, default=0.7, help="how long to time each contender at each point")
+    parser.add_argument("--seconds", type=float, default=0.4, help="each contender's time in a batch of rounds")
     args = parser.parse_args(argv)
     widths, tokens = ((256,), (16,)) if args.tiny else (WIDTHS, TOKENS)
     try:

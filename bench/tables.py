@@ -116,6 +116,7 @@ def inference(rows: Sequence[Row]) -> Table:
         "Contender": "{contender}",
         "Tokens": "{tokens}",
         "ms": "{ms:.3f}",
+        "Host ms": "{host_ms:.2f}",
         "Spread": "{spread:.1%}",
         "Speed-up": "{speedup:.2f}",
         "Error": "{error:.4f}",

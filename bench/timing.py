@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -48,7 +48,18 @@ def time_steps(step: Callable[[], object], steps: int) -> float:
         return time_host(run) / steps
 
 
-def interleave(timers: dict[str, Callable[[], float | None]], rounds: int) -> dict[str, list[float]]:
+def time_launches(step: Callable[[], object]) -> float:
+    """The host's time for a step that it starts on an idle GPU. A step no longer than this is bound by the host."""
+
+    def sample() -> float:
+        synchronize()
+        return time_host(step)
+
+    with _no_garbage_collection():
+        return statistics.median(sample() for _ in range(3))
+
+
+def interleave(timers: Mapping[str, Callable[[], float | None]], rounds: int) -> dict[str, list[float]]:
     """Calls every timer once a round, starting from a different one each time. None is not a sample."""
     names = list(timers)
     samples: dict[str, list[float]] = {name: [] for name in names}

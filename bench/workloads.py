@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from bench.architectures import Gpt2Block, transformers_module, transformers_stack
 from bench.compiling import compile_only
+from bench.contenders import DEFAULT, STANDARD
 from fp8pass import Fp8Warning
 from fp8pass.demo.llama import Llama, Shape, Stack, initialise_
 
@@ -100,7 +101,7 @@ class Workload:
     architecture: Callable[[Shape], nn.Module] = Stack
     task: Callable[[Any, Shape], BlocksTask] = BlocksTask
     imports: tuple[str, ...] = ()
-    all_contenders: bool = True  # by default; otherwise only bf16 and the default recipe
+    contenders: tuple[str, ...] = tuple(STANDARD)  # by default; bf16 always runs
 
     def build(self, device: str) -> BlocksTask:
         """The same weights and inputs in every process, created on the device in their final dtype."""
@@ -136,7 +137,7 @@ class Workload:
 
 def _from_transformers(family: str, shape: Shape) -> Workload:
     imports = (transformers_module(family),)
-    return Workload(shape, partial(transformers_stack, family), imports=imports, all_contenders=False)
+    return Workload(shape, partial(transformers_stack, family), imports=imports, contenders=(DEFAULT,))
 
 
 LLAMA_8B = Shape(width=4096, ffn=14336, heads=32, kv_heads=8, layers=4, batch=2, sequence=4096)
@@ -146,11 +147,11 @@ WHOLE_LLAMA_1B = replace(LLAMA_1B, layers=16, batch=4, vocabulary=128256)
 
 # In running order. GPT-2 feels the host's speed most, so it comes last, when nothing is compiling.
 WORKLOADS = {
-    "llama-8b": Workload(LLAMA_8B),
+    "llama-8b": Workload(LLAMA_8B, contenders=(*STANDARD, "fp8pass-blockwise", "fp8pass-int8_training")),
     "hf-llama-8b": _from_transformers("Llama", LLAMA_8B),
     "hf-qwen-8b": _from_transformers("Qwen2", LLAMA_8B),
     "llama-1b": Workload(LLAMA_1B),
     "hf-llama-1b": _from_transformers("Llama", LLAMA_1B),
-    "llama-1b-step": Workload(WHOLE_LLAMA_1B, Llama, TrainingTask, all_contenders=False),
+    "llama-1b-step": Workload(WHOLE_LLAMA_1B, Llama, TrainingTask, contenders=(DEFAULT, "torchao-rowwise")),
     "gpt2": Workload(GPT2, partial(Stack, block=Gpt2Block)),
 }
