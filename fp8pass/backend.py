@@ -21,7 +21,7 @@ from fp8pass.passes.naming import Names
 from fp8pass.passes.regather import cast_weights_in_backward
 from fp8pass.passes.rewrite import rewrite_graph
 from fp8pass.passes.selection import Choice, Filter, Recipes, Selection, check_option
-from fp8pass.passes.share import share_quantizes
+from fp8pass.passes.share import share_launches, share_quantizes
 from fp8pass.passes.structure import Layer
 from fp8pass.report import Report
 
@@ -115,7 +115,7 @@ class Fp8Backend:
         if self._fuse:
             before, after = [memory.expose_cast_factors, memory.keep_norm_inputs], [fuse_producers]
             if self._policy.share:
-                before = [share_quantizes, *before]
+                before = [share_quantizes, share_launches, *before]
             if self._fp8_activations:
                 before, after = [*before, memory.store_activations_in_fp8], [memory.separate_quantizes, *after]
             inductor.add_passes(settings, inductor.BEFORE_PARTITION, before, source_hash())

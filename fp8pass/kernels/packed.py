@@ -16,11 +16,11 @@ from fp8pass.kernels import blocks
 from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels._unpacking import load_weights
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
+from fp8pass.kernels.tiles import Tile, choose_tile
 
 _FORMATS = {str(format): format for format in (E4M3, E5M2, INT8, INT4)}
 MOST_INT32_TERMS = 1 << 17  # of int8 products, before their sum can overflow
-_MULTIPROCESSORS = 132  # of a Hopper card
-_MOST_SPLITS = 7  # Inductor adds up as many inside the next kernel, and gives more a kernel of their own
+MOST_SIBLINGS = 2
 
 
 class Weight(NamedTuple):
@@ -33,36 +33,7 @@ class Weight(NamedTuple):
     block: Sequence[int]
 
 
-class Tile(NamedTuple):
-    tokens: int
-    outputs: int
-    depth: int
-    warps: int
-    stages: int
-    programs: int = 0  # the summed axis is split to get about as many
-
-
-def choose_tile(tokens: int, dtype: torch.dtype, format: str) -> Tile:
-    """`tokens` is 16, 32, 64, or 128 for any number. Every tile fits the 99 KB of shared memory of a consumer card.
-
-    Fitted to a sweep of Llama-8B's shapes on an H200.
-    """
-    if tokens > 64 and dtype == torch.int8:
-        return Tile(128, 128, 128, 4, 3)  # two fit a multiprocessor, which is 15% faster than one of 128 x 256
-    tokens = min(tokens, 64)
-    if dtype.itemsize == 1:
-        return Tile(tokens, 64, 256, 4, 3, 2 * _MULTIPROCESSORS)
-    # With two warps Triton takes Ampere's matmul instruction. Hopper's needs up to twice the instructions to feed it.
-    depth = min(128, 16384 // (tokens * dtype.itemsize))
-    if format == "int4":
-        return Tile(tokens, 64, depth, 2, 4, 6 * _MULTIPROCESSORS)
-    return Tile(tokens, 64, depth, 2, 5 if tokens == 16 else 4, 2 * _MULTIPROCESSORS)
-
-
-def count_splits(tile: Tile, outputs: int, depth: int) -> int:
-    """For a single tile of tokens."""
-    wanted = round(tile.programs / ceil_div(outputs, tile.outputs))
-    return max(1, min(wanted, depth // (2 * tile.depth), _MOST_SPLITS))
+Sibling = tuple[Weight, Any]  # another weight in the same format, and its bias
 
 
 def widen_reference(weight: Weight, width: int, dtype: torch.dtype) -> Tensor:
@@ -80,7 +51,11 @@ def packed_matmul_reference(
     dtype: torch.dtype,
     tokens: int,
     splits: int,
+    siblings: Sequence[Sibling] = (),
 ) -> Tensor:
+    if siblings:
+        layers = [(weight, bias), *siblings]
+        return torch.cat([packed_matmul_reference(w, x, x_scale, b, [], dtype, tokens, splits) for w, b in layers], 2)
     with torch.autocast(x.device.type, enabled=False):
         wide = widen_reference(weight, x.shape[1], torch.float32)
         result = (x.float() if x_scale is None else x.float() * x_scale) @ wide.t()
@@ -94,6 +69,11 @@ def packed_matmul_reference(
 
 
 @jit
+def _choose(which: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    return tl.where(which == 0, first, tl.where(which == 1, second, third))
+
+
+@jit
 def fp8pass_packed_matmul(
     out: tl.tensor,
     x: tl.tensor,
@@ -102,6 +82,16 @@ def fp8pass_packed_matmul(
     scale: tl.tensor,
     offset: tl.tensor,
     bias: tl.tensor,
+    data1: tl.tensor,
+    scale1: tl.tensor,
+    offset1: tl.tensor,
+    bias1: tl.tensor,
+    start1: tl.tensor,
+    data2: tl.tensor,
+    scale2: tl.tensor,
+    offset2: tl.tensor,
+    bias2: tl.tensor,
+    start2: tl.tensor,
     unquantized: tl.tensor,
     columns: tl.tensor,
     count: tl.tensor,
@@ -119,6 +109,7 @@ def fp8pass_packed_matmul(
     X_SCALE: tl.constexpr,
     BIAS: tl.constexpr,
     OUTLIERS: tl.constexpr,
+    SIBLINGS: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -133,8 +124,14 @@ def fp8pass_packed_matmul(
     first = tile // per_band * 8
     height = tl.minimum(tl.cdiv(rows, TOKENS) - first, 8)
     token = (first + tile % per_band % height).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    output = (tile % per_band // height).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
+    leftmost = (tile % per_band // height).to(tl.int64) * OUTPUTS
+    output = leftmost + tl.arange(0, OUTPUTS)
     m, n = tl.minimum(token, rows - 1), tl.minimum(output, outputs - 1)[:, None]
+    if SIBLINGS:
+        which = (leftmost >= start1).to(tl.int32) + (leftmost >= start2).to(tl.int32)
+        data, scale = _choose(which, data, data1, data2), _choose(which, scale, scale1, scale2)
+        offset, bias = _choose(which, offset, offset1, offset2), _choose(which, bias, bias1, bias2)
+        n -= _choose(which, start1 * 0, start1, start2)
     first_scale = n * 0 if BLOCK_ROWS == 0 else n // BLOCK_ROWS * row_scales
 
     # The result is computed transposed: only a tensor core's left operand can come from registers.
@@ -203,12 +200,18 @@ def has_e4m3(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def _describe(weight: Weight, width: Any) -> dict[str, Any]:
+def _pointers(weight: Weight) -> dict[str, Any]:
     """A tensor that a variant of a kernel never reads is stood in for by another."""
     return {
         "data": weight.data,
         "scale": weight.scale,
         "offset": weight.scale if weight.offset is None else weight.offset,
+    }
+
+
+def _describe(weight: Weight, width: Any) -> dict[str, Any]:
+    return {
+        **_pointers(weight),
         "outputs": weight.data.shape[0],
         "width": width,
         "row_bytes": weight.data.shape[1],
@@ -240,13 +243,21 @@ def packed_matmul(
     splits: int,
     runtime: Runtime = EAGER,
     tile: Tile | None = None,
+    siblings: Sequence[Sibling] = (),
 ) -> Any:
     """`splits` partial sums of x @ weight.T + bias. x is a float matrix, or 8-bit with a column of scales.
 
     `outliers` is empty, or holds the unquantized x, the indices of the columns left out of x, and their count.
+    The results of `siblings` follow on the right. Every weight but the last must then fill its tiles.
     """
     tile = tile or choose_tile(tokens, x.dtype, weight.format)
     (rows, width), outputs = x.shape, weight.data.shape[0]
+    others: dict[str, Any] = {}
+    for index in range(MOST_SIBLINGS):
+        other, other_bias = siblings[index] if index < len(siblings) else (weight, bias)
+        pointers = {**_pointers(other), "bias": x if other_bias is None else other_bias, "start": outputs}
+        others |= {f"{name}{index + 1}": value for name, value in pointers.items()}
+        outputs += other.data.shape[0] if index < len(siblings) else 0
     out = runtime.empty((splits, rows, outputs), dtype, x.device)
     arguments = {
         "out": out,
@@ -257,9 +268,12 @@ def packed_matmul(
         "splits": splits,
         "rows": rows,
         **_describe(weight, width),
+        **others,
+        "outputs": outputs,
         "X_SCALE": x_scale is not None,
         "BIAS": bias is not None,
         "OUTLIERS": bool(outliers),
+        "SIBLINGS": bool(siblings),
         "TOKENS": tile.tokens,
         "OUTPUTS": tile.outputs,
         "DEPTH": tile.depth,

@@ -121,16 +121,24 @@ _WEIGHT = "Tensor data, Tensor scale, Tensor? offset, str format, int[] block"
 
 
 def _packed_matmul(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: function(packed.Weight(*args[:5]), *args[5:])
+    """The op's last argument holds each sibling's data, scale, offset and bias in turn."""
+
+    def spread(*args: Any) -> Any:
+        weight, flat = packed.Weight(*args[:5]), args[12]
+        siblings = [(packed.Weight._make([*flat[i : i + 3], *weight[3:]]), flat[i + 3]) for i in range(0, len(flat), 4)]
+        return function(weight, *args[5:12], *args[13:], siblings=siblings)
+
+    return spread
 
 
 def _widen(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: function(packed.Weight(*args[:5]), *args[6:])
 
 
-def _fake_packed_matmul(weight: packed.Weight, x: Tensor, *args: Any) -> Tensor:
+def _fake_packed_matmul(weight: packed.Weight, x: Tensor, *args: Any, siblings: list[packed.Sibling]) -> Tensor:
     *_, dtype, _, splits = args
-    return x.new_empty((splits, x.shape[0], weight.data.shape[0]), dtype=dtype)
+    outputs = weight.data.shape[0] + sum(other.data.shape[0] for other, _ in siblings)
+    return x.new_empty((splits, x.shape[0], outputs), dtype=dtype)
 
 
 def _fake_widen(weight: packed.Weight, width: int, dtype: torch.dtype) -> Tensor:
@@ -139,7 +147,7 @@ def _fake_widen(weight: packed.Weight, width: int, dtype: torch.dtype) -> Tensor
 
 PACKED_MATMUL = define(
     f"packed_matmul({_WEIGHT}, Tensor x, Tensor? x_scale, Tensor? bias, Tensor[] outliers, ScalarType dtype, "
-    "int tokens, int splits) -> Tensor",
+    "int tokens, int splits, Tensor?[] siblings) -> Tensor",
     _packed_matmul(packed.packed_matmul_reference),
     _packed_matmul(packed.packed_matmul),
     _packed_matmul(_fake_packed_matmul),

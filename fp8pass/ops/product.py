@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8pass._torch.tensors import constant, current_value, known
 from fp8pass.formats import E4M3, PER_TENSOR, Cast, Matmul
-from fp8pass.kernels import blocks, packed
+from fp8pass.kernels import blocks, packed, tiles
 from fp8pass.kernels.launch import ceil_div, next_power_of_two
 from fp8pass.kernels.transposed import ALIGNMENT
 from fp8pass.ops.blockwise import BLOCK_MATMUL, why_no_block_matmul
@@ -51,14 +51,19 @@ def _packed_matmul(
 ) -> Tensor:
     (rows, width), tokens, splits = x.shape, 128, 1
     if _is_few(rows):
-        tokens = min(64, max(16, next_power_of_two(constant(rows) or 32)))
-        tile = packed.choose_tile(tokens, x.dtype, str(cast.format))
-        splits = packed.count_splits(tile, int(w.data.shape[0]), current_value(width))
+        tokens = min(64 if x.dtype.itemsize == 1 else 128, max(8, next_power_of_two(constant(rows) or 32)))
+        tile = tiles.choose_tile(tokens, x.dtype, str(cast.format))
+        splits = tiles.count_splits(tile, int(w.data.shape[0]), current_value(width))
     if x.dtype == torch.int8:
         splits = max(splits, int(ceil_div(width, packed.MOST_INT32_TERMS)))
     x_scale, bias = (None if tensor is None else tensor.contiguous() for tensor in (x_scale, bias))
     partial = dtype if splits == 1 else torch.float32
-    parts = PACKED_MATMUL(*_as_stored(w, cast), x.contiguous(), x_scale, bias, list(outliers), partial, tokens, splits)
+    operands = (*_as_stored(w, cast), x.contiguous(), x_scale, bias, list(outliers))
+    parts = PACKED_MATMUL(*operands, partial, tokens, splits, [])
+    if (
+        splits == tiles.MOST_SPLITS
+    ):  # Inductor adds up to seven terms inside the next kernel, and more in one of their own
+        parts = parts.unflatten(0, (2, -1)).sum(1)
     return parts.view(rows, parts.shape[2]) if splits == 1 else parts.sum(0).to(dtype)
 
 

@@ -228,6 +228,33 @@ def test_the_backend_shares_and_fuses_for_frozen_layers(graphs, device, name):
     assert len(backend.report().converted) == 7 and not messages
 
 
+@pytest.mark.parametrize("name", ["float8", "float8_wo", "int4_wo", "int8"])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 128), (5, 4096)], ids=["whole sums", "partial sums"])
+def test_layers_on_one_input_share_a_launch_for_few_tokens(graphs, device, name, tokens, width):
+    """Five layers take two launches. A ragged one, one with no bias and one on another input stay alone."""
+    layers = nn.ModuleList(nn.Linear(width, outputs) for outputs in (128, 64, 192, 64, 64, 48))
+    layers.append(nn.Linear(width, 64, bias=False))
+    model = Module(lambda m, x: [*(f(x) for f in m.layers), m.other(-x)], layers=layers, other=nn.Linear(width, 64))
+    quantize_(model.to(device, torch.bfloat16), name, filter="")
+    x = torch.randn(1, tokens, width, device=device).bfloat16()
+    with torch.no_grad():
+        got, want = torch.compile(model, backend=fp8pass.fp8_backend(exclude=""), fullgraph=True)(x), model(x)
+    assert graphs.forward["fp8pass.packed_matmul"] == 5
+    for a, b in zip(got, want, strict=True):
+        assert (a.dtype, a.shape, a.is_contiguous()) == (b.dtype, b.shape, True) and error(a, b) < 2e-3
+
+
+def test_a_layer_whose_bias_needs_its_sibling_is_launched_after_it(graphs):
+    def forward(m, x):
+        return torch.func.functional_call(m.b, {"bias": m.a(x)[0]}, x)
+
+    model, x = Module(forward, a=nn.Linear(64, 64), b=nn.Linear(64, 64)), torch.randn(3, 64)
+    quantize_(model, "int8_wo", filter="")
+    with torch.no_grad():
+        assert error(torch.compile(model, backend=fp8pass.fp8_backend(exclude=""))(x), model(x)) < 1e-5
+    assert graphs.forward["fp8pass.packed_matmul"] == 2
+
+
 @pytest.mark.parametrize("name", ["float8", "int4_wo"])
 def test_the_backward_keeps_no_wide_copy_of_a_weight(graphs, device, name):
     model, x = Net(width=256).to(device), torch.randn(130, 256, device=device)

@@ -57,7 +57,8 @@ def launch_packed_kernels(device, *runtime):
     for name, dtype in (("e4m3 squares", torch.float32), ("int4 groups", BF16)):
         weight = stored_weight(WEIGHT_CASTS[name], 150, 301, device)
         packed.widen(weight, 301, dtype, *runtime)
-        packed.packed_matmul(weight, x.to(dtype), None, x[0], [], torch.float32, 64, 2, *runtime)
+        for tokens in (8, 64, 128):
+            packed.packed_matmul(weight, x.to(dtype), None, x[0], [], torch.float32, tokens, 2, *runtime)
     weight, outliers = stored_weight(WEIGHT_CASTS["int8 rows"], 150, 304, device), outliers_of(37, 304, 3, device)
     packed.packed_matmul(weight, *int8_input(37, 304, device), None, outliers, BF16, 128, 1, *runtime)
 

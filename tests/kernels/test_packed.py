@@ -58,6 +58,19 @@ def test_fp8_matmul(kernel_device, rows, width, tokens, splits):
     assert error(packed.packed_matmul(*arguments).sum(0), packed.packed_matmul_reference(*arguments).sum(0)) < 1e-3
 
 
+@pytest.mark.parametrize("tokens", [8, 32, 64, 128])
+@pytest.mark.parametrize("name", ["e4m3 squares", "int4 groups"])
+def test_every_tile_with_weights_side_by_side(kernel_device, name, tokens):
+    dtype, sizes = F32 if kernel_device == "cpu" else BF16, (128, 256, 70) if tokens < 64 else (256, 33)
+    x = torch.randn(tokens - 3, 1024, device=kernel_device).to(dtype)
+    layers = [(stored_weight(WEIGHT_CASTS[name], n, 1024, kernel_device), torch.randn(n).to(x)) for n in sizes]
+    arguments = (layers[0][0], x, None, layers[0][1], [], F32, tokens, 2)
+    got = packed.packed_matmul(*arguments, siblings=layers[1:]).sum(0)
+    want = torch.cat([x.float() @ packed.widen_reference(w, 1024, F32).t() + bias for w, bias in layers], 1)
+    assert error(got, want) < 4e-3
+    assert error(packed.packed_matmul_reference(*arguments, siblings=layers[1:]).sum(0), want) < 1e-5
+
+
 @pytest.mark.parametrize("count", [0, 3, 40])
 @pytest.mark.parametrize(("tokens", "splits"), [(16, 2), (128, 1)])
 def test_outlier_columns_are_added_once(kernel_device, count, tokens, splits):

@@ -1,0 +1,57 @@
+"""How the matmul of `packed` divides its work. Fitted to a sweep of Llama-8B's shapes on an H200.
+
+Every tile fits the 99 KB of shared memory of a consumer card.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from fp8pass.kernels.launch import ceil_div
+
+_MULTIPROCESSORS = 132  # of a Hopper card
+MOST_SPLITS = 8
+
+
+class Tile(NamedTuple):
+    tokens: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+    resident: int = 0  # the summed axis is split until each multiprocessor has up to this many programs
+
+
+# For a 16-bit input. With two warps Triton takes Ampere's matmul instruction, which is the faster one for
+# few tokens: Hopper's needs up to twice the instructions to feed it.
+_BYTE_TILES = (
+    Tile(8, 64, 128, 2, 5, 2),
+    Tile(16, 64, 128, 2, 5, 2),
+    Tile(32, 64, 128, 2, 4, 4),
+    Tile(64, 128, 128, 8, 3, 1),
+    Tile(128, 128, 64, 8, 4, 1),
+)
+_INT4_TILES = (
+    Tile(8, 64, 256, 2, 3, 4),
+    Tile(16, 64, 256, 2, 3, 4),
+    Tile(32, 128, 128, 4, 3, 2),
+    Tile(64, 64, 64, 2, 4, 4),
+    Tile(128, 128, 64, 4, 4, 2),
+)
+
+
+def choose_tile(tokens: int, dtype: torch.dtype, format: str) -> Tile:
+    """`tokens` is a power of two from 8 to 128. For an 8-bit input, 128 stands for any number."""
+    if dtype.itemsize == 1:
+        # Two of the large tile fit a multiprocessor, which is 15% faster than one of 128 x 256.
+        return Tile(128, 128, 128, 4, 3) if tokens == 128 else Tile(max(tokens, 16), 64, 256, 4, 3, 2)
+    tile = next(tile for tile in (_INT4_TILES if format == "int4" else _BYTE_TILES) if tile.tokens >= tokens)
+    return tile._replace(depth=tile.depth * 2 // dtype.itemsize)
+
+
+def count_splits(tile: Tile, outputs: int, depth: int) -> int:
+    """For a single tile of tokens. Powers of two load the multiprocessors most evenly."""
+    most = min(tile.resident * _MULTIPROCESSORS // ceil_div(outputs, tile.outputs), depth // (2 * tile.depth))
+    return 1 << (max(1, min(most, MOST_SPLITS)).bit_length() - 1)
