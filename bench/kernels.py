@@ -1,6 +1,7 @@
 """Each kernel of a Llama-8B block's training step, in GB/s, against a device copy."""
 
 import argparse
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,9 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
 import fp8pass
-from bench.rows import Row, add_arguments, environment, write_rows
+from bench import tables
+from bench.command import record
+from bench.rows import Row, add_arguments
 from bench.timing import time_kernel
 from bench.workloads import LLAMA_8B, Workload
 from fp8pass.demo.llama import Shape
@@ -89,20 +92,16 @@ def _measure(shape: Shape, device: str) -> Iterator[Row]:
         }
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     parser.add_argument("--tiny", action="store_true", help="toy sizes on the CPU, to check the command itself")
     args = parser.parse_args()
     if not args.tiny and not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU; --tiny checks the command without one")
-    where = environment(args.commit)
     rows = _measure(Workload(LLAMA_8B).tiny().shape, "cpu") if args.tiny else _measure(LLAMA_8B, "cuda")
-    for row in write_rows(args.out / "kernels.jsonl", ({**row, **where} for row in rows)):
-        print(
-            f"{row['kernel']:32}{row['shape']:>38}{row['us']:8.1f} us{row['gbps']:7.0f} GB/s{row['share_of_copy']:6.0%}"
-        )
+    return record("kernels", args, rows, tables.kernels)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,6 +1,7 @@
 """Alternatives to the matmuls that fp8pass emits: merged projections, and a SwiGLU epilogue in a Triton matmul."""
 
 import argparse
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -10,8 +11,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from bench import tables
+from bench.command import record
 from bench.kernels import captured_kernels
-from bench.rows import Row, add_arguments, environment, write_rows
+from bench.rows import Row, add_arguments
 from bench.timing import time_kernel
 from bench.workloads import LLAMA_1B, LLAMA_8B
 from fp8pass.demo.llama import Shape
@@ -120,16 +123,14 @@ def _measure() -> Iterator[Row]:
             }
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a Hopper GPU")
-    where = environment(args.commit)
-    for row in write_rows(args.out / "matmuls.jsonl", ({**row, **where} for row in _measure())):
-        print(f"{row['case']:52}{row['shape']:>20}{row['us']:9.1f} us{row['tflops']:7.0f} TFLOP/s")
+    return record("matmuls", args, _measure(), tables.matmuls)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

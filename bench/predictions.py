@@ -10,7 +10,7 @@ import torch
 from bench import tables
 from bench.contenders import CONTENDERS, Fp8pass
 from bench.rows import RESULTS, Row, read_rows, succeeded
-from bench.workloads import DTYPE, WORKLOADS, TrainingTask
+from bench.workloads import WORKLOADS, TrainingTask, creating_on
 from fp8pass import explain
 from fp8pass.demo.llama import Shape
 from fp8pass.diagnosis.cards import named_gpu
@@ -38,15 +38,10 @@ def predict(row: Row, options: Row) -> Row:
     """For the row's own shape and card, on the meta device."""
     workload, shape = WORKLOADS[row["workload"]], Shape(**row["shape"])
     whole_step = workload.task is TrainingTask
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(DTYPE)
-    try:
-        with torch.device("meta"):
-            model = workload.architecture(shape)
-            tokens = torch.empty(shape.batch, shape.sequence, dtype=torch.long)
-            hidden = torch.empty(shape.batch, shape.sequence, shape.width, requires_grad=True)
-    finally:
-        torch.set_default_dtype(previous)
+    with creating_on("meta"):
+        model = workload.architecture(shape)
+        tokens = torch.empty(shape.batch, shape.sequence, dtype=torch.long)
+        hidden = torch.empty(shape.batch, shape.sequence, shape.width, requires_grad=True)
     optimizer = 0.0
     if whole_step:  # explain stops at the backward
         size = sum(p.nbytes for name, p in model.named_parameters() if name != "head.logits.weight")  # tied

@@ -167,4 +167,7 @@ SERVICES = {
     "llama-8b-prefill": Service(LLAMA_8B, Stack, (LLAMA_8B.sequence,), _FP8),
     "llama-8b-linears": Service(_ONE_SEQUENCE, _linears, (1, 16), ("float8", "float8_weight_only")),
     "llama-8b-mlp": Service(_ONE_SEQUENCE, _mlp, (1, 16, 4096), (*FROZEN, *_TORCHAO)),
+    "llama-8b-mlp-batched": Service(
+        _ONE_SEQUENCE, _mlp, (32, 64, 128, 512), ("float8", "float8_weight_only", "int4_w4a16_wo")
+    ),
 }

@@ -3,7 +3,8 @@
 import copy
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,6 +19,18 @@ from fp8pass import Fp8Warning
 from fp8pass.demo.llama import Llama, Shape, Stack, initialise_
 
 DTYPE = torch.bfloat16
+
+
+@contextmanager
+def creating_on(device: str) -> Iterator[None]:
+    """New tensors are on the device, in DTYPE."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(DTYPE)
+    try:
+        with torch.device(device):
+            yield
+    finally:
+        torch.set_default_dtype(previous)
 
 
 class BlocksTask:
@@ -105,13 +118,8 @@ class Workload:
 
     def build(self, device: str) -> BlocksTask:
         """The same weights and inputs in every process, created on the device in their final dtype."""
-        previous = torch.get_default_dtype()
-        torch.set_default_dtype(DTYPE)
-        try:
-            with torch.device(device):
-                model: Any = self.architecture(self.shape)
-        finally:
-            torch.set_default_dtype(previous)
+        with creating_on(device):
+            model: Any = self.architecture(self.shape)
         initialise_(model, seed=0)
         return self.task(model, self.shape)
 

@@ -47,7 +47,7 @@ class Fp8Backend:
         fuse: bool = True,
         multi_kernel: bool = True,
     ) -> None:
-        self._selection, self._policy = selection, policy
+        self.selection, self.policy = selection, policy
         self._fp8_activations, self._fuse, self._multi_kernel = fp8_activations, fuse, multi_kernel
         self._names = Names(model)
         self.coverage = Coverage(selection, self._names)
@@ -69,14 +69,14 @@ class Fp8Backend:
                 "an fp8pass backend is for torch.compile to call; for a graph of your own, use fp8pass.rewrite"
             )
         settings = inductor.settings_for(mode, options)
-        policy = self._policy._replace(
+        policy = self.policy._replace(
             cuda_graphs=inductor.uses_cuda_graphs(settings), may_guard=dynamo.may_guard_on_sizes()
         )
         namer = FrameNamer(self._names)
         stored = namer.stored_layers(gm.graph)
-        outcome = rewrite_graph(gm, namer, self._selection, policy)
+        outcome = rewrite_graph(gm, namer, self.selection, policy)
 
-        guarded = GuardedGraph(self._names, self._selection, self.coverage)
+        guarded = GuardedGraph(self._names, self.selection, self.coverage)
         guarded.guard(outcome.verdicts, namer)
         roots = {root: root in namer.traced and dynamo.captured_whole_frame(gm) for root in stored.values()}
         opaque = stored.keys() - {decision.name for _, decision in outcome.verdicts}
@@ -88,23 +88,24 @@ class Fp8Backend:
         if outcome.changed or frozen:  # otherwise the graph gets exactly what plain torch.compile would give it
             if self._multi_kernel and inductor.multi_kernel_is_safe(gm, settings):
                 settings = {**inductor.MULTI_KERNEL, **settings}
-            settings = self._with_passes(settings, outcome.checkpointed or any(body is not gm for body in frozen))
+            settings = self.with_passes(settings, outcome.checkpointed or any(body is not gm for body in frozen))
         if any(decision.converted and candidate.sharded for candidate, decision in outcome.verdicts):
             inductor.add_passes(settings, inductor.BEFORE_PARTITION, [cast_weights_in_backward], source_hash())
         return guarded.wrap(inductor.compile_graph(gm, example_inputs, settings), list(roots))
 
     def choose(self, layer: Layer) -> Choice:
         """The recipe that the options give a layer, or why they give it none."""
-        return self._selection.choose(layer)
+        return self.selection.choose(layer)
 
     def selects(self, layer: Layer) -> bool:
-        return (layer.frozen_recipe or self._selection.choose(layer).recipe) is not None
+        return (layer.frozen_recipe or self.selection.choose(layer).recipe) is not None
 
     def reset(self) -> None:
         """Called by torch.compiler.reset()."""
         inductor.reset_cuda_graphs()
 
-    def _with_passes(self, user_settings: dict[str, Any], checkpointed: bool) -> dict[str, Any]:
+    def with_passes(self, user_settings: dict[str, Any], checkpointed: bool) -> dict[str, Any]:
+        """Inductor's settings for a graph that has converted or frozen layers."""
         register_with_inductor()
         settings: dict[str, Any] = {inductor.STATIC_LAUNCH: True}
         if checkpointed:
@@ -114,7 +115,7 @@ class Fp8Backend:
         inductor.add_passes(settings, inductor.AFTER_PARTITION, [copy_sliced_attention_gradients], source_hash())
         if self._fuse:
             before, after = [memory.expose_cast_factors, memory.keep_norm_inputs], [fuse_producers]
-            if self._policy.share:
+            if self.policy.share:
                 before = [share_quantizes, share_launches, *before]
             if self._fp8_activations:
                 before, after = [*before, memory.store_activations_in_fp8], [memory.separate_quantizes, *after]

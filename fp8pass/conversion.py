@@ -14,11 +14,18 @@ from fp8pass.ops.linear import LINEAR, decode_recipe, encode_recipe
 from fp8pass.ops.matmul import device_notice
 from fp8pass.ops.primitives import register_with_inductor
 from fp8pass.passes.selection import Filter, Recipes, Selection
-from fp8pass.passes.structure import Structure
+from fp8pass.passes.structure import Structure, uncalled_layers
 from fp8pass.recipes import Recipe
 from fp8pass.report import some, warn
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    """What F.linear would return for this input, under autocast too."""
+    device = x.device.type
+    autocast = device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocast else x.dtype
 
 
 class Fp8Linear(nn.Linear):
@@ -31,10 +38,7 @@ class Fp8Linear(nn.Linear):
         return decode_recipe(self.encoded_recipe)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, device, dtype = self.weight, input.device.type, input.dtype
-        if device != "meta" and dtype != torch.float64 and torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device)
-        return LINEAR(input, [weight], [self.bias], dtype, self.encoded_recipe)[0]
+        return LINEAR(input, [self.weight], [self.bias], result_dtype(input), self.encoded_recipe)[0]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe.name}"
@@ -85,7 +89,7 @@ def convert_linears_to_fp8(
         raise TypeError(f"convert_linears_to_fp8 takes an nn.Module first, not a {type(model).__name__}")
     layers = Structure(model).layers
     chosen = {name: found for name, layer in layers.items() if (found := selection.choose(layer).recipe)}
-    uncalled = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    uncalled = uncalled_layers(model)
     left, uses = [], set()
     for name, layer_recipe in chosen.items():
         module: Any = layers[name].module

@@ -61,11 +61,8 @@ def to_diffusers(state: dict[str, Any]) -> dict[str, Any]:
         names = table[match[3]].split()
         if names == ["norm_out.linear"]:  # the release has the shift first, and diffusers the scale
             value = torch.cat([value[width:], value[:width]])
+        prefix, suffix = f"{blocks}.{match[2]}." if blocks else "", ".bias" if match[4] == "bias" else ".weight"
         for index, name in enumerate(names):
-            part = (
-                value if len(names) == 1 else value[index * width : None if name == names[-1] else (index + 1) * width]
-            )
-            result[f"{blocks}.{match[2]}." * bool(blocks) + name + (".bias" if match[4] == "bias" else ".weight")] = (
-                part
-            )
+            end = None if name == names[-1] else (index + 1) * width
+            result[prefix + name + suffix] = value if len(names) == 1 else value[index * width : end]
     return result

@@ -21,7 +21,7 @@ from fp8pass.checkpoint.places import Place, base_model, find_places
 from fp8pass.frozen.calibration import still_calibrating
 from fp8pass.frozen.freezing import check_model
 from fp8pass.frozen.targets import compute_dtype
-from fp8pass.frozen.weights import layout
+from fp8pass.frozen.weights import layout, stored_bytes
 from fp8pass.passes.selection import check_option
 from fp8pass.progress import track
 from fp8pass.report import some, warn
@@ -45,7 +45,7 @@ def _split(entries: dict[str, Entry], limit: int) -> list[dict[str, Entry]]:
         fields: Any = layout(entry.laid_out.matrix, entry.recipe) if entry.recipe else {"data": entry}
         if clashes := [name for f in fields if f != "data" and (name := native.field_key(key, f)) in entries]:
             raise ValueError(f"the model has a tensor {clashes[0]!r}, and {key!r} needs that key; rename the former")
-        size = sum(torch.Size(spec.shape).numel() * spec.dtype.itemsize for spec in fields.values())
+        size = stored_bytes(fields.values())
         if shards[-1] and used + size > limit:
             shards.append({})
             used = 0

@@ -14,7 +14,7 @@ from fp8pass.backend import fp8_backend
 from fp8pass.diagnosis.cards import Gpu
 from fp8pass.diagnosis.recording import Recording
 from fp8pass.frozen.targets import Chooser, count_bytes, find_targets
-from fp8pass.frozen.weights import layout
+from fp8pass.frozen.weights import layout, stored_bytes
 from fp8pass.ops.frozen import FROZEN_LINEAR
 from fp8pass.ops.linear import encode_recipe
 from fp8pass.passes.decide import Hardware
@@ -86,8 +86,8 @@ def _answers(gpu: Gpu | None) -> Hardware:
 
 def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verdicts:
     backend, module = options.backend(), recording.module()
-    policy = backend._policy._replace(cuda_graphs=options.cuda_graphs, hardware=_answers(options.gpu))
-    outcome = rewrite_graph(module, _Namer(), backend._selection, policy)
+    policy = backend.policy._replace(cuda_graphs=options.cuda_graphs, hardware=_answers(options.gpu))
+    outcome = rewrite_graph(module, _Namer(), backend.selection, policy)
     decisions = [decision for _, decision in outcome.verdicts]
     reached = {decision.name for decision in decisions}
     for name, layer in Structure(model).layers.items():
@@ -124,8 +124,7 @@ def _frozen(model: nn.Module, recording: Recording, options: Options) -> Verdict
         if recipe is not None:
             chosen[name] = recipe
             decisions[-1] = dataclasses.replace(decisions[-1], converted=True, recipe=recipe, frozen=True)
-            specs = layout(target.shape.matrix, recipe).values()
-            size += sum(torch.Size(spec.shape).numel() * spec.dtype.itemsize for spec in specs) - target.weight.nbytes
+            size += stored_bytes(layout(target.shape.matrix, recipe).values()) - target.weight.nbytes
 
     graph = recording.module().graph
     origins: Origins = {}

@@ -25,13 +25,13 @@ from fp8pass.frozen.freezing import check_model
 from fp8pass.frozen.targets import count_bytes
 from fp8pass.passes.selection import Filter, Recipes
 from fp8pass.progress import track
-from fp8pass.report import Finding, Report, Totals, some
+from fp8pass.report import Finding, Report, Totals, first_line, some
 
 _LEAST_GAIN = 0.01  # a layer that gains no speed is still worth its size, which it saves when frozen
 
 
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"[:200]
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"[:200]
 
 
 class _Study:
@@ -53,7 +53,7 @@ class _Study:
         gpu, selected = self._options.gpu, self.verdicts.selected
         if not selected:
             names = [decision.name for decision in self.verdicts.decisions]
-            chooser = self._options.chooser().selection if self._options.frozen else self._options.backend()._selection
+            chooser = self._options.chooser().selection if self._options.frozen else self._options.backend().selection
             self.notes.append(chooser.nothing_matched(names))
         if self._backward and any(vars(m).get("gradient_checkpointing") and m.training for m in self._model.modules()):
             self.notes.append("Time and memory are predicted as if gradient checkpointing were off.")
@@ -76,7 +76,7 @@ class _Study:
         try:
             self.findings, self._want = measure()
         except RuntimeError as error:
-            self.notes.append(f"No gradient or error share is measured, as the backward fails ({_first_line(error)}).")
+            self.notes.append(f"No gradient or error share is measured, as the backward fails ({_cause(error)}).")
             self.findings, self._want = measure(differentiate=False)
         if missed := [name for name in self.verdicts.converted if name in recipes and name not in self.findings]:
             self.notes.append(
@@ -102,15 +102,13 @@ class _Study:
         before, after = (
             Forecast(options.gpu and options.gpu.card, narrow, self._backward, options.cuda_graphs) for _ in range(2)
         )
-        settings = options.backend()._with_passes({}, False)
+        settings = options.backend().with_passes({}, False)
         known: dict[Any, Any] = {}
         try:
             before.add_graph(self._recording.graph, names, {}, known)
             after.add_graph(self.verdicts.graph, names, settings, known)
         except Exception as error:  # a model can do anything, and the rest of the report stands without this
-            self.notes.append(
-                f"Nothing is predicted for the whole model, as it cannot be traced ({_first_line(error)})."
-            )
+            self.notes.append(f"Nothing is predicted for the whole model, as it cannot be traced ({_cause(error)}).")
             return
         for name in self.verdicts.converted:
             self._found(name, fusions=sorted(after.fusions[name], key=lambda text: text[0] == "G"))
@@ -190,10 +188,8 @@ def explain(
     check_model("explain", model)
     device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
     card = local_gpu(device) if gpu is None else named_gpu(gpu)
-    options, batch = (
-        Options(filter, recipe, exclude, when, activations, protect, cuda_graphs, card),
-        Batch(args, kwargs),
-    )
+    options = Options(filter, recipe, exclude, when, activations, protect, cuda_graphs, card)
+    batch = Batch(args, kwargs)
     options.backend()
     if options.frozen:
         options.chooser()

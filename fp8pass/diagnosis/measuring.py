@@ -128,10 +128,8 @@ class _Probe:
             leaves = {"input": x} if recipe.grad_input or self._frozen else {}
             leaves |= {"weight": weight} if recipe.grad_weight and name in self._trained else {}
             if leaves:
-                call, inputs = (
-                    Call(name, x, weight, None, dtype, offsets),
-                    [leaf.requires_grad_() for leaf in leaves.values()],
-                )
+                call = Call(name, x, weight, None, dtype, offsets)
+                inputs = [leaf.requires_grad_() for leaf in leaves.values()]
                 with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
                     want = torch.autograd.grad(call.plain(), inputs, gradient)
                     got = torch.autograd.grad(call.quantized(recipe, self._frozen), inputs, gradient)

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fp8pass._torch import tracing
 from fp8pass._torch.tensors import example, is_plain
 from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values, split_outputs, tensors_in
+from fp8pass.passes.editing import copy_graph
 
 
 def add_call(graph: fx.Graph, function: Any, args: Any, kwargs: Any, node_of: Callable[[Tensor], fx.Node]) -> fx.Node:
@@ -49,11 +50,7 @@ class Recording(NamedTuple):
 
     def module(self) -> fx.GraphModule:
         """With a copy of the graph, for a pass to edit."""
-        graph = fx.Graph()
-        copies: dict[fx.Node, fx.Node] = {}
-        for node in self.graph.nodes:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        return _Unprinted(nn.Module(), graph)
+        return _Unprinted(nn.Module(), copy_graph(self.graph))
 
 
 class _Recorder(TorchFunctionMode):

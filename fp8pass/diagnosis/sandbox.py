@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from fp8pass._torch import tracing
-from fp8pass.passes.naming import _REPARAMETRIZED
+from fp8pass.passes.naming import REPARAMETRIZED
 from fp8pass.passes.structure import Layer, Structure
 
 
@@ -108,7 +108,7 @@ class Sandbox:
             return None
         module, attribute = self.state[id(matrix)]
         module, attribute = self._parametrized.get(module, (module, attribute))
-        return self.structure.layer(module, "weight" if attribute in _REPARAMETRIZED else attribute)
+        return self.structure.layer(module, "weight" if attribute in REPARAMETRIZED else attribute)
 
     @contextmanager
     def enter(self, batch: Batch, gradients: bool = False, fake_mode: Any = None) -> Iterator[Callable[[], Any]]:

@@ -17,7 +17,7 @@ from fp8pass.distributed.shard import ShardForFp8Gather, Whole
 from fp8pass.ops.gathered import why_not_gathered
 from fp8pass.ops.matmul import MODEL_DTYPES, why_not_on
 from fp8pass.passes.selection import Choice
-from fp8pass.passes.structure import Layer, Structure, unwrapped
+from fp8pass.passes.structure import Layer, Structure, uncalled_layers, unwrapped
 from fp8pass.report import Decision, Report, warn
 
 
@@ -35,10 +35,8 @@ def _why_not(layer: Layer, choice: Choice, shared: set[int]) -> str | None:
         return "not converted in the plan"
     if reason := why_not_gathered(choice.recipe):
         return reason
-    module, weight = (
-        layer.module,
-        dict(layer.module.named_parameters(recurse=False) if layer.module else ()).get("weight"),
-    )
+    module = layer.module
+    weight = dict(module.named_parameters(recurse=False) if module else ()).get("weight")
     if weight is None or type(module).forward not in (nn.Linear.forward, Fp8Linear.forward):  # type: ignore[union-attr]
         return "only the plain weight of an nn.Linear is known to be sharded by output channel and read by one matmul"
     if id(weight) in shared:
@@ -54,8 +52,7 @@ def _why_not(layer: Layer, choice: Choice, shared: set[int]) -> str | None:
 
 def _shared_weights(model: nn.Module) -> set[int]:
     uses = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
-    attentions = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
-    return {key for key, count in uses.items() if count > 1} | {id(module.out_proj.weight) for module in attentions}
+    return {key for key, count in uses.items() if count > 1} | {id(layer.weight) for layer in uncalled_layers(model)}
 
 
 def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -18,7 +18,7 @@ from fp8pass.kernels.program import is_fp8
 from fp8pass.ops.matmul import MODEL_DTYPES, why_not_on
 from fp8pass.passes.selection import Filter, Recipes
 from fp8pass.progress import track
-from fp8pass.report import Report, warn
+from fp8pass.report import Report, first_line, warn
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,7 +36,7 @@ def check_placement(device: Any, dtype: Any) -> torch.device | None:
     try:
         return None if device is None else torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise ValueError(f"device={device!r} cannot be used ({cause}); pass one that exists, or None") from None
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8pass._torch.modules import Adapting, Computed, put_first
+from fp8pass.conversion import result_dtype
 from fp8pass.frozen import observing
 from fp8pass.frozen.weights import FrozenWeight, freeze, layout
 from fp8pass.kernels.program import is_fp8
@@ -140,15 +141,13 @@ class FrozenLinear(Frozen):
         self.calls_left = self.recipe.calibration_calls if self.calibrating else 0
 
     def forward(self, input: Tensor) -> Tensor:
-        slot, device, dtype = self.frozen_slots["weight"], input.device.type, input.dtype
+        slot, dtype = self.frozen_slots["weight"], result_dtype(input)
         data, scale, offset = self.stored("weight")
         if not input.is_floating_point() or input.shape[-1] != slot.shape.matrix[1] or input.device != data.device:
             raise RuntimeError(
                 f"this frozen layer takes {slot.shape.matrix[1]} floating-point features on {data.device}, "
                 f"but got {input.dtype} of shape {tuple(input.shape)} on {input.device}"
             )
-        if device != "meta" and dtype != torch.float64 and torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device)
         if self.calibrating:
             calibration = observing.OBSERVE(input.detach(), self.observer_key, "input_amax" in slot.names)
         else:

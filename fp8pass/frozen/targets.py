@@ -17,7 +17,7 @@ from fp8pass.formats import E5M2
 from fp8pass.frozen.modules import Shape, original_class
 from fp8pass.kernels.program import is_fp8
 from fp8pass.passes.selection import Filter, Recipes, Selection
-from fp8pass.passes.structure import Layer, Structure, own_weights
+from fp8pass.passes.structure import Layer, Structure, own_weights, uncalled_layers
 from fp8pass.recipes import Recipe, get_recipe
 from fp8pass.report import Decision
 
@@ -80,7 +80,7 @@ def find_targets(model: nn.Module) -> dict[str, Target]:
     structure = Structure(model)
     modules = {name: module for module, name in structure.names.items()}
     uses = Counter(id(weight) for module in structure.names for weight in module.parameters(recurse=False))
-    read_directly: set[nn.Module] = {m.out_proj for m in structure.names if isinstance(m, nn.MultiheadAttention)}
+    read_directly = uncalled_layers(model)
     targets = {}
     for name, layer in structure.layers.items():
         module: Any = layer.module

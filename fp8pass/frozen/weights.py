@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +37,11 @@ def layout(shape: Sequence[int], recipe: Recipe) -> dict[str, Spec]:
             (inputs,) if step.fixed_outliers else (), torch.float32
         )
     return specs
+
+
+def stored_bytes(specs: Iterable[Any]) -> int:
+    """Of anything with a shape and a dtype."""
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
 
 
 @dataclass(frozen=True)

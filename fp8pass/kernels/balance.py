@@ -45,6 +45,45 @@ def _exponents(scale: tl.tensor, stride: tl.tensor, row: tl.tensor, rows: tl.ten
 
 
 @jit
+def largest_product(
+    g_scale: tl.tensor,
+    x_scale: tl.tensor,
+    g_stride: tl.tensor,
+    x_stride: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    lane: tl.tensor,
+) -> tl.tensor:
+    """max(c) over some tokens, as the sum of two biased exponents."""
+    tops = tl.zeros(lane.shape, tl.int32)
+    for at in range(start, end, lane.shape[0]):
+        g, x = _exponents(g_scale, g_stride, at + lane, end), _exponents(x_scale, x_stride, at + lane, end)
+        tops = tl.maximum(tops, tl.where((g > 1) & (x > 1) & (g < 255) & (x < 255), g + x, 0))
+    top = tl.max(tops, 0)
+    return tl.where(top == 0, 254, top)
+
+
+@jit
+def store_factors(
+    g_scale: tl.tensor,
+    x_scale: tl.tensor,
+    g_stride: tl.tensor,
+    x_stride: tl.tensor,
+    g_factor: tl.tensor,
+    x_factor: tl.tensor,
+    row: tl.tensor,
+    end: tl.tensor,
+    top: tl.tensor,
+) -> None:
+    g, x = _exponents(g_scale, g_stride, row, end), _exponents(x_scale, x_stride, row, end)
+    broken, live, shift = (g == 255) | (x == 255), (g > 1) & (x > 1), top - g - x
+    g_exponent = tl.where(live, tl.maximum(127 - (shift >> 1), 0), 0)
+    x_exponent = tl.where(live, tl.maximum(254 - x - (shift - (shift >> 1)), 0), 0)
+    tl.store(g_factor + row, tl.where(broken, float("nan"), power_of_two(g_exponent)), mask=row < end)
+    tl.store(x_factor + row, tl.where(broken, float("nan"), power_of_two(x_exponent)), mask=row < end)
+
+
+@jit
 def fp8pass_balance(
     g_scale: tl.tensor,
     x_scale: tl.tensor,
@@ -58,36 +97,17 @@ def fp8pass_balance(
     BLOCK: tl.constexpr,
 ) -> None:
     lane = tl.arange(0, BLOCK).to(tl.int64)
-    tops = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, rows, BLOCK):
-        g = _exponents(g_scale, g_stride, start + lane, rows)
-        x = _exponents(x_scale, x_stride, start + lane, rows)
-        tops = tl.maximum(tops, tl.where((g > 1) & (x > 1) & (g < 255) & (x < 255), g + x, 0))
-    top = tl.max(tops, 0)
-    top = tl.where(top == 0, 254, top)
-
+    top = largest_product(g_scale, x_scale, g_stride, x_stride, 0, rows, lane)
     row = tl.program_id(0).to(tl.int64) * BLOCK + lane
-    g = _exponents(g_scale, g_stride, row, rows)
-    x = _exponents(x_scale, x_stride, row, rows)
-    broken = (g == 255) | (x == 255)
-    live = (g > 1) & (x > 1)
-    shift = top - g - x
-    g_exponent = tl.where(live, tl.maximum(127 - (shift >> 1), 0), 0)
-    x_exponent = tl.where(live, tl.maximum(254 - x - (shift - (shift >> 1)), 0), 0)
-    tl.store(g_factor + row, tl.where(broken, float("nan"), power_of_two(g_exponent)), mask=row < rows)
-    tl.store(x_factor + row, tl.where(broken, float("nan"), power_of_two(x_exponent)), mask=row < rows)
+    store_factors(g_scale, x_scale, g_stride, x_stride, g_factor, x_factor, row, rows, top)
     if tl.program_id(0) == 0:
         tl.store(first_half, power_of_two(top >> 1))
         tl.store(second_half, power_of_two(top - (top >> 1)))
 
 
 def balance_shapes(scale: Any) -> list[tuple[Any, ...]]:
-    return [
-        tuple(scale.shape),
-        tuple(scale.shape),
-        (1,),
-        (1,),
-    ]  # Inductor would launch a kernel to allocate a 0-d tensor
+    """The halves have an axis, since Inductor would launch a kernel to allocate a 0-d tensor."""
+    return [tuple(scale.shape), tuple(scale.shape), (1,), (1,)]
 
 
 def balance(g_scale: Any, x_scale: Any, runtime: Runtime = EAGER) -> list[Any]:

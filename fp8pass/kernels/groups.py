@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fp8pass.kernels._scaling import cast_reference, inf_to_nan, power_of_two
 from fp8pass.kernels._triton import jit, tl
-from fp8pass.kernels.balance import balance_reference
+from fp8pass.kernels.balance import balance_reference, largest_product, store_factors
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div, next_power_of_two
 
 BLOCK = 128  # the matmul sums over this many tokens a step, so a smaller block would save it nothing
@@ -47,11 +47,6 @@ def plan_groups_reference(
             block += 1
         ends[expert] = block * BLOCK
     return results
-
-
-@jit
-def _token_exponents(scale: tl.tensor, row: tl.tensor, end: tl.tensor) -> tl.tensor:
-    return (tl.load(scale + row, mask=row < end, other=0.0).to(tl.int32, bitcast=True) >> 23) & 0xFF
 
 
 @jit
@@ -88,20 +83,9 @@ def fp8pass_plan_groups(
         tl.store(spans + 2 * block, tl.where(used, start + (block - first_block) * BLOCK, 0), mask=block < last)
         tl.store(spans + 2 * block + 1, tl.where(used, end, 0), mask=block < last)
 
-    tops = tl.zeros((LANES,), tl.int32)
+    top = largest_product(g_scale, x_scale, 1, 1, start, end, lane)
     for at in range(start, end, LANES):
-        g, x = _token_exponents(g_scale, at + lane, end), _token_exponents(x_scale, at + lane, end)
-        tops = tl.maximum(tops, tl.where((g > 1) & (x > 1) & (g < 255) & (x < 255), g + x, 0))
-    top = tl.max(tops, 0)
-    top = tl.where(top == 0, 254, top)
-    for at in range(start, end, LANES):
-        row = at + lane
-        g, x = _token_exponents(g_scale, row, end), _token_exponents(x_scale, row, end)
-        broken, live, shift = (g == 255) | (x == 255), (g > 1) & (x > 1), top - g - x
-        g_exponent = tl.where(live, tl.maximum(127 - (shift >> 1), 0), 0)
-        x_exponent = tl.where(live, tl.maximum(254 - x - (shift - (shift >> 1)), 0), 0)
-        tl.store(g_factor + row, tl.where(broken, float("nan"), power_of_two(g_exponent)), mask=row < end)
-        tl.store(x_factor + row, tl.where(broken, float("nan"), power_of_two(x_exponent)), mask=row < end)
+        store_factors(g_scale, x_scale, 1, 1, g_factor, x_factor, at + lane, end, top)
     for at in range(0, G_WIDTH, LANES):
         tl.store(first_half + expert * G_WIDTH + at + lane, power_of_two(top >> 1), mask=at + lane < G_WIDTH)
     for at in range(0, X_WIDTH, LANES):

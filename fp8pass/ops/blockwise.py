@@ -12,6 +12,7 @@ from fp8pass._torch.tensors import outside_tracing
 from fp8pass.formats import BLOCK
 from fp8pass.kernels import blocks
 from fp8pass.ops.primitives import LIBRARY
+from fp8pass.report import first_line
 
 # Both take a's scales transposed, as cuBLAS does. b has a scale per row, or per BLOCK rows if `square`.
 
@@ -62,7 +63,7 @@ def why_no_block_matmul(device: torch.device) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError) as error:
-        failure = str(error).strip().partition("\n")[0] or type(error).__name__
+        failure = first_line(error)
     name = torch.cuda.get_device_name(device)
     return failure and f"the block-scaled FP8 matmul of torch {torch.__version__} fails on {name} ({failure})"
 

@@ -19,6 +19,7 @@ from fp8pass.ops.matmul import why_unsupported
 from fp8pass.ops.primitives import LIBRARY
 from fp8pass.ops.quantize import Quantized, quantize, transpose
 from fp8pass.recipes import ROW, ROWWISE_FP8_WGRAD, TENSOR, Recipe
+from fp8pass.report import first_line
 
 
 def _stored_by_rows(stack: Tensor) -> bool:
@@ -116,7 +117,7 @@ def probe(device: torch.device) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # Triton's errors have no other base
-        return str(failure).strip().partition("\n")[0] or type(failure).__name__
+        return first_line(failure)
     return None
 
 

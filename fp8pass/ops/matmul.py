@@ -13,6 +13,7 @@ from fp8pass.ops.blockwise import why_no_block_matmul
 from fp8pass.ops.primitives import LIBRARY
 from fp8pass.ops.quantize import Quantized
 from fp8pass.recipes import Recipe
+from fp8pass.report import first_line
 
 MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 OLDEST_CAPABILITY = (8, 9)
@@ -30,7 +31,7 @@ def _probe(device: torch.device, dtype: torch.dtype) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError) as error:
-        return str(error).strip().partition("\n")[0] or type(error).__name__
+        return first_line(error)
 
 
 def _why_not_triton(device: torch.device, oldest: tuple[int, int], subject: str) -> str | None:

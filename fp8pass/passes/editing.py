@@ -30,6 +30,14 @@ def ancestors(nodes: Iterable[fx.Node], earliest: fx.Node | None = None) -> set[
     return reachable(nodes, lambda node: node.all_input_nodes if earliest is None or node > earliest else ())
 
 
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    result = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        copies[node] = result.node_copy(node, copies.__getitem__)
+    return result
+
+
 def items(graph: fx.Graph, node: fx.Node) -> list[fx.Node]:
     return [call(graph, operator.getitem, node, index) for index in range(len(example(node)))]
 

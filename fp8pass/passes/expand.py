@@ -48,14 +48,8 @@ def _attention(
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    projections, (use_gelu, norm_first, eps), norms, mlp, masks = (
-        rest[:4],
-        rest[4:7],
-        rest[7:11],
-        rest[11:15],
-        rest[15:],
-    )
-    mask, mask_type = (*masks, None, None)[:2]
+    projections, (use_gelu, norm_first, eps), norms, mlp = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
         return _attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore[call-arg]

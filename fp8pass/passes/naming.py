@@ -19,7 +19,7 @@ from fp8pass._torch import dynamo
 from fp8pass.passes.structure import Layer, Role, Structure, layer_name, unwrapped
 
 # What torch's hook-based weight norm, spectral norm and pruning call the parameters behind `weight`.
-_REPARAMETRIZED = ("weight_g", "weight_v", "weight_orig")
+REPARAMETRIZED = ("weight_g", "weight_v", "weight_orig")
 
 
 class Owner(NamedTuple):
@@ -46,7 +46,7 @@ def find_owner(node: fx.Node, placeholder: fx.Node) -> Owner:
             return Owner(modules[depth - 2].value, key, modules[depth - 2].source)
     attribute = dynamo.label(tensor.source)
     if modules:
-        return Owner(modules[-1].value, "weight" if attribute in _REPARAMETRIZED else attribute, modules[-1].source)
+        return Owner(modules[-1].value, "weight" if attribute in REPARAMETRIZED else attribute, modules[-1].source)
     if isinstance(tensor.value, nn.Parameter):
         return Owner(tensor.value, attribute, tensor.source)
     return Owner(None, attribute)

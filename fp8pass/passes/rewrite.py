@@ -14,7 +14,7 @@ from fp8pass._torch.tensors import example
 from fp8pass.ops.grouped import GROUPED_LINEAR
 from fp8pass.ops.linear import LINEAR, encode_recipe
 from fp8pass.passes.decide import Candidate, Group, Policy, decide
-from fp8pass.passes.editing import ancestors
+from fp8pass.passes.editing import ancestors, copy_graph
 from fp8pass.passes.expand import Expansion, expand
 from fp8pass.passes.match import Origin, Origins, match, propagate
 from fp8pass.passes.naming import Owner
@@ -115,11 +115,7 @@ class _Survey:
 
 
 def _copy(body: fx.GraphModule) -> fx.GraphModule:
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in body.graph.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    copy = fx.GraphModule(body, graph)
+    copy = fx.GraphModule(body, copy_graph(body.graph))
     copy.meta = dict(body.meta)
     return copy
 

@@ -82,6 +82,11 @@ def named_modules(root: nn.Module) -> dict[nn.Module, str]:
     return names
 
 
+def uncalled_layers(root: nn.Module) -> set[nn.Module]:
+    """nn.MultiheadAttention reads the weight of its `out_proj` directly."""
+    return {module.out_proj for module in root.modules() if isinstance(module, nn.MultiheadAttention)}
+
+
 def in_block(name: str) -> bool:
     """Whether a layer lies inside an entry of a list of modules."""
     return any(part.isdigit() for part in name.split(".")[:-1])

@@ -1,4 +1,4 @@
-"""Warnings."""
+"""Warnings, and the parts of messages."""
 
 import warnings
 from collections.abc import Sequence
@@ -15,3 +15,8 @@ def warn(message: str) -> None:
 def some(names: Sequence[str]) -> str:
     """The first few names, for a message."""
     return ", ".join([*names[:4], "..."] if len(names) > 4 else names)
+
+
+def first_line(error: Exception) -> str:
+    """Of another library's error, for a message."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
