@@ -20,7 +20,7 @@ from fp8pass.ops.primitives import PACKED_MATMUL, WIDEN, WIDEN_SLOWLY
 from fp8pass.ops.quantize import Quantized, quantize_matrix
 
 FEW_TOKENS = 128  # up to here a matmul's time goes on reading the weight
-DECODED_TOKENS = 32  # up to here our FP8 matmul reads it faster than cuBLAS
+DECODED_TOKENS = 32  # up to here our matmul reads it faster than cuBLAS's FP8 ones
 
 
 def _as_stored(w: Quantized, cast: Cast) -> packed.Weight:
@@ -114,7 +114,7 @@ def multiply(
         return _int8(x, w, step, dtype, bias, calibration)
     if kernel == "fp8" and all(known(size % ALIGNMENT == 0) for size in w.data.shape):
         return _fp8(quantize_matrix(x, lhs, calibration), w, step, dtype, bias)
-    if kernel == "fp8_block" and not why_no_block_matmul(device):
+    if kernel == "fp8_block" and not known(x.shape[0] <= DECODED_TOKENS) and not why_no_block_matmul(device):
         data, scale, _ = quantize_matrix(x, lhs)
         result = BLOCK_MATMUL(data, scale.t().contiguous(), w.data, w.scale, step.rhs.block[0] != 1, dtype)
         return result if bias is None else (result + bias).to(dtype)

@@ -82,7 +82,7 @@ KERNELS = {
         ["float8_weight_only", "int8_w8a16_wo", "int4_w4a16_wo", "int4_w4a8_dq"], ("packed_matmul", "widen")
     ),
     **dict.fromkeys(["int8_w8a8_dq", "int4_w4a4_dq", "llm_int8", "llm_int8_static"], ("packed_matmul",) * 2),
-    "float8_blockwise": ("block_matmul",) * 2,
+    "float8_blockwise": ("packed_matmul", "block_matmul"),
 }
 
 
