@@ -1,6 +1,7 @@
-"""Compares the speed-ups and saved memory that `explain` predicts with the rows of bench.models. Needs no GPU."""
+"""Compares the speed-ups and saved memory that `explain` predicts with the measured ones. Needs no GPU."""
 
 import argparse
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,29 +10,42 @@ import torch
 
 from bench import tables
 from bench.contenders import CONTENDERS, Fp8pass
-from bench.rows import RESULTS, Row, read_rows, succeeded
+from bench.inference import DECODING
+from bench.rows import RESULTS, Row, read_rows, succeeded, write_rows
+from bench.serving import SERVICES
 from bench.workloads import WORKLOADS, TrainingTask, creating_on
-from fp8pass import explain
+from fp8pass import Report, explain
 from fp8pass.demo.llama import Shape
 from fp8pass.diagnosis.cards import named_gpu
+from fp8pass.recipes import FROZEN
 
 TOLERANCE = 0.1
 OPTIONS = {"recipe", "when", "activations"}
+RECORDED: tuple[str, ...] = ("workload", "contender", "tokens", "speedup", "predicted_speedup", "miss")
+RECORDED += ("gpu", "commit", "date", "torch", "triton")  # of the measurement
 ADAMW_ACCESSES = 7  # a fused step reads the weight, its gradient and two moments, and writes all but the gradient
 COLUMNS = {
     "Workload": "{workload}",
     "Contender": "{contender}",
     "GPU": "{gpu}",
+    "Tokens": "{tokens}",
     "Measured": "{speedup:.3f}",
     "Predicted": "{predicted_speedup:.3f}",
     "Off by": "{miss:+.1%}",
-    "Step ms": "{step_ms:.1f}",
-    "Predicted ms": "{predicted_ms:.1f}",
+    "Step ms": "{step_ms:.3f}",
+    "Predicted ms": "{predicted_ms:.3f}",
     "Saved GB": "{saved_gb:.2f}",
     "Predicted GB": "{predicted_saved_gb:.2f}",
     "Converted": "{converted}",
     "Predicted layers": "{predicted_converted}",
 }
+
+
+def _seconds(row: Row, report: Report) -> tuple[float, float]:
+    totals = report.totals
+    if totals is None or totals.seconds_before is None or totals.seconds_after is None:
+        raise RuntimeError(f"no prediction for {row['workload']}: {' '.join(report.notes)}")
+    return totals.seconds_before, totals.seconds_after
 
 
 def predict(row: Row, options: Row) -> Row:
@@ -48,17 +62,27 @@ def predict(row: Row, options: Row) -> Row:
         optimizer = ADAMW_ACCESSES * size / named_gpu(row["gpu"]).card.bandwidth
     inputs = (tokens, tokens) if whole_step else (hidden,)
     report = explain(model, *inputs, filter="blocks", backward=True, gpu=row["gpu"], **options)
-    totals = report.totals
-    if totals is None or totals.seconds_before is None or totals.seconds_after is None:
-        raise RuntimeError(f"no prediction for {row['workload']}: {' '.join(report.notes)}")
-    speedup = (totals.seconds_before + optimizer) / (totals.seconds_after + optimizer)
+    before, after = _seconds(row, report)
+    speedup = (before + optimizer) / (after + optimizer)
     return {
         "predicted_speedup": speedup,
         "miss": speedup / row["speedup"] - 1,
-        "predicted_ms": (totals.seconds_after + optimizer) * 1e3,
-        "predicted_saved_bytes": totals.saved_bytes_after,
+        "predicted_ms": (after + optimizer) * 1e3,
+        "predicted_saved_bytes": report.totals and report.totals.saved_bytes_after,
         "predicted_converted": len(report.converted),
     }
+
+
+def predict_frozen(row: Row) -> Row:
+    """For a row of bench.inference."""
+    service = SERVICES[row["workload"]]
+    length = row["tokens"] // service.shape.batch
+    with creating_on("meta"):
+        model, x = service.architecture(service.shape), torch.empty(service.shape.batch, length, service.shape.width)
+    options = {"recipe": row["contender"], "gpu": row["gpu"], "cuda_graphs": length <= DECODING}
+    before, after = _seconds(row, explain(model.eval(), x, filter="blocks", **options))
+    miss = before / after / row["speedup"] - 1
+    return {"predicted_speedup": before / after, "miss": miss, "predicted_ms": after * 1e3, "step_ms": row["ms"]}
 
 
 def compare(rows: Sequence[Row]) -> Iterator[Row]:
@@ -67,19 +91,37 @@ def compare(rows: Sequence[Row]) -> Iterator[Row]:
         contender = CONTENDERS.get(row["contender"])
         if isinstance(contender, Fp8pass) and row.get("speedup") and contender.options.keys() <= OPTIONS:
             yield row | predict(row, contender.options)
+        elif row["contender"] in FROZEN and row.get("speedup"):
+            yield row | predict_frozen(row)
+
+
+def summary(rows: Sequence[Row]) -> tables.Table:
+    """A line per workload, with its worst prediction."""
+    lines = []
+    for _, found in itertools.groupby(rows, lambda row: row["workload"]):
+        group = list(found)
+        worst = max(group, key=lambda row: abs(row["miss"]))
+        case = worst["contender"] + (f", {worst['tokens']} tokens" if "tokens" in worst else "")
+        within = sum(abs(row["miss"]) <= TOLERANCE for row in group)
+        lines.append(worst | {"case": case, "within": f"{within} of {len(group)}"})
+    columns = {"Workload": "{workload}", "Worst case": "{case}"}
+    columns |= {title: COLUMNS[title] for title in ("Measured", "Predicted", "Off by")}
+    return tables.listing(lines, columns | {f"Within {TOLERANCE:.0%}": "{within}"}, labels=2)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.predictions", description=__doc__)
-    parser.add_argument(
-        "--rows", type=Path, default=RESULTS / "models.jsonl", help="default: bench/results/models.jsonl"
-    )
+    parser.add_argument("--rows", type=Path, help="default: both files in bench/results, and write predictions.jsonl")
     args = parser.parse_args(argv)
-    if not args.rows.is_file():
-        parser.error(f"there is no file {args.rows}; write one with python -m bench.models")
-    rows = list(compare(read_rows(args.rows)))
+    files = [args.rows] if args.rows else [RESULTS / "models.jsonl", RESULTS / "inference.jsonl"]
+    for file in files:
+        if not file.is_file():
+            parser.error(f"there is no file {file}; write one with python -m bench.models or bench.inference")
+    rows = [row for file in files for row in compare(read_rows(file))]
     if not rows:
-        parser.error(f"{args.rows} has no measurement of fp8pass; write some with python -m bench.models")
+        parser.error(f"{files[0]} has no measurement of fp8pass; write some with python -m bench.models")
+    if not args.rows:
+        write_rows(RESULTS / "predictions.jsonl", ({key: row[key] for key in RECORDED if key in row} for row in rows))
     print(tables.listing(rows, COLUMNS, labels=3).plain())
     within = sum(abs(row["miss"]) <= TOLERANCE for row in rows)
     print(f"{within} of {len(rows)} predicted speed-ups are within {TOLERANCE:.0%} of the measured ones")

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import experts, loading, parity, plots, sharded, tables
+from bench import experts, loading, parity, plots, predictions, sharded, tables
 from bench.rows import RESULTS, ROOT, Row, read_rows, succeeded
 
 PAGES = ("README.md", "docs/benchmarks.md")
@@ -20,6 +20,7 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
     "inference": ("inference", tables.inference),
     "perplexity": ("perplexity", tables.perplexity),
     "parity": ("parity", parity.table),
+    "predictions": ("predictions", predictions.summary),
     "loading": ("loading", loading.table),
     "sharded": ("sharded", sharded.table),
     "experts": ("experts", experts.table),

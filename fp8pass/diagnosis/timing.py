@@ -1,6 +1,6 @@
 """The predicted time of an ATen graph: matmuls and attention by their arithmetic, and all else by its bytes.
 
-The rates are the cost model's. Only those of attention are added here.
+The rates are the cost model's. Only those of attention and of decoding are added here.
 """
 
 from __future__ import annotations
@@ -25,6 +25,9 @@ from fp8pass.passes import cost
 # cuDNN's attention on an H200 reaches 0.60 of the matmul rate with heads of 128, and 0.42 with heads of 64. Its
 # backward takes 3.1 times as long as its forward with either.
 _HALF_RATE_HEAD, _ATTENTION_BACKWARD = 90, 3.1
+_STREAMING_SHARE = 0.9  # of the data sheet's bandwidth, for a matmul that is bound by reading its weight
+# A weight-only matmul is bound by unpacking. It takes as long as this many FLOPs a weight, and so many more a token.
+_UNPACKING = {"byte": (155, 3), "int4": (80, 7)}
 # The position of the left operand, by the op's name less its underscores.
 _MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_mm": 0, "grouped_mm": 0, "grouped_matmul": 0}
 
@@ -68,7 +71,10 @@ def _matmul(node: Any, card: cost.Card) -> Time:
     if "grouped" in _name(node):
         rate = cost.GROUPED_SHARE * (cost.GROUPED_RATE if kernel else 1)
     arithmetic = operations / (card.flops * rate)
-    traffic = (_operand_bytes(node) + 2 * result.numel()) / card.bandwidth
+    if node.target == PACKED_MATMUL and kernel is None:
+        fixed, per_token = _UNPACKING["int4" if node.args[3] == "int4" else "byte"]
+        arithmetic = result.shape[-1] * left.shape[-1] * (fixed + per_token * node.args[10]) / card.flops
+    traffic = (_operand_bytes(node) + 2 * result.numel()) / (card.bandwidth * _STREAMING_SHARE)
     host = cost.FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else cost.MATMUL_LAUNCH_SECONDS
     return Time(max(arithmetic, traffic) + cost.KERNEL_SECONDS, host)
 

@@ -21,7 +21,7 @@ from fp8pass.recipes import Recipe
 # are scaled from data sheets.
 FLOPS_PER_SM = {8: 1.3e12, 9: 5.9e12, 10: 10e12, 12: 1.3e12}
 # Times bf16's. Ampere's int8 tensor cores are faster than this says, which errs on the side of leaving layers alone.
-RATES = {"fp8": 1.85, "fp8_block": 1.45, "int8": 1.35}
+RATES = {"fp8": 1.85, "fp8_block": 1.55, "int8": 1.65}
 GROUPED_RATE, GROUPED_SHARE = 1.75, 0.82  # times the grouped bf16 matmul's, and that one's share of the dense rate
 BANDWIDTH_SHARE = 0.8  # of the data sheet's, for a quantize kernel
 # A matmul that sums over this many terms reaches half the rate, as the rest goes on its prologue and epilogue.
