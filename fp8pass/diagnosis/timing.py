@@ -25,6 +25,7 @@ from fp8pass.passes import cost
 # cuDNN's attention on an H200 reaches 0.60 of the matmul rate with heads of 128, and 0.42 with heads of 64. Its
 # backward takes 3.1 times as long as its forward with either.
 _HALF_RATE_HEAD, _ATTENTION_BACKWARD = 90, 3.1
+_SMALL_KERNEL_SECONDS = 1.7e-6  # the least for a kernel that has no pipeline to fill
 _STREAMING_SHARE = 0.9  # of the data sheet's bandwidth, for a matmul that is bound by reading its weight
 # A weight-only matmul is bound by unpacking. It takes as long as this many FLOPs a weight, and so many more a token.
 _UNPACKING = {"byte": (155, 3), "int4": (80, 7)}
@@ -76,7 +77,9 @@ def _matmul(node: Any, card: cost.Card) -> Time:
         arithmetic = result.shape[-1] * left.shape[-1] * (fixed + per_token * node.args[10]) / card.flops
     traffic = (_operand_bytes(node) + 2 * result.numel()) / (card.bandwidth * _STREAMING_SHARE)
     host = cost.FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else cost.MATMUL_LAUNCH_SECONDS
-    return Time(max(arithmetic, traffic) + cost.KERNEL_SECONDS, host)
+    # cuBLAS overlaps the two only in part when they are close.
+    seconds = max(arithmetic, traffic) if node.target == PACKED_MATMUL else math.hypot(arithmetic, traffic)
+    return Time(seconds + cost.KERNEL_SECONDS, host)
 
 
 def _arithmetic(node: Any) -> float:
@@ -98,7 +101,7 @@ def _arithmetic(node: Any) -> float:
 
 def _kernels(card: cost.Card, launches: int, traffic: float, arithmetic: float = 0) -> Time:
     seconds = max(traffic / (card.bandwidth * cost.BANDWIDTH_SHARE), arithmetic / card.flops)
-    return Time(seconds + launches * cost.KERNEL_SECONDS, launches * cost.LAUNCH_SECONDS)
+    return Time(seconds + launches * _SMALL_KERNEL_SECONDS, launches * cost.LAUNCH_SECONDS)
 
 
 def _is_opaque(node: Any) -> bool:
