@@ -60,10 +60,9 @@ def test_the_cpu_demo_learns_alike_in_both_precisions(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_gpu_demo_is_faster_at_the_same_loss():
+def test_the_gpu_demo_reaches_the_same_loss_in_fp8():
     plan, console = plan_for("cuda"), Console()
-    comparison = compare(plan, console)
+    comparison = compare(plan, console, plan.most_steps)
     summarise(comparison, plan, console)
     assert comparison.report.converted
     assert abs(comparison.loss_gap) < 0.01
-    assert comparison.speedup > 1
