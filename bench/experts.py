@@ -126,7 +126,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     device = choose_device(parser, args.tiny)
     layers = {"tiny": TINY} if args.tiny else {name: LAYERS[name] for name in args.layers}
-    return record("experts", args, _rows(layers, device, *((2, 1) if args.tiny else (5, 5))), table)
+    return record("experts", args, _rows(layers, device, *((2, 1) if args.tiny else (9, 5))), table)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,6 @@ def table(rows: Sequence[Row]) -> Table:
         "Plus one block GB": "{budget_gb:.2f}",
         "Peak GB": "{peak_gb:.2f}",
         "Peak reserved GB": "{reserved_gb:.2f}",
-        "Seconds": "{seconds:.1f}",
     }
     return listing(rows, columns, labels=2)
 

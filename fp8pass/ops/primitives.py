@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8pass._torch import inductor
 from fp8pass.formats import E4M3
-from fp8pass.kernels import balance, common_scale, packed, rowwise, strips, transposed
+from fp8pass.kernels import balance, common_scale, packed, rowwise, strided, strips, transposed
 from fp8pass.kernels.program import Program, count_rows, decode
 
 LIBRARY = torch.library.Library("fp8pass", "DEF")
@@ -82,6 +82,12 @@ QUANTIZE_STRIPS = define(
         x.new_empty(x.shape, dtype=E4M3.dtype),
         x.new_empty(strips.scale_shape(x, square), dtype=torch.float32),
     ],
+)
+CAST_STRIDED = define(
+    "cast_strided(Tensor x, Tensor scale, ScalarType dtype) -> Tensor",
+    strided.cast_strided_reference,
+    strided.cast_strided,
+    lambda x, scale, dtype: x.new_empty(x.shape, dtype=dtype),
 )
 TRANSPOSE_CAST = define(
     "transpose_cast(Tensor[] parts, Tensor[] factors, ScalarType dtype) -> Tensor",

@@ -41,10 +41,10 @@ def fill_gaps():
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from fp8pass.kernels import _scaling, _unpacking
+    from fp8pass.kernels import _scaling, _unpacking, strided
 
     _scaling.reciprocal = lambda x: 1.0 / x
-    _scaling.nearest_integer = lambda x: tl.tensor(
+    _scaling.nearest_integer = strided.nearest_integer = lambda x: tl.tensor(
         interpreter.TensorHandle(np.rint(np.nan_to_num(x.handle.data)), tl.float32), x.type
     )
 

@@ -13,6 +13,7 @@ from fp8pass.kernels import packed
 from fp8pass.kernels.balance import balance
 from fp8pass.kernels.common_scale import common_scale
 from fp8pass.kernels.rowwise import quantize_rows, run_rows
+from fp8pass.kernels.strided import cast_strided
 from fp8pass.kernels.strips import quantize_strips
 from fp8pass.kernels.transposed import transpose_cast
 from tests.kernels.cases import (
@@ -54,6 +55,7 @@ def launch_packed_kernels(device, *runtime):
     """The ones that must also run on Ampere, with the largest tile of each kind."""
     x = torch.randn(37, 301, device=device)
     quantize_rows([x], torch.int8, *runtime, exact=True)
+    cast_strided(x.t(), x[:1].t(), torch.int8, *runtime)
     for name, dtype in (("e4m3 squares", torch.float32), ("int4 groups", BF16)):
         weight = stored_weight(WEIGHT_CASTS[name], 150, 301, device)
         packed.widen(weight, 301, dtype, *runtime)
@@ -103,7 +105,7 @@ def test_the_packed_kernels_compile_and_fit(capability, kilobytes, monkeypatch):
     monkeypatch.setattr(packed, "has_e4m3", lambda device: capability >= 89)
     runtime = AheadOfTime(capability)
     launch_packed_kernels("cpu", runtime)
-    assert len(runtime.cubins) == 3 and runtime.shared_memory <= kilobytes * 1024
+    assert len(runtime.cubins) == 4 and runtime.shared_memory <= kilobytes * 1024
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU itself")
