@@ -70,7 +70,9 @@ class Fp8Backend:
             )
         settings = inductor.settings_for(mode, options)
         policy = self.policy._replace(
-            cuda_graphs=inductor.uses_cuda_graphs(settings), may_guard=dynamo.may_guard_on_sizes()
+            cuda_graphs=inductor.uses_cuda_graphs(settings),
+            may_guard=dynamo.may_guard_on_sizes(),
+            bucket=dynamo.is_ddp_bucket(gm),
         )
         namer = FrameNamer(self._names)
         stored = namer.stored_layers(gm.graph)

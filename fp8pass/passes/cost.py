@@ -150,13 +150,14 @@ def break_even(card: Card, work: Work) -> int | None:
 
 
 @functools.cache
-def keeps_gpu_busy(card: Card, works: tuple[Work, ...]) -> int:
+def keeps_gpu_busy(card: Card, works: tuple[Work, ...], bucket: bool = False) -> int:
     """The token count from which a graph's groups take the GPU longer in bf16 than they take the host in FP8.
 
-    Below it the host sets the pace, and FP8's extra launches can only slow the step.
+    Below it the host sets the pace, and FP8's extra launches can only slow the step. Starting a backward pass is
+    paid once a step, and not for each of DDP's buckets.
     """
     training = any(work.grad_input or work.grad_weight for work in works)
-    host, gpu = GRAPH_SECONDS[training], 0.0
+    host, gpu = GRAPH_SECONDS[training and not bucket], 0.0
     for work in works:
         host += _GROUP_SECONDS[training] + _time(card, work, 1, fp8=break_even(card, work) is not None).host
         gpu += _time(card, work, _MOST_TOKENS, fp8=False).gpu

@@ -41,6 +41,7 @@ class Policy(NamedTuple):
     cuda_graphs: bool = False
     may_guard: bool = False
     hardware: Hardware = Hardware()
+    bucket: bool = False  # the graph is one of the many pieces that DDP makes of a step
 
 
 class Candidate(NamedTuple):
@@ -171,11 +172,11 @@ class _Estimate:
             self.min_tokens = cost.break_even(card, self.work)
         self.card = card
 
-    def allow_for_host(self, estimates: Sequence[_Estimate]) -> None:
+    def allow_for_host(self, estimates: Sequence[_Estimate], bucket: bool) -> None:
         """Launches overlap with the GPU's work on other layers, so the host is judged over the whole graph."""
         if self.card and self.min_tokens and not self.planned:
             works = tuple(other.work for other in self.peers(estimates))
-            self.min_tokens = max(self.min_tokens, cost.keeps_gpu_busy(self.card, works))
+            self.min_tokens = max(self.min_tokens, cost.keeps_gpu_busy(self.card, works, bucket))
 
     def peers(self, estimates: Sequence[_Estimate]) -> list[_Estimate]:
         return [other for other in estimates if other.count_key == self.count_key]
@@ -244,7 +245,7 @@ def decide(candidates: Sequence[Candidate], policy: Policy) -> tuple[list[Group]
     estimates = [_Estimate(group, policy) for group in groups]
     if not policy.cuda_graphs:
         for estimate in estimates:
-            estimate.allow_for_host(estimates)
+            estimate.allow_for_host(estimates, policy.bucket)
     accepted = []
     for estimate in estimates:
         reason = _why_slower(estimate, estimates, policy)
