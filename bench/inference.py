@@ -59,7 +59,7 @@ class Server:
             call: Callable[[], object] = partial(self.model, x)
             row["compile_s"] += time_steps(call, 1)
             row["error"] = relative_error([self.model(x)], [want]) or 0.0
-            if x.is_cuda and x.shape[1] <= DECODING:
+            if x.is_cuda and (self.service.graphed or x.shape[1] <= DECODING):
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph):
                     call()

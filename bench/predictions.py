@@ -79,7 +79,7 @@ def predict_frozen(row: Row) -> Row:
     length = row["tokens"] // service.shape.batch
     with creating_on("meta"):
         model, x = service.architecture(service.shape), torch.empty(service.shape.batch, length, service.shape.width)
-    options = {"recipe": row["contender"], "gpu": row["gpu"], "cuda_graphs": length <= DECODING}
+    options = {"recipe": row["contender"], "gpu": row["gpu"], "cuda_graphs": service.graphed or length <= DECODING}
     before, after = _seconds(row, explain(model.eval(), x, filter="blocks", **options))
     miss = before / after / row["speedup"] - 1
     return {"predicted_speedup": before / after, "miss": miss, "predicted_ms": after * 1e3, "step_ms": row["ms"]}
