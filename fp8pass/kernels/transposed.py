@@ -58,7 +58,9 @@ def _kernel(program: Program, depths: tuple[int, ...], tile: Tile, parameters: t
     writer = Writer(program, depths)
     writer.line(f"top = (tl.program_id(0) // {across}).to(tl.int64) * {tile.rows}")
     writer.line(f"row = (top + tl.arange(0, {tile.rows}))[:, None]")
-    writer.line("live = row < rows")
+    # Triton makes an argument of 1 a constant. The padding is then constant too, and ptxas 12.8 leaves half of its
+    # bytes undefined. So the row count arrives doubled.
+    writer.line("live = row < twice_rows // 2")
     segment = writer.segment("", f"tl.program_id(0) % {across} * {tile.columns}", tile.columns, width)
     values = writer.compute({1: [writer.segment("1", 0, 1, 1)], width: [segment]})
     writer.line(f"value = tl.where(live, {values[output.steps[0]][0]}, 0.0)")
@@ -84,7 +86,8 @@ def _launch_side_by_side(casts: Sequence[tuple[Program, Sequence[Any]]], runtime
         rows, shape = program.rows(inputs), tile or choose_tile(program)
         groups = count_groups(rows)
         depths, arguments = describe_inputs(program, inputs)
-        arguments.update(out=out, rows=rows, groups=groups, first_group=first_group, total_groups=total_groups)
+        arguments.update(out=out, twice_rows=2 * rows, groups=groups)
+        arguments.update(first_group=first_group, total_groups=total_groups)
         programs = ceil_div(groups * ALIGNMENT, shape.rows) * ceil_div(width, shape.columns)
         runtime.launch(_kernel(program, depths, shape, tuple(arguments)), programs, shape.warps, arguments)
         first_group += groups

@@ -61,3 +61,15 @@ def test_offsets_past_two_to_the_31_reach_the_last_rows():
     transposed = transpose_cast([x], [1 / scale], E4M3)
     assert torch.equal(transposed[-40:].view(torch.uint8), data[:, -40:].t().view(torch.uint8))
     assert torch.equal(transposed[:, -40:].view(torch.uint8), data[-40:].t().view(torch.uint8))
+
+
+@pytest.mark.parametrize("width", [64, 256])
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_single_row_is_padded_with_zeros_whatever_ran_before(kernel_device, source, width):
+    """A miscompiled cast once filled the padding from registers that earlier kernels had left."""
+    x, factor = torch.randn(1, width, device=kernel_device).to(source), torch.ones(1, 1, device=kernel_device)
+    noise = torch.full((2048 if x.is_cuda else 1, 2048), torch.nan, device=kernel_device)
+    for _ in range(5):
+        noise @ noise.t()
+        data = transpose_cast([x], [factor], torch.float8_e4m3fn).view(torch.uint8)
+        assert not data[:, 1:].any() and torch.equal(data[:, 0], x[0].to(torch.float8_e4m3fn).view(torch.uint8))
