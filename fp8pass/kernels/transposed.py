@@ -58,9 +58,7 @@ def _kernel(program: Program, depths: tuple[int, ...], tile: Tile, parameters: t
     writer = Writer(program, depths)
     writer.line(f"top = (tl.program_id(0) // {across}).to(tl.int64) * {tile.rows}")
     writer.line(f"row = (top + tl.arange(0, {tile.rows}))[:, None]")
-    # Triton makes an argument of 1 a constant. The padding is then constant too, and ptxas 12.8 leaves half of its
-    # bytes undefined. So the row count arrives doubled.
-    writer.line("live = row < twice_rows // 2")
+    writer.line("live = row < rows" if "rows" in parameters else "live = row < twice_rows_and_one // 2")
     segment = writer.segment("", f"tl.program_id(0) % {across} * {tile.columns}", tile.columns, width)
     values = writer.compute({1: [writer.segment("1", 0, 1, 1)], width: [segment]})
     writer.line(f"value = tl.where(live, {values[output.steps[0]][0]}, 0.0)")
@@ -76,6 +74,15 @@ def choose_tile(program: Program) -> Tile:
     return Tile(64, 64 if program.has("tile") else 128, 4)
 
 
+def _row_count(rows: Any, depths: tuple[int, ...]) -> dict[str, Any]:
+    """Keeps the compiler from proving that four neighbouring results are equal, as those of a lone row's padding are.
+
+    ptxas 12.8 and 12.9 leave half of a word undefined if both halves come from one FP8 conversion. Triton specializes
+    an argument that is 1 or a multiple of 16, so where every row has the same inputs the count is disguised.
+    """
+    return {"rows": rows} if any(depths) else {"twice_rows_and_one": 2 * rows + 1}
+
+
 def _launch_side_by_side(casts: Sequence[tuple[Program, Sequence[Any]]], runtime: Runtime, tile: Tile | None) -> Any:
     program, inputs = casts[0]
     width, dtype = program.width(program.outputs[0]), program.outputs[0].dtype
@@ -86,8 +93,8 @@ def _launch_side_by_side(casts: Sequence[tuple[Program, Sequence[Any]]], runtime
         rows, shape = program.rows(inputs), tile or choose_tile(program)
         groups = count_groups(rows)
         depths, arguments = describe_inputs(program, inputs)
-        arguments.update(out=out, twice_rows=2 * rows, groups=groups)
-        arguments.update(first_group=first_group, total_groups=total_groups)
+        arguments |= {"out": out, **_row_count(rows, depths)}
+        arguments.update(groups=groups, first_group=first_group, total_groups=total_groups)
         programs = ceil_div(groups * ALIGNMENT, shape.rows) * ceil_div(width, shape.columns)
         runtime.launch(_kernel(program, depths, shape, tuple(arguments)), programs, shape.warps, arguments)
         first_group += groups

@@ -1,6 +1,7 @@
 """What can be known of the kernels without a GPU, and their memory accesses with one."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -74,11 +75,10 @@ class AheadOfTime:
         return torch.empty(shape, dtype=dtype, device=device)
 
     def launch(self, kernel, programs, warps, arguments):
-        constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr}
+        ones = {name for name, value in arguments.items() if type(value) is int and value == 1}  # as Triton's launcher
+        constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr or p.name in ones}
         signature = {
-            name: "constexpr"
-            if name in constants
-            else triton.runtime.jit.mangle_type(arguments[name], False).replace("constexpr", "i32")
+            name: "constexpr" if name in constants else triton.runtime.jit.mangle_type(arguments[name], False)
             for name in kernel.arg_names
         }
         aligned = {  # as the launcher tells the compiler; only then does it buffer loads in shared memory
@@ -106,6 +106,17 @@ def test_the_packed_kernels_compile_and_fit(capability, kilobytes, monkeypatch):
     runtime = AheadOfTime(capability)
     launch_packed_kernels("cpu", runtime)
     assert len(runtime.cubins) == 4 and runtime.shared_memory <= kilobytes * 1024
+
+
+@pytest.mark.parametrize("rows", [1, 32], ids=["one row", "one row repeated"])
+def test_no_word_takes_both_halves_from_one_fp8_conversion(rows):
+    """ptxas leaves the upper half of such a word undefined."""
+    runtime = AheadOfTime(90)
+    transpose_cast([torch.ones(1, 64, dtype=BF16).expand(rows, 64)], [torch.ones(1, 1).expand(rows, 1)], E4M3, runtime)
+    ptx = runtime.compiled.asm["ptx"]
+    converted = set(re.findall(r"cvt\.rn\.satfinite\.e4m3x2\.f32\s+(%rs\d+)", ptx))
+    words = [pair for pair in re.findall(r"mov\.b32\s+%r\d+, \{(%rs\d+), (%rs\d+)\}", ptx) if pair[1] in converted]
+    assert words and all(low != high for low, high in words)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU itself")
