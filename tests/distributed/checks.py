@@ -9,6 +9,7 @@ import traceback
 from collections import Counter
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ from torch.distributed.tensor.parallel import (
 
 import fp8pass
 from fp8pass.distributed import enable_fp8_all_gather_
-from fp8pass.passes import cost
+from fp8pass.passes import cost, rewrite
 from tests.experts import Mixture
 from tests.harness import QUANTIZED, Graphs, Module, Net, assert_close, block_layers, eager_fp8, error, fp8_warnings
 
@@ -167,8 +168,10 @@ def ddp(device, graphs, folder):
         torch.compile(nn.parallel.DistributedDataParallel(twin, bucket_cap_mb=2), backend=compiler)
         for twin, compiler in ((copy.deepcopy(model), "aot_eager"), (model, backend))
     )
-    case.check(model, compiled)
+    with mock.patch.object(rewrite, "decide", wraps=rewrite.decide) as decide:
+        case.check(model, compiled)
     assert backend.report().converted == block_layers(0, 2) and graphs.count > 1
+    assert [call.args[1].bucket for call in decide.call_args_list] == [True] * graphs.count
     assert (graphs.forward["_scaled_mm"], graphs.backward["_scaled_mm"]) == (4, 8)
     case.run(compiled), case.run(plain)  # the second step sets the buckets
     case.check_collectives(compiled, plain, 4)

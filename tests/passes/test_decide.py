@@ -33,8 +33,13 @@ def test_the_host_holds_back_a_lone_small_block_but_less_so_a_stack():
     assert cost.keeps_gpu_busy(H100, block * 16) < cost.keeps_gpu_busy(H100, block)
 
 
+def test_a_ddp_bucket_does_not_pay_for_the_whole_steps_start():
+    projection = (training(4096, 4096),)
+    assert cost.keeps_gpu_busy(H100, projection, bucket=True) < 8192 < cost.keeps_gpu_busy(H100, projection)
+
+
 def test_cuda_graphs_take_the_host_out_of_the_decision(graphs, slow_card, monkeypatch):
-    monkeypatch.setattr(cost, "keeps_gpu_busy", lambda card, works: 5000)
+    monkeypatch.setattr(cost, "keeps_gpu_busy", lambda card, works, bucket: 5000)
     assert "only from 5000 tokens" in run(wide_and_narrow(), fp8pass.fp8_backend(""), 1024).skipped["wide"]
     assert "wide" in run(wide_and_narrow(), fp8pass.fp8_backend(""), 1024, mode="reduce-overhead").converted
 
