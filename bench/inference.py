@@ -5,11 +5,13 @@ import importlib
 import itertools
 import statistics
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 import fp8pass
 from bench import tables
@@ -51,22 +53,32 @@ class Server:
         torch.cuda.empty_cache()
 
     def compile(self) -> None:
-        self.rows = [{"compile_s": time_host(partial(compile_only, partial(self.model, x)))} for x in self.inputs]
+        seconds = [time_host(partial(compile_only, partial(self.model, x))) for x in self.inputs]
+        self.rows: list[Row] = [{"compile_s": each} for each in seconds]
 
     def first_step(self) -> None:
-        self.calls: list[Callable[[], object]] = []
-        for x, want, row in zip(self.inputs, self.wanted, self.rows, strict=True):
-            call: Callable[[], object] = partial(self.model, x)
-            row["compile_s"] += time_steps(call, 1)
-            row["error"] = relative_error([self.model(x)], [want]) or 0.0
-            if x.is_cuda and (self.service.graphed or x.shape[1] <= DECODING):
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph):
-                    call()
-                call = graph.replay
-            self.calls.append(call)
+        """A contender that cannot take one length is still timed at the others."""
+        self.calls: dict[int, Callable[[], object]] = {}
+        for index, row in enumerate(self.rows):
+            try:
+                self.calls[index] = self._first_call(self.inputs[index], self.wanted[index], row)
+            except RuntimeError:
+                row["failure"] = traceback.format_exc()
 
-    def time_round(self, index: int) -> float:
+    def _first_call(self, x: Tensor, want: Tensor, row: Row) -> Callable[[], object]:
+        call = partial(self.model, x)
+        row["compile_s"] += time_steps(call, 1)
+        row["error"] = relative_error([call()], [want]) or 0.0
+        if not (x.is_cuda and (self.service.graphed or x.shape[1] <= DECODING)):
+            return call
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            call()
+        return graph.replay
+
+    def time_round(self, index: int) -> float | None:
+        if index not in self.calls:
+            return None
         call, seconds = self.calls[index], ROUND_SECONDS[self.inputs[index].shape[1] > DECODING]
         if (once := time_steps(call, 1)) > seconds:
             return once
@@ -80,7 +92,7 @@ class Server:
         profile_kernels(lambda: torch.ones(1, device=self.device), 1)
 
     def kernels(self, index: int) -> list[Row]:
-        return profile_kernels(self.calls[index], PROFILED_STEPS)
+        return profile_kernels(self.calls[index], PROFILED_STEPS) if index in self.calls else []
 
 
 def write_profiles(workers: dict[str, Worker], lengths: Sequence[int], path: Path) -> None:

@@ -11,7 +11,7 @@ from bench.rows import RESULTS, ROOT, Row, read_rows, succeeded
 
 PAGES = ("README.md", "docs/benchmarks.md")
 MARKED_TABLE = re.compile(r"(<!-- table:(\w+) -->).*?(<!-- /table -->)", re.DOTALL)
-# Each table's and plot's source, which is the name of the command that writes the rows.
+# Each table's and plot's source, which is the name of the command that writes the rows, perhaps with a suffix.
 TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
     "headline": ("models", tables.headline),
     "models": ("models", tables.models),
@@ -24,6 +24,9 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
     "loading": ("loading", loading.table),
     "sharded": ("sharded", sharded.table),
     "experts": ("experts", experts.table),
+    "fast_models": ("models-fast-host", tables.models),
+    "fast_inference": ("inference-fast-host", tables.inference),
+    "fast_sharded": ("sharded-fast-host", sharded.table),
     "kernels": ("kernels", tables.kernels),
     "matmuls": ("matmuls", tables.matmuls),
 }
@@ -36,7 +39,7 @@ PLOTS = {
 def caption(source: str, rows: Sequence[Row]) -> str:
     template = "{gpu}, torch {torch}, Triton {triton}, commit {commit}, {date}"
     environments = dict.fromkeys(tables.cell(row, template) for row in rows)
-    return f"<sub>`python -m bench.{source}`: {'; '.join(environments)}</sub>"
+    return f"<sub>`python -m bench.{source.partition('-')[0]}`: {'; '.join(environments)}</sub>"
 
 
 def fill_tables(text: str, results: dict[str, list[Row]]) -> str:
