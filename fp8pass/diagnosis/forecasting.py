@@ -18,6 +18,9 @@ from fp8pass.ops.primitives import FUSED_ROWS, QUANTIZE_ROWS
 from fp8pass.passes import cost
 from fp8pass.passes.producers import aten
 
+# A graph does not show allocations, memsets or a library's helper kernels. On the benchmarks' machines the host takes
+# 1.3 to 1.9 times as long as the launches that it does show.
+_HOST_FACTOR = 1.55
 _ACTIVATIONS = ("sigmoid", "tanh", "erf", "exp", "relu", "where")
 _USES = (RESCALE, aten.embedding.default, aten.add.Tensor)  # where else a weight or a bias meets the batch
 
@@ -97,7 +100,7 @@ class Forecast:
     @property
     def seconds(self) -> float:
         """The host launches while the GPU computes, so the slower of them sets the pace."""
-        return self._gpu if self._cuda_graphs else max(self._gpu, self._host)
+        return self._gpu if self._cuda_graphs else max(self._gpu, _HOST_FACTOR * self._host)
 
     @property
     def saved_bytes(self) -> int:

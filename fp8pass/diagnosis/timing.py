@@ -27,8 +27,9 @@ from fp8pass.passes import cost
 _HALF_RATE_HEAD, _ATTENTION_BACKWARD = 90, 3.1
 _SMALL_KERNEL_SECONDS = 1.7e-6  # the least for a kernel that has no pipeline to fill
 _STREAMING_SHARE = 0.9  # of the data sheet's bandwidth, for a matmul that is bound by reading its weight
-# A weight-only matmul is bound by unpacking. It takes as long as this many FLOPs a weight, and so many more a token.
-_UNPACKING = {"byte": (155, 3), "int4": (80, 7)}
+# A matmul that must unpack its weight takes as long as this many FLOPs a weight, and so many more a token. The keys
+# are whether the weight is int4, and the kernel of a quantized input.
+_UNPACKING = {(False, None): (155, 3), (True, None): (80, 7), (True, "int8"): (300, 3)}
 # The position of the left operand, by the op's name less its underscores.
 _MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_mm": 0, "grouped_mm": 0, "grouped_matmul": 0}
 
@@ -72,9 +73,9 @@ def _matmul(node: Any, card: cost.Card) -> Time:
     if "grouped" in _name(node):
         rate = cost.GROUPED_SHARE * (cost.GROUPED_RATE if kernel else 1)
     arithmetic = operations / (card.flops * rate)
-    if node.target == PACKED_MATMUL and kernel is None:
-        fixed, per_token = _UNPACKING["int4" if node.args[3] == "int4" else "byte"]
-        arithmetic = result.shape[-1] * left.shape[-1] * (fixed + per_token * node.args[10]) / card.flops
+    if node.target == PACKED_MATMUL and (unpacking := _UNPACKING.get((node.args[3] == "int4", kernel))):
+        tokens = max(left.shape[0], node.args[10])  # a tile's, if there are fewer
+        arithmetic = result.shape[-1] * left.shape[-1] * (unpacking[0] + unpacking[1] * tokens) / card.flops
     traffic = (_operand_bytes(node) + 2 * result.numel()) / (card.bandwidth * _STREAMING_SHARE)
     host = cost.FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else cost.MATMUL_LAUNCH_SECONDS
     # cuBLAS overlaps the two only in part when they are close.
