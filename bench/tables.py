@@ -130,7 +130,7 @@ def perplexity(rows: Sequence[Row]) -> Table:
     found = {(row["contender"], row["model"]): row for row in rows}
     contenders, names = (list(dict.fromkeys(key[part] for key in found)) for part in (0, 1))
     counts = sorted({tokens for row in rows for tokens in row.get("speedups", ())})
-    header = ["Recipe", "Bytes per weight", *(f"Speed-up, {tokens} tokens" for tokens in counts)]
+    header = ["Recipe", "Bytes per weight", *(f"Speed-up, {tokens} token{'s' * (tokens > 1)}" for tokens in counts)]
     header += [text for name in names for text in (f"{name.rpartition('/')[2]} perplexity", "KL")]
     body = []
     for contender in contenders:

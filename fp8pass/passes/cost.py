@@ -1,7 +1,7 @@
 """The predicted time of a group of linears, in FP8 and in the model's precision.
 
 Nothing is timed at run time: a prediction depends on the card's model and the shapes alone, so every rank and every
-run decides alike. The constants are fitted to H100 and H200 runs of bench/, with the slower of their hosts.
+run decides alike. The constants are fitted to H100 and H200 runs of bench/, with a host of middling speed.
 """
 
 from __future__ import annotations
