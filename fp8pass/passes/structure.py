@@ -176,6 +176,9 @@ class Structure:
             is_model = any(isinstance(child, _EMBEDDINGS) for child in parent.children())
             if weight.outputs < weight.inputs and weight.outputs in _expert_counts(parent) and not is_model:
                 return "router"
+        if weight.outputs == 1 and in_block(weight.name):  # Qwen-MoE weighs its shared expert with one
+            siblings = (child for parent, _ in ancestors[:1] for child in parent.children())
+            return "router" if any(map(_declared_experts, siblings)) else None
         return None
 
     def _role(self, weight: _Weight) -> Role | None:

@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
+from fp8pass import quantize_
 from fp8pass.checkpoint import load_, save
 from tests import zoo
 from tests.checkpoint.cases import E4M3, bits, frozen, meta, refused, values, write
@@ -30,6 +31,21 @@ def test_a_meta_model_is_quantized_from_save_pretrained_and_then_round_trips(nam
     assert bits(other) == bits(model) and torch.equal(call(other, "cpu"), call(model, "cpu"))
     with pytest.raises(OSError):  # it would not apply the scales
         type(model).from_pretrained(tmp_path / "frozen")
+
+
+@pytest.mark.parametrize("protect", [True, False])
+def test_the_gate_of_a_shared_expert_is_a_router_and_loads_as_it_was_saved(protect, tmp_path):
+    def qwen():
+        sizes = {"num_experts": 3, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 48}
+        return zoo.causal(hf.Qwen2MoeConfig(**EXPERTS, **sizes))
+
+    model, layer = qwen()[0], "model.layers.0.mlp.shared_expert"
+    report = quantize_(model, protect=protect)
+    assert ("router" in report.skipped.get(layer + "_gate", "")) == protect
+    save(model, tmp_path)
+    converted = load_(other := meta(qwen)[0], tmp_path).converted
+    assert bits(other) == bits(model) and layer + ".gate_proj" in converted
+    assert (layer + "_gate" in converted) != protect
 
 
 def test_the_base_model_s_prefix_stale_buffers_and_accelerate_s_broken_ties(tmp_path):
