@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8pass.checkpoint.entries import Entry, rows
+from fp8pass.checkpoint.entries import Entry, keeps_values, recast, rows
 from fp8pass.checkpoint.naming import from_transformers, is_transformers
 from fp8pass.checkpoint.native import tensors_of
 from fp8pass.formats import E4M3, INT8, PER_ROW, PER_TENSOR, Cast
 from fp8pass.frozen.targets import find_targets
 from fp8pass.passes.structure import join
-from fp8pass.recipes import Recipe
+from fp8pass.recipes import FROZEN, Recipe
+from fp8pass.report import some, warn
 
 # vLLM runs each of these as one layer.
 _FUSED = (
@@ -23,6 +25,8 @@ _FUSED = (
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("query", "key", "value"),
 )
+# vLLM runs 8-bit experts only under these, and so never weight-only.
+_FOR_EXPERTS = tuple(FROZEN[name] for name in ("float8", "float8_blockwise", "int8_w8a8_dq"))
 _WAY_OUT = "save with format='fp8pass'"
 
 
@@ -66,6 +70,20 @@ def _check_fused(entries: dict[str, Entry]) -> None:
             raise ValueError(f"vLLM runs these as one layer, but {states}; freeze them alike, or {_WAY_OUT}")
 
 
+def _with_quantized_inputs(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """The frozen stacks of experts whose values suit a recipe that vLLM runs, under that recipe."""
+
+    def under(recipe: Recipe, entry: Entry) -> Entry:
+        return replace(entry, recipe=recipe, read=lambda: recast(entry.read(), recipe))
+
+    return {
+        key: under(recipe, entry)
+        for key, entry in entries.items()
+        for recipe in _FOR_EXPERTS
+        if entry.recipe and len(entry.shape) == 3 and keeps_values(entry.recipe.forward.rhs, recipe.forward.rhs)
+    }
+
+
 def _reverted(root: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """What save_pretrained would write, which is the layout that other readers know."""
     revert = from_transformers("revert_weight_conversion")
@@ -89,6 +107,8 @@ def export(root: Any, entries: dict[str, Entry]) -> tuple[dict[str, Entry], dict
     if not any(entry.recipe for entry in entries.values()):
         raise ValueError("no layer of this model is frozen, so there is nothing to export; call quantize_ first")
     _check_fused(entries)
+    stacks = _with_quantized_inputs(entries)
+    entries = entries | stacks
     targets = {name if name in entries else join(name, "weight") for name in find_targets(root)}
     blanks = {key: torch.empty(entry.shape, device="meta") for key, entry in entries.items()}
     renamed = {id(blank): key for key, blank in _reverted(root, blanks).items()}
@@ -101,7 +121,10 @@ def export(root: Any, entries: dict[str, Entry]) -> tuple[dict[str, Entry], dict
         parts = _experts(root, key, entry) if key in targets and len(entry.shape) == 3 else {}
         result |= (parts := parts or {renamed.get(id(blanks[key]), key): entry})
         if key in targets or entry.recipe:  # transformers goes by the modules' names, and vLLM by the file's
-            for name, part in [(key.rpartition(".")[0], next(iter(parts.values()))), *parts.items()]:
+            module = key.rpartition(".")[0]
+            if key in stacks:  # transformers finds the experts' scheme only by a pattern
+                module = f"re:{re.escape(module)}$"
+            for name, part in [(module, next(iter(parts.values()))), *parts.items()]:
                 groups.setdefault(part.recipe, {})[name.removesuffix(".weight")] = None
     ignored = list(groups.pop(None))
     schemes = [
@@ -109,6 +132,11 @@ def export(root: Any, entries: dict[str, Entry]) -> tuple[dict[str, Entry], dict
     ]
     if len(schemes) == 1 and not any(len(entry.shape) == 3 for entry in entries.values() if entry.recipe):
         schemes[0]["targets"] = ["Linear"]
+    if stacks:
+        warn(
+            f"vLLM cannot run weight-only experts, so the export has it quantize the inputs of {some(list(stacks))}. "
+            "Their weights keep their values. To keep the inputs in 16 bits, exclude the experts from quantize_"
+        )
     formats = {scheme["format"] for scheme in schemes}
     return result, {
         "quant_method": "compressed-tensors",

@@ -7,10 +7,11 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
+from fp8pass import Fp8Warning
 from fp8pass.checkpoint import load_, save
 from tests import zoo
 from tests.checkpoint.cases import bits, frozen, meta, values
-from tests.checkpoint.test_transformers import MODELS
+from tests.checkpoint.test_transformers import EXPERTS, MODELS
 from tests.harness import error
 
 EXPORTED = ["float8", "float8_tensorwise", "float8_static", "float8_weight_only", "float8_cast", "float8_blockwise"]
@@ -67,11 +68,40 @@ def test_we_read_what_compressed_tensors_writes(preset, recipe, tmp_path):
         assert torch.equal(values(ours.get_submodule(name)), theirs.get_submodule(name).weight), name
 
 
-@pytest.mark.parametrize("filter", [None, "self_attn"])
-def test_experts_are_exported_one_by_one_under_their_usual_names(filter, tmp_path):
+@pytest.mark.parametrize(
+    ("recipe", "kind", "weights", "inputs"),
+    [
+        *((recipe, "float", "channel", "token") for recipe in EXPORTED if recipe != "float8_blockwise"),
+        ("float8_blockwise", "float", "block", "group"),
+        ("int8", "int", "channel", "token"),
+    ],
+)
+def test_experts_are_exported_under_a_scheme_that_vllm_has(recipe, kind, weights, inputs, tmp_path):
+    def mixtral():
+        sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+        return zoo.causal(hf.MixtralConfig(**EXPERTS | sizes, num_local_experts=3))
+
+    model, call = mixtral()
+    frozen(recipe, model, lambda model: call(model, "cpu"))
+    with pytest.warns(Fp8Warning, match="quantize the inputs of model.layers.0.mlp.experts.gate_up_proj"):
+        save(model, tmp_path, format="compressed-tensors")
+    groups = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"].values()
+    [group] = (group for group in groups if any("experts" in target for target in group["targets"]))
+    assert (group["weights"]["type"], group["weights"]["strategy"]) == (kind, weights)
+    assert {"type": kind, "strategy": inputs, "dynamic": True}.items() <= group["input_activations"].items()
+    load_(ours := meta(mixtral)[0], tmp_path)
+    for stack in ("gate_up_proj", "down_proj"):
+        assert torch.equal(*(values(each.model.layers[0].mlp.experts, stack) for each in (ours, model)))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight-only experts")
+@pytest.mark.parametrize(
+    "options", [{}, {"filter": "self_attn"}, {"recipe": {"self_attn": "int8", "": "float8"}}], ids=str
+)
+def test_experts_are_exported_one_by_one_under_their_usual_names(options, tmp_path):
     model, call = MODELS["Mixtral"]()
     model.save_pretrained(tmp_path / "plain")
-    save(frozen(model=model, filter=filter), tmp_path / "out", format="compressed-tensors")
+    save(frozen(model=model, **options), tmp_path / "out", format="compressed-tensors")
     plain, exported = (load_file(tmp_path / name / "model.safetensors") for name in ("plain", "out"))
     assert {key: value.shape for key, value in exported.items() if "scale" not in key} == {
         key: value.shape for key, value in plain.items()
