@@ -26,8 +26,8 @@ from fp8pass.recipes import Recipe
 _BITS = {1: torch.uint8, 2: torch.uint8, 4: torch.int32}  # by a float's size; DDP cannot broadcast int16
 _CALIBRATION = ("input_scale", "input_amax")
 _READ_ONLY = (
-    "this weight is frozen by fp8pass and cannot be changed in place, so an adapter cannot be merged into it. "
-    "Keep the adapter unmerged, or call fp8pass.dequantize_(model) first"
+    "this weight is frozen by fp8pass and cannot be changed in place, as merging an adapter or rescaling would. "
+    "Keep adapters unmerged, leave the layer out with exclude=, or call fp8pass.dequantize_(model) first"
 )
 
 
