@@ -201,11 +201,11 @@ def has_e4m3(device: torch.device) -> bool:
 
 
 def _pointers(weight: Weight) -> dict[str, Any]:
-    """A tensor that a variant of a kernel never reads is stood in for by another."""
+    """The data stands in for what a variant never reads. A scale would cost the host a dtype view at each launch."""
     return {
         "data": weight.data,
         "scale": weight.scale,
-        "offset": weight.scale if weight.offset is None else weight.offset,
+        "offset": weight.data if weight.offset is None else weight.offset,
     }
 
 
@@ -253,8 +253,9 @@ def packed_matmul(
     tile = tile or choose_tile(tokens, x.dtype, weight.format)
     (rows, width), outputs = x.shape, weight.data.shape[0]
     others: dict[str, Any] = {}
+    unread = weight if siblings else weight._replace(scale=weight.data, offset=None)  # siblings' types must agree
     for index in range(MOST_SIBLINGS):
-        other, other_bias = siblings[index] if index < len(siblings) else (weight, bias)
+        other, other_bias = siblings[index] if index < len(siblings) else (unread, bias)
         pointers = {**_pointers(other), "bias": x if other_bias is None else other_bias, "start": outputs}
         others |= {f"{name}{index + 1}": value for name, value in pointers.items()}
         outputs += other.data.shape[0] if index < len(siblings) else 0

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8pass._torch import inductor
 from fp8pass.formats import E4M3
-from fp8pass.kernels import balance, common_scale, packed, rowwise, strided, strips, transposed
+from fp8pass.kernels import balance, column_sums, common_scale, packed, rowwise, strided, strips, transposed
 from fp8pass.kernels.program import Program, count_rows, decode
 
 LIBRARY = torch.library.Library("fp8pass", "DEF")
@@ -119,6 +119,13 @@ FUSED_TRANSPOSE = define(
     _decoding(transposed.run_transposed_reference),
     _decoding(transposed.run_transposed),
     _decoding(_fake_fused_transpose),
+)
+ADD_PARTIALS = define(
+    "add_partials(Tensor[] partials, ScalarType dtype) -> Tensor[]",
+    column_sums.add_partials_reference,
+    column_sums.add_partials,
+    lambda partials, dtype: [partial.new_empty(partial.shape[1], dtype=dtype) for partial in partials],
+    torch.Tag.needs_contiguous_strides,
 )
 
 

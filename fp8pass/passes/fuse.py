@@ -12,11 +12,20 @@ from torch import fx
 from fp8pass._torch.tensors import call, example
 from fp8pass.kernels.program import Output, is_fp8
 from fp8pass.kernels.rowwise import MOST_HELD, WIDEST_COLUMN_SUM, held_width
-from fp8pass.ops.primitives import FUSED_ROWS, FUSED_TRANSPOSE, QUANTIZE_ROWS, QUANTIZE_ROWS_EXACT, TRANSPOSE_CAST
+from fp8pass.ops.matmul import MODEL_DTYPES
+from fp8pass.ops.primitives import (
+    ADD_PARTIALS,
+    FUSED_ROWS,
+    FUSED_TRANSPOSE,
+    QUANTIZE_ROWS,
+    QUANTIZE_ROWS_EXACT,
+    TRANSPOSE_CAST,
+)
 from fp8pass.passes import editing
 from fp8pass.passes.producers import (
     CONVERT,
     ROW_SUMS,
+    VIEWS,
     Region,
     aten,
     is_elementwise,
@@ -145,9 +154,32 @@ def _plan_rows(quantize: fx.Node) -> _Kernel:
     return kernel
 
 
+def _with_final_casts(column_sum: fx.Node) -> list[fx.Node]:
+    """A sum, then the views and casts that nothing else reads. Left to Inductor, a cast would be a launch."""
+    chain = [column_sum]
+    while len(chain[-1].users) == 1 and (user := next(iter(chain[-1].users))).target in (CONVERT, *VIEWS):
+        if example(user).dtype not in MODEL_DTYPES or example(user).dtype.itemsize > example(chain[-1]).dtype.itemsize:
+            break
+        chain.append(user)
+    return chain
+
+
+def _add_partials(graph: fx.Graph, partials: dict[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
+    """The replacement for each total, from its partial sums."""
+    replacements = {}
+    for dtype in dict.fromkeys(example(total).dtype for total in partials):
+        totals = [total for total in partials if example(total).dtype == dtype]
+        sums = editing.items(graph, call(graph, ADD_PARTIALS, [partials[total] for total in totals], dtype))
+        for total, flat in zip(totals, sums, strict=True):
+            replacements[total] = editing.reshape(graph, flat, [int(size) for size in example(total).shape])
+    return replacements
+
+
 def _emit_rows(graph: fx.Graph, kernel: _Kernel) -> None:
     anchor = max(kernel.sinks[0], *kernel.inputs).next
     replacements: dict[fx.Node, fx.Node] = {}
+    partials: dict[fx.Node, fx.Node] = {}
+    replaced = [*kernel.sinks, *kernel.region.absorbed]
     with graph.inserting_before(anchor):
         results = iter(editing.items(graph, call(graph, FUSED_ROWS, kernel.program.encode(), kernel.inputs)))
         for sink in kernel.sinks:
@@ -157,13 +189,14 @@ def _emit_rows(graph: fx.Graph, kernel: _Kernel) -> None:
             elif sink.target == TRANSPOSE_CAST:
                 replacements[sink] = call(graph, TRANSPOSE_CAST, [next(results)], [], sink.args[2])
             else:
-                total = call(graph, aten.sum.dim_IntList, next(results), [0])
-                total = call(graph, CONVERT, total, example(sink).dtype)
-                replacements[sink] = editing.reshape(graph, total, [int(size) for size in example(sink).shape])
+                chain = _with_final_casts(sink)
+                partials[chain[-1]] = next(results)
+                replaced += chain
+        replacements |= _add_partials(graph, partials)
         for node in kernel.stored:
             replacements[node] = editing.reshape(graph, next(results), editing.shape_sources(node, kernel.inputs) or [])
     editing.replace(replacements, anchor)
-    editing.erase_unused(graph, [*replacements, *kernel.sinks, *kernel.region.absorbed])
+    editing.erase_unused(graph, [*replacements, *replaced])
 
 
 def _fuse_cast(graph: fx.Graph, cast: fx.Node) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from fp8pass.kernels import packed
 from fp8pass.kernels.balance import balance
+from fp8pass.kernels.column_sums import add_partials
 from fp8pass.kernels.common_scale import common_scale
 from fp8pass.kernels.rowwise import quantize_rows, run_rows
 from fp8pass.kernels.strided import cast_strided
@@ -50,6 +51,7 @@ def launch_every_kernel(device, *runtime):
     packed.packed_matmul(weight, x.to(E4M3), scale, None, [], BF16, 32, 1, *runtime)
     balance(scale, scale, *runtime)
     common_scale([scale, scale], 100, *runtime)
+    add_partials([x, scale], BF16, *runtime)
 
 
 def launch_packed_kernels(device, *runtime):
@@ -96,7 +98,7 @@ class AheadOfTime:
 def test_every_kernel_compiles(capability):
     runtime = AheadOfTime(capability)
     launch_every_kernel("cpu", runtime)
-    assert len(runtime.cubins) == 8
+    assert len(runtime.cubins) == 9
     assert all(cubin.startswith(b"\x7fELF") for cubin in runtime.cubins.values())
 
 

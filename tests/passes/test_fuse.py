@@ -59,6 +59,7 @@ def test_a_residual_add_and_norm_fuse_both_ways(graphs, device, kind):
     column_sums = " column_sum" * (1 + len(list(norm.parameters())))  # a's bias, and the norm's own gradients
     assert graphs.kernels("forward") == {"norm: quantize store": 1}
     assert graphs.kernels("backward") == {f"norm: quantize{column_sums} store": 1}
+    assert (graphs.backward["fp8pass.add_partials"], graphs.backward["sum.dim_IntList"]) == (1, 0)
     assert not any(graphs.forward[op] for op in ("rsqrt", "mean.dim", "var_mean.correction"))
 
 
