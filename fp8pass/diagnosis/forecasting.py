@@ -21,6 +21,7 @@ from fp8pass.passes.producers import aten
 # A graph does not show allocations, memsets or a library's helper kernels. On the benchmarks' machines the host takes
 # 1.3 to 1.9 times as long as the launches that it does show.
 _HOST_FACTOR = 1.55
+_CALL_SECONDS = (3e-5, 1.5e-3)  # to enter compiled code, and to start a backward pass too
 _ACTIVATIONS = ("sigmoid", "tanh", "erf", "exp", "relu", "where")
 _USES = (RESCALE, aten.embedding.default, aten.add.Tensor)  # where else a weight or a bias meets the batch
 
@@ -92,7 +93,7 @@ class Forecast:
 
     def __init__(self, card: cost.Card | None, narrow: bool, backward: bool, cuda_graphs: bool) -> None:
         self._card, self._narrow, self._backward, self._cuda_graphs = card, narrow, backward, cuda_graphs
-        self._gpu, self._host = 0.0, cost.GRAPH_SECONDS[backward]
+        self._gpu, self._host = 0.0, _CALL_SECONDS[backward]
         self._saved: dict[Any, int] = {}
         self.layer_seconds: Counter[str] = Counter()
         self.fusions: dict[str, dict[str, None]] = defaultdict(dict)

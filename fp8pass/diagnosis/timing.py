@@ -19,7 +19,8 @@ from fp8pass.diagnosis.sandbox import tensors_in
 from fp8pass.kernels.program import is_fp8
 from fp8pass.ops.blockwise import BLOCK_MATMUL
 from fp8pass.ops.matmul import RESCALE
-from fp8pass.ops.primitives import PACKED_MATMUL
+from fp8pass.ops.primitives import FUSED_ROWS, PACKED_MATMUL
+from fp8pass.ops.product import DECODED_TOKENS, FEW_TOKENS
 from fp8pass.passes import cost
 
 # cuDNN's attention on an H200 reaches 0.60 of the matmul rate with heads of 128, and 0.42 with heads of 64. Its
@@ -27,9 +28,17 @@ from fp8pass.passes import cost
 _HALF_RATE_HEAD, _ATTENTION_BACKWARD = 90, 3.1
 _SMALL_KERNEL_SECONDS = 1.7e-6  # the least for a kernel that has no pipeline to fill
 _STREAMING_SHARE = 0.9  # of the data sheet's bandwidth, for a matmul that is bound by reading its weight
+_ROW_BANDWIDTH = 4.5e10  # of the one multiprocessor that quantizes a row, which bounds a kernel with few rows
+_ONE_PROGRAM_VALUES = 16384  # Inductor splits a longer reduction over two kernels
 # A matmul that must unpack its weight takes as long as this many FLOPs a weight, and so many more a token. The keys
-# are whether the weight is int4, and the kernel of a quantized input.
-_UNPACKING = {(False, None): (155, 3), (True, None): (80, 7), (True, "int8"): (300, 3)}
+# are how the weight is stored, and the kernel of a quantized input.
+_UNPACKING = {
+    ("bytes", None): (125, 3.45),
+    ("bytes in groups", None): (190, 2),
+    ("int4", None): (88, 6.7),
+    ("int4", "int8"): (300, 3),
+}
+_DECODING_OPERAND = (155, 1.7)  # the same for an 8-bit input and weight, in the small tiles of a few tokens
 # The position of the left operand, by the op's name less its underscores.
 _MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_mm": 0, "grouped_mm": 0, "grouped_matmul": 0}
 
@@ -59,6 +68,11 @@ def _operand_bytes(node: fx.Node) -> int:
     return count_bytes([example(source) for source in node.all_input_nodes])
 
 
+def _unpacking(node: Any, kernel: str | None) -> tuple[float, float] | None:
+    storage = "int4" if node.args[3] == "int4" else "bytes in groups" if node.args[4][1] else "bytes"
+    return _UNPACKING.get((storage, kernel), _DECODING_OPERAND if node.args[10] <= DECODED_TOKENS else None)
+
+
 def _matmul(node: Any, card: cost.Card) -> Time:
     result = example(node)
     if node.target == PACKED_MATMUL:
@@ -73,7 +87,7 @@ def _matmul(node: Any, card: cost.Card) -> Time:
     if "grouped" in _name(node):
         rate = cost.GROUPED_SHARE * (cost.GROUPED_RATE if kernel else 1)
     arithmetic = operations / (card.flops * rate)
-    if node.target == PACKED_MATMUL and (unpacking := _UNPACKING.get((node.args[3] == "int4", kernel))):
+    if node.target == PACKED_MATMUL and (unpacking := _unpacking(node, kernel)):
         tokens = max(left.shape[0], node.args[10])  # a tile's, if there are fewer
         arithmetic = result.shape[-1] * left.shape[-1] * (unpacking[0] + unpacking[1] * tokens) / card.flops
     traffic = (_operand_bytes(node) + 2 * result.numel()) / (card.bandwidth * _STREAMING_SHARE)
@@ -150,11 +164,38 @@ def _generated(graph: fx.Graph, card: cost.Card) -> dict[fx.Node, Time]:
     return times
 
 
+def _own_pass(node: Any, card: cost.Card) -> Time:
+    """A maximum, a scan or a search must finish before the kernel that reads it starts."""
+    values = example(node.args[0]).numel()
+    single = _name(node) == "amax" and values <= _ONE_PROGRAM_VALUES * example(node).numel()
+    return _kernels(card, 1 if single else 2, values)  # half of its 16-bit input is still in L2, or read anyway
+
+
+def _rescaling(node: Any, card: cost.Card) -> Time:
+    """A GPU's matmul includes it, except for few tokens with row scales. Their product is written in fp32."""
+    product, scale = map(example, node.args[:2])
+    apart = len(product) <= FEW_TOKENS and scale.dim() > 0
+    return _kernels(card, 0, count_bytes(product) if apart else 0)
+
+
+def _opaque_kernel(node: fx.Node, card: cost.Card) -> Time:
+    traffic = _operand_bytes(node) + count_bytes(example(node))
+    time = _kernels(card, 1, traffic, _arithmetic(node))
+    if node.target != FUSED_ROWS:
+        return time
+    one_row = traffic / max(1, example(node)[0].shape[0]) / _ROW_BANDWIDTH
+    return time._replace(gpu=max(time.gpu, _SMALL_KERNEL_SECONDS + one_row))
+
+
 def node_times(graph: fx.Graph, card: cost.Card) -> dict[fx.Node, Time]:
     times = _generated(graph, card)
     for node in graph.nodes:
         if is_matmul(node):
             times[node] = _matmul(node, card)
-        elif _is_opaque(node) and node.target not in (operator.getitem, RESCALE):  # which a GPU's matmul includes
-            times[node] = _kernels(card, 1, _operand_bytes(node) + count_bytes(example(node)), _arithmetic(node))
+        elif node.target == RESCALE:
+            times[node] = _rescaling(node, card)
+        elif _is_opaque(node) and node.target is not operator.getitem:
+            times[node] = _opaque_kernel(node, card)
+        elif _name(node) in ("amax", "cumsum", "searchsorted") and node not in times:
+            times[node] = _own_pass(node, card)
     return times
