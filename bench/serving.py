@@ -157,11 +157,12 @@ def _mlp(shape: Shape) -> nn.Module:
 
 
 _FP8 = ("float8", "torchao-rowwise", "torchao-tensorwise")
+_TUNED = ("torchao-rowwise-tuned", "torchao-tensorwise-tuned")  # a host that sets the pace would hide their gain
 _FLUX = Shape(3072, 12288, 24, 24, layers=3, batch=1, sequence=4096)
 _ONE_SEQUENCE = replace(LLAMA_8B, batch=1, layers=1)
 SERVICES = {
-    "flux": Service(_FLUX, Flux, (4096,), (*_FP8, "torchao-rowwise-tuned", "torchao-tensorwise-tuned")),
-    "flux-graphed": Service(_FLUX, Flux, (4096,), _FP8, graphed=True),
+    "flux": Service(_FLUX, Flux, (4096,), _FP8),
+    "flux-graphed": Service(_FLUX, Flux, (4096,), (*_FP8, *_TUNED), graphed=True),
     "llama-8b-prefill": Service(LLAMA_8B, Stack, (LLAMA_8B.sequence,), _FP8),
     "llama-8b-linears": Service(_ONE_SEQUENCE, _linears, (1, 16), ("float8", "float8_weight_only")),
     "llama-8b-mlp": Service(_ONE_SEQUENCE, _mlp, (1, 16, 4096), (*FROZEN, *_TORCHAO)),

@@ -124,6 +124,7 @@ class FrozenLinear(Frozen):
 
     calibrating: bool
     calls_left: float
+    frozen_call: tuple[Any, ...]
 
     @property
     def recipe(self) -> Recipe:
@@ -131,9 +132,16 @@ class FrozenLinear(Frozen):
 
     @property
     def calibration(self) -> Tensor | None:
-        names = self.frozen_slots["weight"].names
-        name = names.get("input_scale", names.get("input_amax"))
+        name = self.frozen_call[-1]
         return None if name is None else getattr(self, name)
+
+    def prepare_calls(self) -> None:
+        """Flattens what `forward` needs of the slot. Compiled code checks one tuple far sooner than a tree of them."""
+        slot = self.frozen_slots["weight"]
+        names = [slot.names.get(field) for field in ("data", "scale", "offset")]
+        calibration = slot.names.get("input_scale", slot.names.get("input_amax"))
+        self.frozen_call = (slot.shape.matrix[1], slot.encoded_recipe, *names, calibration)
+        self.observer_key = observing.register(self)
 
     def resume(self, calibration: Tensor | None) -> None:
         """Calibrate over the next calls, unless this is the result of calibration."""
@@ -141,18 +149,18 @@ class FrozenLinear(Frozen):
         self.calls_left = self.recipe.calibration_calls if self.calibrating else 0
 
     def forward(self, input: Tensor) -> Tensor:
-        slot, dtype = self.frozen_slots["weight"], result_dtype(input)
-        data, scale, offset = self.stored("weight")
-        if not input.is_floating_point() or input.shape[-1] != slot.shape.matrix[1] or input.device != data.device:
+        width, recipe, *names = self.frozen_call
+        data, scale, offset, calibration = [None if name is None else getattr(self, name) for name in names]
+        assert data is not None
+        if not input.is_floating_point() or input.shape[-1] != width or input.device != data.device:
             raise RuntimeError(
-                f"this frozen layer takes {slot.shape.matrix[1]} floating-point features on {data.device}, "
+                f"this frozen layer takes {width} floating-point features on {data.device}, "
                 f"but got {input.dtype} of shape {tuple(input.shape)} on {input.device}"
             )
         if self.calibrating:
-            calibration = observing.OBSERVE(input.detach(), self.observer_key, "input_amax" in slot.names)
-        else:
-            calibration = self.calibration
-        return FROZEN_LINEAR(input, data, scale, offset, self.bias, calibration, dtype, slot.encoded_recipe)
+            per_column = "input_amax" in self.frozen_slots["weight"].names
+            calibration = observing.OBSERVE(input.detach(), self.observer_key, per_column)
+        return FROZEN_LINEAR(input, data, scale, offset, self.bias, calibration, result_dtype(input), recipe)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe.name}".removeprefix(", ")
@@ -165,7 +173,7 @@ class FrozenLinear(Frozen):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.observer_key = observing.register(self)
+        self.prepare_calls()
 
 
 def _as_bits(tensor: Tensor) -> Tensor:
@@ -226,7 +234,7 @@ def install(module: Any, attribute: str, shape: Shape, weight: FrozenWeight, dty
     module.compute_dtype = dtype
     _set_class(module)
     if isinstance(module, FrozenLinear):
-        module.observer_key = observing.register(module)
+        module.prepare_calls()
         module.resume(module.calibration)
     register_with_inductor()
 
@@ -239,5 +247,5 @@ def restore(module: Any, attribute: str, weight: Tensor) -> None:
     module.register_parameter(attribute, nn.Parameter(weight.clone() if weight.is_inference() else weight, trainable))
     put_first(module, attribute)
     if not module.frozen_slots:
-        for name in ("frozen_slots", "compute_dtype", "calibrating", "calls_left", "observer_key"):
+        for name in ("frozen_slots", "frozen_call", "compute_dtype", "calibrating", "calls_left", "observer_key"):
             vars(module).pop(name, None)
