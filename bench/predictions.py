@@ -20,6 +20,7 @@ from fp8pass.diagnosis.cards import named_gpu
 from fp8pass.recipes import FROZEN
 
 TOLERANCE = 0.1
+SOURCES = ("models", "models-h100", "inference")
 OPTIONS = {"recipe", "when", "activations"}
 RECORDED: tuple[str, ...] = ("workload", "contender", "tokens", "speedup", "predicted_speedup", "miss")
 RECORDED += ("gpu", "commit", "date", "torch", "triton")  # of the measurement
@@ -96,24 +97,24 @@ def compare(rows: Sequence[Row]) -> Iterator[Row]:
 
 
 def summary(rows: Sequence[Row]) -> tables.Table:
-    """A line per workload, with its worst prediction."""
+    """A line per workload and card, with its worst prediction."""
     lines = []
-    for _, found in itertools.groupby(rows, lambda row: row["workload"]):
+    for _, found in itertools.groupby(rows, lambda row: (row["workload"], row["gpu"])):
         group = list(found)
         worst = max(group, key=lambda row: abs(row["miss"]))
         case = worst["contender"] + (f", {worst['tokens']} tokens" if "tokens" in worst else "")
         within = sum(abs(row["miss"]) <= TOLERANCE for row in group)
         lines.append(worst | {"case": case, "within": f"{within} of {len(group)}"})
-    columns = {"Workload": "{workload}", "Worst case": "{case}"}
+    columns = {"Workload": "{workload}", "GPU": "{gpu}", "Worst case": "{case}"}
     columns |= {title: COLUMNS[title] for title in ("Measured", "Predicted", "Off by")}
-    return tables.listing(lines, columns | {f"Within {TOLERANCE:.0%}": "{within}"}, labels=2)
+    return tables.listing(lines, columns | {f"Within {TOLERANCE:.0%}": "{within}"}, labels=3)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.predictions", description=__doc__)
-    parser.add_argument("--rows", type=Path, help="default: both files in bench/results, and write predictions.jsonl")
+    parser.add_argument("--rows", type=Path, help="default: those in bench/results, and write predictions.jsonl")
     args = parser.parse_args(argv)
-    files = [args.rows] if args.rows else [RESULTS / "models.jsonl", RESULTS / "inference.jsonl"]
+    files = [args.rows] if args.rows else [RESULTS / f"{name}.jsonl" for name in SOURCES]
     for file in files:
         if not file.is_file():
             parser.error(f"there is no file {file}; write one with python -m bench.models or bench.inference")

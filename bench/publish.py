@@ -15,6 +15,7 @@ MARKED_TABLE = re.compile(r"(<!-- table:(\w+) -->).*?(<!-- /table -->)", re.DOTA
 TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
     "headline": ("models", tables.headline),
     "models": ("models", tables.models),
+    "h100": ("models-h100", tables.models),
     "sweep": ("sweep", tables.sweep),
     "convergence": ("convergence", tables.convergence),
     "inference": ("inference", tables.inference),
@@ -24,9 +25,6 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
     "loading": ("loading", loading.table),
     "sharded": ("sharded", sharded.table),
     "experts": ("experts", experts.table),
-    "fast_models": ("models-fast-host", tables.models),
-    "fast_inference": ("inference-fast-host", tables.inference),
-    "fast_sharded": ("sharded-fast-host", sharded.table),
     "kernels": ("kernels", tables.kernels),
     "matmuls": ("matmuls", tables.matmuls),
 }
