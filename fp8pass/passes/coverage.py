@@ -6,11 +6,11 @@ import weakref
 from dataclasses import dataclass, field
 from types import FrameType
 
-import torch
 from torch import nn
 
 from fp8pass._torch import dynamo
 from fp8pass.passes.naming import Names, holds, method_frames
+from fp8pass.passes.returns import Returns
 from fp8pass.passes.selection import Selection
 from fp8pass.passes.structure import Structure
 from fp8pass.report import Decision, Report, some, warn
@@ -49,10 +49,6 @@ class _Model:
     unreached: dict[str, Decision] = field(default_factory=dict)
 
 
-class _Sentinel:
-    pass
-
-
 class Coverage:
     def __init__(self, selection: Selection, names: Names) -> None:
         self._selection, self._names = selection, names
@@ -63,6 +59,7 @@ class Coverage:
         self._warned: set[str] = set()
         self._limit: str | None = None
         self._opaque: set[str] = set()
+        self.returns = Returns()
         self.tolerates_checkpoints = False
         if names.model is not None:
             self._state(names.model)
@@ -169,7 +166,7 @@ class Coverage:
             )
 
     def _audit_after_this_call(self, root: nn.Module, traced: bool) -> bool:
-        """The backend may not hook a module, so it leaves an object in the model's frame that dies on return."""
+        """The backend may not hook a module, so it watches the model's outermost frame, if there is one."""
         frames = list(method_frames())
         calls: list[FrameType] = [frame for frame, module in frames if module is not None and holds(module, root)]
         if not calls and traced:
@@ -178,11 +175,9 @@ class Coverage:
             return False
         coverage, model = weakref.ref(self), weakref.ref(root)
 
-        @torch.compiler.disable
         def audit() -> None:
             if (live_coverage := coverage()) is not None and (live_model := model()) is not None:
                 live_coverage.audit(live_model)
 
-        sentinel = calls[0].f_locals[f"__fp8pass_{id(self)}_{id(root)}"] = _Sentinel()
-        weakref.finalize(sentinel, audit).atexit = False
+        self.returns.watch(calls[0], audit)
         return True

@@ -112,12 +112,14 @@ class GuardedGraph:
 
     def wrap(self, compiled: Callable[..., Any], roots: list[nn.Module]) -> Callable[..., Any]:
         """`roots` are audited even if the graph holds none of their linears."""
-        arriving = self.arriving
+        arriving, returns = self.arriving, self._coverage.returns
         unannounced = [weakref.ref(root) for root in roots]
 
         def run(*args: Any) -> Any:
             if arriving or unannounced:
                 self._record(unannounced)
+            if returns.pending:
+                returns.settle()
             return compiled(*args)
 
         return run

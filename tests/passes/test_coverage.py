@@ -1,5 +1,8 @@
 """No silent miss."""
 
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -30,6 +33,42 @@ def test_layers_in_an_eager_frame_are_named_once_after_the_first_forward(graphs)
     assert "blocks.1.a, blocks.1.b" in message and "TORCH_LOGS=graph_breaks" in message
     assert backend.report().converted == block_layers(0)
     assert "never reached the backend" in backend.report().skipped["blocks.1.a"]
+
+
+@pytest.mark.parametrize("regional", [False, True])
+def test_a_stack_that_outlives_the_first_forward_delays_the_warning_only_to_the_second(graphs, regional):
+    """The traceback of a graph break keeps the stack in this way, until the next full collection."""
+    model, backend, kept = Net(), fp8pass.fp8_backend("blocks"), []
+
+    class Keeping(Block):
+        @torch.compiler.disable
+        def forward(self, x):
+            kept.append(inspect.currentframe())
+            return super().forward(x)
+
+    model.blocks[1] = Keeping()
+    (model.blocks[0] if regional else model).compile(backend=backend)
+    x = torch.randn(4, 32)
+    with fp8_warnings() as messages:
+        model(x), model(x)
+        assert len(messages) == 1 and "(blocks.1.a, blocks.1.b)" in messages[0]
+        kept.clear()
+        model(x)
+    assert len(messages) == 1 and backend.report().converted == block_layers(0)
+
+
+def test_another_thread_does_not_end_the_first_forward(graphs):
+    def forward(m, x):
+        x = m.first(x)
+        with ThreadPoolExecutor(1) as pool:
+            x = pool.submit(m.first, x).result()
+        return m.last(x)
+
+    model, backend = Module(forward, first=Block(), last=Block()), fp8pass.fp8_backend("")
+    for block in model.children():
+        block.compile(backend=backend)
+    assert not run_twice(model)
+    assert backend.report().converted == ["first.a", "first.b", "last.a", "last.b"]
 
 
 def test_a_compiled_function_is_audited_too(graphs):
