@@ -29,8 +29,7 @@ def torchrun(ranks):
     ]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_every_check_passes_on_every_cpu_rank(ranks, tmp_path):
     """One test for a launch, so that parallel test workers do not each repeat it."""
     command = [
