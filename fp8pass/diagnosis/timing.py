@@ -33,12 +33,14 @@ _ONE_PROGRAM_VALUES = 16384  # Inductor splits a longer reduction over two kerne
 # A matmul that must unpack its weight takes as long as this many FLOPs a weight, and so many more a token. The keys
 # are how the weight is stored, and the kernel of a quantized input.
 _UNPACKING = {
-    ("bytes", None): (125, 3.45),
-    ("bytes in groups", None): (190, 2),
-    ("int4", None): (88, 6.7),
+    ("bytes", None): (62, 4.2),
+    ("bytes in groups", None): (140, 2.8),
+    ("int4", None): (70, 7),
     ("int4", "int8"): (300, 3),
 }
-_DECODING_OPERAND = (155, 1.7)  # the same for an 8-bit input and weight, in the small tiles of a few tokens
+_DECODING_OPERAND = (68, 1.15)  # the same for an 8-bit input and weight, in the small tiles of a few tokens
+# Arithmetic and reading overlap only in part when they take about as long, so their times combine as a p-norm.
+_CUBLAS_OVERLAP, _UNPACKING_OVERLAP = 2, 4
 # The position of the left operand, by the op's name less its underscores.
 _MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_mm": 0, "grouped_mm": 0, "grouped_matmul": 0}
 
@@ -87,14 +89,13 @@ def _matmul(node: Any, card: cost.Card) -> Time:
     if "grouped" in _name(node):
         rate = cost.GROUPED_SHARE * (cost.GROUPED_RATE if kernel else 1)
     arithmetic = operations / (card.flops * rate)
+    overlap = _UNPACKING_OVERLAP if node.target == PACKED_MATMUL else _CUBLAS_OVERLAP
     if node.target == PACKED_MATMUL and (unpacking := _unpacking(node, kernel)):
         tokens = max(left.shape[0], node.args[10])  # a tile's, if there are fewer
         arithmetic = result.shape[-1] * left.shape[-1] * (unpacking[0] + unpacking[1] * tokens) / card.flops
     traffic = (_operand_bytes(node) + 2 * result.numel()) / (card.bandwidth * _STREAMING_SHARE)
     host = cost.FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else cost.MATMUL_LAUNCH_SECONDS
-    # cuBLAS overlaps the two only in part when they are close.
-    seconds = max(arithmetic, traffic) if node.target == PACKED_MATMUL else math.hypot(arithmetic, traffic)
-    return Time(seconds + cost.KERNEL_SECONDS, host)
+    return Time((arithmetic**overlap + traffic**overlap) ** (1 / overlap) + cost.KERNEL_SECONDS, host)
 
 
 def _arithmetic(node: Any) -> float:
