@@ -1,3 +1,4 @@
+import ast
 import json
 import runpy
 import sys
@@ -94,6 +95,15 @@ def test_explain_prints_json_with_a_suggestion_and_writes_a_page(llama, tmp_path
     assert own == "0.mlp" and suggested and page.read_text() == report.to_html()
 
 
+def test_explain_prints_a_short_suggestion_that_can_be_pasted(llama, monkeypatch, capsys):
+    suggested = [r"x\.0\.own", r"^b\.0\.up$", r"^b\.0\.down$", r"^b\.1\.up$"]
+    monkeypatch.setattr(fp8pass.Report, "suggest", lambda report, max_error: suggested)
+    options = ["--device", "cpu", "--tokens", 16, "--recipe", "float8", "--filter", "0.mlp", "--max-error", "1%"]
+    assert run("explain", llama, *options, "--exclude", suggested[0]) == 0
+    printed = capsys.readouterr().out.partition("within 0.01:\nexclude=")[2]
+    assert ast.literal_eval(printed) == [suggested[0], r"^b\.(0|1)\.up$", r"^b\.0\.down$"]
+
+
 @pytest.mark.parametrize(("recipe", "format"), [("int4_wo", "fp8pass"), ("float8_static", "compressed-tensors")])
 def test_quantize_writes_a_folder_that_loads_again(recipe, format, llama, tmp_path, capsys):
     import transformers as hf
@@ -172,6 +182,13 @@ def test_a_missing_library_is_one_line(llama, tmp_path, monkeypatch, capsys):
     assert "pip install transformers" in line
     with pytest.raises(ImportError):
         run("quantize", llama, tmp_path / "out", "--traceback")
+
+
+def test_a_hub_name_without_any_library_asks_for_one_install(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert run("explain", "owner/model") == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "pip install transformers" in line
 
 
 def test_doctor_says_what_works_here(monkeypatch, capsys):

@@ -56,6 +56,10 @@ def test_the_summary_has_the_totals_and_the_worst_layer():
     assert "Most sensitive: blocks.5.up (85% of the error, 12 dB)" in text
 
 
+def test_small_sizes_are_not_rounded_to_zero():
+    assert "2.5 MB before, 41.0 kB after" in str(Report([], bytes_before=2_500_000, bytes_after=41_000))
+
+
 def test_a_narrow_terminal_keeps_each_row_on_one_line():
     screen = io.StringIO()
     Console(file=screen, width=70).print(explained())

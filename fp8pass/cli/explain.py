@@ -14,6 +14,7 @@ from torch import Tensor
 from fp8pass.cli.models import choose_device, load
 from fp8pass.cli.samples import check_sample, longest_sequence, sample
 from fp8pass.diagnosis import explain
+from fp8pass.diagnosis.budget import fold_patterns
 from fp8pass.diagnosis.cards import named_gpu
 from fp8pass.passes.selection import Selection
 from fp8pass.recipes import get_recipe
@@ -45,6 +46,12 @@ def _check(args: argparse.Namespace) -> None:
         raise FileExistsError(f"{args.html} exists already; pass --overwrite to replace it")
     if args.html is not None and not args.html.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {args.html.parent} for --html; create it first")
+
+
+def _as_code(exclude: list[str], given: int) -> str:
+    """An argument to paste, with a line for each kind of layer. The first `given` patterns are the user's own."""
+    patterns = [*exclude[:given], *fold_patterns(exclude[given:])]
+    return "exclude=[" + "".join(f"\n    {pattern!r}," for pattern in patterns) + ("\n]" if patterns else "]")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -83,4 +90,5 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(json.loads(report.to_json()) | suggestion, indent=1))
     elif suggestion:
-        print(f"\nTo keep the output's error within {args.max_error:g}:\nexclude={suggestion['exclude']!r}")
+        print(f"\nTo keep the output's error within {args.max_error:g}:")
+        print(_as_code(suggestion["exclude"], len(args.exclude or ())))

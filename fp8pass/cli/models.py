@@ -17,11 +17,11 @@ _DENOISERS = ("transformer", "unet")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
-def _require(package: str, purpose: str) -> Any:
+def _require(package: str, purpose: str, install: str | None = None) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise ImportError(f"{purpose} needs {package} ({error}); run: pip install {package}") from error
+        raise ImportError(f"{purpose} needs {package} ({error}); run: pip install {install or package}") from error
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -38,7 +38,8 @@ class Source(NamedTuple):
         if Path(self.name).is_dir():
             path = Path(self.name, self.subfolder, file)
             return path if path.is_file() else None
-        hub = _require("huggingface_hub", f"finding {self.name!r}, which is not a folder,")
+        purpose = f"finding {self.name!r}, which is not a folder,"
+        hub = _require("huggingface_hub", purpose, "transformers  # or diffusers, for its models")
         try:
             return Path(hub.hf_hub_download(self.name, file, subfolder=self.subfolder or None))
         except (OSError, ValueError):  # offline and through a mirror, a missing file looks like a missing model

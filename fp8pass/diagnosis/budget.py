@@ -20,6 +20,15 @@ def pattern_for(name: str) -> str:
     return f"^{re.escape(name)}$"
 
 
+def fold_patterns(patterns: Sequence[str]) -> list[str]:
+    """Merge results of `pattern_for` that differ only in their first index. They match the same names as before."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for pattern in patterns:
+        before, *rest = re.split(r"(?<=\\\.)(\d+)(?=\\\.|\$$)", pattern, maxsplit=1)
+        groups.setdefault((before, *rest[1:]), []).extend(rest[:1])
+    return [(f"({'|'.join(found)})" if found[1:] else "".join(found)).join(ends) for ends, found in groups.items()]
+
+
 class Adviser:
     """`decide(exclude)` gives the layers that are converted then. `worth` is what converting each one gains."""
 

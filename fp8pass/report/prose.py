@@ -14,8 +14,12 @@ def percent(share: float) -> str:
     return f"{share:.{0 if share == 0 or share >= 0.0995 else 1 if share >= 0.00995 else 2}%}"
 
 
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
 def _change(before: int, after: int) -> str:
-    return f"{before / 1e6:,.1f} MB before, {after / 1e6:,.1f} MB after"
+    return f"{_size(before)} before, {_size(after)} after"
 
 
 def headline(report: Report) -> str:
@@ -41,7 +45,7 @@ def facts(report: Report) -> dict[str, str]:
         found[f"Predicted speed-up on {totals.gpu}"] = f"{totals.speedup:.2f}x over compiled bf16 ({times})"
     if report.bytes_before is not None and report.bytes_after is not None:
         same = report.bytes_before == report.bytes_after
-        unchanged = f"{report.bytes_before / 1e6:,.1f} MB, unchanged"
+        unchanged = f"{_size(report.bytes_before)}, unchanged"
         found["Weights"] = unchanged if same else _change(report.bytes_before, report.bytes_after)
     if totals.saved_bytes_before is not None and totals.saved_bytes_after is not None:
         found["Saved for backward"] = _change(totals.saved_bytes_before, totals.saved_bytes_after)

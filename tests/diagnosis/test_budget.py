@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import fp8pass
 from fp8pass import explain
+from fp8pass.diagnosis.budget import fold_patterns, pattern_for
 from tests.harness import Module, Net, error
 
 pytestmark = pytest.mark.usefixtures("no_forecast")
@@ -43,6 +45,14 @@ def test_the_users_own_exclusions_stay(exclude, kept):
     report = explain(Net(3), torch.randn(32, 32), exclude=exclude, recipe="int8")
     first, *others = report.suggest(0.8 * report.totals.output_error, margin=0)
     assert first == kept and others
+
+
+def test_folded_patterns_match_the_same_names():
+    chosen = ["b.1.up", "b.12.up", "b.1.e.0", "b.2.e.0", "b.2.e.1", "s.0", "s.2", "0", "fc1", "a|b.3.(x)", "a|b.4.(x)"]
+    others = ["b.2.up", "b.112.up", "b.1.up2", "b.1.e.1", "s.1", "s.02", "s.", "1", "fc2", "a", "b.3.x"]
+    folded = fold_patterns([pattern_for(name) for name in chosen])
+    assert len(folded) == 7 and folded[0] == r"^b\.(1|12)\.up$"
+    assert [name for name in chosen + others if any(re.search(pattern, name) for pattern in folded)] == chosen
 
 
 def test_a_budget_that_cannot_be_met_or_is_no_budget_is_refused():
