@@ -20,7 +20,7 @@ from fp8pass.diagnosis.cards import named_gpu
 from fp8pass.recipes import FROZEN
 
 TOLERANCE = 0.1
-SOURCES = ("models", "models-h100", "inference")
+SOURCES = ("models", "models-h100", "inference", "inference-h100")
 OPTIONS = {"recipe", "when", "activations"}
 RECORDED: tuple[str, ...] = ("workload", "contender", "tokens", "speedup", "predicted_speedup", "miss")
 RECORDED += ("gpu", "commit", "date", "torch", "triton")  # of the measurement
