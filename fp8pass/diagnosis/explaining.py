@@ -17,7 +17,7 @@ from fp8pass._torch.tensors import example
 from fp8pass.diagnosis.budget import Adviser, pattern_for
 from fp8pass.diagnosis.cards import local_gpu, named_gpu
 from fp8pass.diagnosis.deciding import Options, Verdicts, take_decisions
-from fp8pass.diagnosis.forecasting import Forecast
+from fp8pass.diagnosis.forecasting import Forecast, host_notes
 from fp8pass.diagnosis.measuring import Trial, output_error
 from fp8pass.diagnosis.recording import Recording, record
 from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values
@@ -115,7 +115,10 @@ class _Study:
             if options.frozen and before.layer_seconds[name] and after.layer_seconds[name]:
                 self._found(name, speedup=round(before.layer_seconds[name] / after.layer_seconds[name], 2))
         if options.gpu is not None:
-            self.totals = dataclasses.replace(self.totals, seconds_before=before.seconds, seconds_after=after.seconds)
+            self.totals = dataclasses.replace(
+                self.totals, seconds_before=before.seconds(), seconds_after=after.seconds()
+            )
+            self.notes += host_notes(before, after) if after.seconds() else []
         if self._backward:
             self.totals = dataclasses.replace(
                 self.totals, saved_bytes_before=before.saved_bytes, saved_bytes_after=after.saved_bytes

@@ -18,9 +18,9 @@ from fp8pass.ops.primitives import FUSED_ROWS, QUANTIZE_ROWS
 from fp8pass.passes import cost
 from fp8pass.passes.producers import aten
 
-# A graph does not show allocations, memsets or a library's helper kernels. On the benchmarks' machines the host takes
-# 1.3 to 1.9 times as long as the launches that it does show.
-_HOST_FACTOR = 1.55
+# The cost model's launch times are the median of the benchmarks' machines. Most take between these multiples of them.
+_FAST_HOST, _SLOW_HOST = 0.6, 2.0
+_WIDE_RANGE = 1.1  # the ratio of two speed-ups from which one figure would mislead
 _CALL_SECONDS = (3e-5, 1.5e-3)  # to enter compiled code, and to start a backward pass too
 _ACTIVATIONS = ("sigmoid", "tanh", "erf", "exp", "relu", "where")
 _USES = (RESCALE, aten.embedding.default, aten.add.Tensor)  # where else a weight or a bias meets the batch
@@ -98,10 +98,9 @@ class Forecast:
         self.layer_seconds: Counter[str] = Counter()
         self.fusions: dict[str, dict[str, None]] = defaultdict(dict)
 
-    @property
-    def seconds(self) -> float:
+    def seconds(self, slowness: float = 1.0) -> float:
         """The host launches while the GPU computes, so the slower of them sets the pace."""
-        return self._gpu if self._cuda_graphs else max(self._gpu, _HOST_FACTOR * self._host)
+        return self._gpu if self._cuda_graphs else max(self._gpu, slowness * self._host)
 
     @property
     def saved_bytes(self) -> int:
@@ -131,3 +130,14 @@ class Forecast:
         for group in map(named, reading.sharing.values()):
             for name in group if len(group) > 1 else ():
                 self.fusions[name][f"X shared by {len(group)}"] = None
+
+
+def host_notes(before: Forecast, after: Forecast) -> list[str]:
+    """The range of the speed-up, if it depends on how fast the host launches kernels."""
+    fast, slow = (before.seconds(slowness) / after.seconds(slowness) for slowness in (_FAST_HOST, _SLOW_HOST))
+    if max(fast, slow) < _WIDE_RANGE * min(fast, slow):
+        return []
+    return [
+        f"The speed-up depends on the CPU: {fast:.2f}x with one that launches kernels fast, {slow:.2f}x with a slow "
+        "one. A larger batch or CUDA graphs remove the difference."
+    ]

@@ -1,6 +1,7 @@
 """Predicted time, memory and fusions."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -66,6 +67,17 @@ def test_frozen_layers_share_and_fuse_their_quantize():
     report = explain(*llama(1, 4096), recipe="float8", gpu="H100")
     assert report.findings["blocks.0.k_proj"].fusions == ["X in norm", "X shared by 3"]
     assert 1.3 < report.findings["blocks.0.up_proj"].speedup < 1.85 and 1.3 < report.totals.speedup < 1.85
+
+
+def test_a_speedup_that_depends_on_the_host_comes_with_its_range():
+    def ranges(tokens, **options):
+        report = explain(*llama(1, tokens), recipe="float8", gpu="H100", **options)
+        notes = [note for note in report.notes if "depends on the CPU" in note]
+        return report.totals.speedup, [float(x) for note in notes for x in re.findall(r"([\d.]+)x", note)]
+
+    middling, (fast, slow) = ranges(1024)
+    assert fast >= round(middling, 2) >= slow and fast > 1 > slow
+    assert ranges(1024, cuda_graphs=True)[1] == ranges(16384)[1] == []
 
 
 def test_wide_experts_gain():
