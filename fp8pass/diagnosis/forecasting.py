@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from statistics import NormalDist, geometric_mean
 from typing import Any
 
 from torch import fx
@@ -18,8 +20,9 @@ from fp8pass.ops.primitives import FUSED_ROWS, QUANTIZE_ROWS
 from fp8pass.passes import cost
 from fp8pass.passes.producers import aten
 
-# The cost model's launch times are the median of the benchmarks' machines. Most take between these multiples of them.
-_FAST_HOST, _SLOW_HOST = 0.6, 2.0
+# Hosts, as multiples of the cost model's launch times. The spread of the nine equally likely ones is fitted to bench/.
+_HOSTS = [math.exp(NormalDist(sigma=0.5).inv_cdf((index + 0.5) / 9)) for index in range(9)]
+_FAST_HOST, _SLOW_HOST = 0.6, 2.0  # the ends of the range that a note gives
 _WIDE_RANGE = 1.1  # the ratio of two speed-ups from which one figure would mislead
 _CALL_SECONDS = (3e-5, 1.5e-3)  # to enter compiled code, and to start a backward pass too
 _ACTIVATIONS = ("sigmoid", "tanh", "erf", "exp", "relu", "where")
@@ -98,7 +101,11 @@ class Forecast:
         self.layer_seconds: Counter[str] = Counter()
         self.fusions: dict[str, dict[str, None]] = defaultdict(dict)
 
-    def seconds(self, slowness: float = 1.0) -> float:
+    def seconds(self) -> float:
+        """The mean over hosts. If the median one keeps up with the GPU, it alone would give the best case."""
+        return self._gpu if self._cuda_graphs else geometric_mean(map(self.seconds_on, _HOSTS))
+
+    def seconds_on(self, slowness: float) -> float:
         """The host launches while the GPU computes, so the slower of them sets the pace."""
         return self._gpu if self._cuda_graphs else max(self._gpu, slowness * self._host)
 
@@ -134,7 +141,7 @@ class Forecast:
 
 def host_notes(before: Forecast, after: Forecast) -> list[str]:
     """The range of the speed-up, if it depends on how fast the host launches kernels."""
-    fast, slow = (before.seconds(slowness) / after.seconds(slowness) for slowness in (_FAST_HOST, _SLOW_HOST))
+    fast, slow = (before.seconds_on(slowness) / after.seconds_on(slowness) for slowness in (_FAST_HOST, _SLOW_HOST))
     if max(fast, slow) < _WIDE_RANGE * min(fast, slow):
         return []
     return [

@@ -80,6 +80,14 @@ def test_a_speedup_that_depends_on_the_host_comes_with_its_range():
     assert ranges(1024, cuda_graphs=True)[1] == ranges(16384)[1] == []
 
 
+def test_a_step_that_only_slow_hosts_hold_up_is_not_predicted_at_its_best():
+    def speedup(tokens, **options):
+        return explain(*llama(1, tokens), recipe="float8", gpu="H100", **options).totals.speedup
+
+    assert 1 < speedup(2048) < 0.98 * speedup(2048, cuda_graphs=True)
+    assert speedup(16384) == pytest.approx(speedup(16384, cuda_graphs=True))
+
+
 def test_wide_experts_gain():
     with torch.device("meta"):
         model, x = Mixture(2048, 4096).bfloat16(), torch.empty(16, 2048, 2048).bfloat16()
