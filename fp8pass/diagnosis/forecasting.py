@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import NormalDist, geometric_mean
 from typing import Any
 
@@ -101,13 +101,12 @@ class Forecast:
         self.layer_seconds: Counter[str] = Counter()
         self.fusions: dict[str, dict[str, None]] = defaultdict(dict)
 
-    def seconds(self) -> float:
-        """The mean over hosts. If the median one keeps up with the GPU, it alone would give the best case."""
-        return self._gpu if self._cuda_graphs else geometric_mean(map(self.seconds_on, _HOSTS))
+    def seconds(self, hosts: Sequence[float] = _HOSTS) -> float:
+        """A host launches while the GPU computes, so the slower of them sets the pace.
 
-    def seconds_on(self, slowness: float) -> float:
-        """The host launches while the GPU computes, so the slower of them sets the pace."""
-        return self._gpu if self._cuda_graphs else max(self._gpu, slowness * self._host)
+        This is the mean over hosts: if the median one keeps up with the GPU, it alone would give the best case.
+        """
+        return self._gpu if self._cuda_graphs else geometric_mean(max(self._gpu, host * self._host) for host in hosts)
 
     @property
     def saved_bytes(self) -> int:
@@ -141,7 +140,7 @@ class Forecast:
 
 def host_notes(before: Forecast, after: Forecast) -> list[str]:
     """The range of the speed-up, if it depends on how fast the host launches kernels."""
-    fast, slow = (before.seconds_on(slowness) / after.seconds_on(slowness) for slowness in (_FAST_HOST, _SLOW_HOST))
+    fast, slow = (before.seconds([host]) / after.seconds([host]) for host in (_FAST_HOST, _SLOW_HOST))
     if max(fast, slow) < _WIDE_RANGE * min(fast, slow):
         return []
     return [
