@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from bench import tables
-from bench.command import choose_device, make_parser, record
-from bench.contenders import BASELINE, Contender, Fp8pass
-from bench.rows import Row
-from bench.workers import Worker, compile_threads
+from bench.harness import tables
+from bench.harness.command import choose_device, make_parser, record
+from bench.harness.contenders import BASELINE, Contender, Fp8pass
+from bench.harness.rows import Row
+from bench.harness.workers import Worker, compile_threads
 from fp8pass.demo.corpus import Corpus, bytes_needed, make_batches, read_corpus, standard_library
 from fp8pass.demo.llama import Shape, block_linears
 from fp8pass.demo.training import Trainer, learning_rates, new_model

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench.command import choose_device, make_parser, record
-from bench.rows import Row
-from bench.tables import Table, listing
-from bench.timing import interleave, spread, time_steps
+from bench.harness.command import choose_device, make_parser, record
+from bench.harness.rows import Row
+from bench.harness.tables import Table, listing
+from bench.harness.timing import interleave, spread, time_steps
 from fp8pass import fp8_backend
 
 

@@ -14,18 +14,18 @@ import torch
 from torch import Tensor
 
 import fp8pass
-from bench import tables
-from bench.command import choose_device, make_parser, record
-from bench.compiling import compile_only
-from bench.contenders import BASELINE, Contender
-from bench.entrant import PROFILED_STEPS, relative_error
-from bench.profiling import profile_kernels
-from bench.rows import Row, installed_version
-from bench.scheduling import Job, call_all, ready_jobs
-from bench.serving import CONTENDERS, SERVICES, Service
-from bench.timing import interleave, spread, time_host, time_launches, time_steps
-from bench.workers import Worker
-from bench.workloads import Workload
+from bench.harness import tables
+from bench.harness.command import choose_device, make_parser, record
+from bench.harness.compiling import compile_only
+from bench.harness.contenders import BASELINE, Contender
+from bench.harness.entrant import PROFILED_STEPS, relative_error
+from bench.harness.profiling import profile_kernels
+from bench.harness.rows import Row, installed_version
+from bench.harness.scheduling import Job, call_all, ready_jobs
+from bench.harness.serving import CONTENDERS, SERVICES, Service
+from bench.harness.timing import interleave, spread, time_host, time_launches, time_steps
+from bench.harness.workers import Worker
+from bench.harness.workloads import Workload
 from fp8pass.frozen.calibration import still_calibrating
 
 DECODING = 128  # calls with no more tokens are replayed from a CUDA graph

@@ -12,14 +12,14 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
 import fp8pass
-from bench import tables
-from bench.command import record
-from bench.rows import Row, add_arguments
-from bench.timing import time_kernel
-from bench.workloads import LLAMA_8B, Workload
+from bench.harness import tables
+from bench.harness.command import record
+from bench.harness.rows import Row, add_arguments
+from bench.harness.timing import time_kernel
+from bench.harness.workloads import LLAMA_8B, Workload
 from fp8pass.demo.llama import Shape
-from fp8pass.kernels.program import decode
-from fp8pass.ops.primitives import FUSED_ROWS, FUSED_TRANSPOSE, QUANTIZE_ROWS, TRANSPOSE_CAST
+from fp8pass.kernels.codegen.program import decode
+from fp8pass.ops.library import FUSED_ROWS, FUSED_TRANSPOSE, QUANTIZE_ROWS, TRANSPOSE_CAST
 
 
 class Kernel(NamedTuple):

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from bench.command import choose_device, record
-from bench.rows import Row, add_arguments
-from bench.tables import Table, listing
+from bench.harness.command import choose_device, record
+from bench.harness.rows import Row, add_arguments
+from bench.harness.tables import Table, listing
 from fp8pass import Report, quantize_
 from fp8pass.checkpoint import load_, save
 from fp8pass.frozen.targets import count_bytes

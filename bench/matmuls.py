@@ -11,15 +11,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from bench import tables
-from bench.command import record
+from bench.harness import tables
+from bench.harness.command import record
+from bench.harness.rows import Row, add_arguments
+from bench.harness.timing import time_kernel
+from bench.harness.workloads import LLAMA_1B, LLAMA_8B
 from bench.kernels import captured_kernels
-from bench.rows import Row, add_arguments
-from bench.timing import time_kernel
-from bench.workloads import LLAMA_1B, LLAMA_8B
 from fp8pass.demo.llama import Shape
-from fp8pass.ops.matmul import matmul
 from fp8pass.ops.quantize import Quantized, quantize
+from fp8pass.ops.scaled_mm import matmul
 from fp8pass.recipes import ROW
 
 TILE = 128

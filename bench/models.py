@@ -8,16 +8,16 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from bench import tables
-from bench.command import choose_device, make_parser, record
-from bench.contenders import BASELINE, CONTENDERS
-from bench.entrant import Entrant
-from bench.profiling import split
-from bench.rows import Row, installed_version
-from bench.scheduling import Job, call_all, ready_jobs
-from bench.timing import interleave, spread
-from bench.workers import Worker
-from bench.workloads import WORKLOADS, Workload
+from bench.harness import tables
+from bench.harness.command import choose_device, make_parser, record
+from bench.harness.contenders import BASELINE, CONTENDERS
+from bench.harness.entrant import Entrant
+from bench.harness.profiling import split
+from bench.harness.rows import Row, installed_version
+from bench.harness.scheduling import Job, call_all, ready_jobs
+from bench.harness.timing import interleave, spread
+from bench.harness.workers import Worker
+from bench.harness.workloads import WORKLOADS, Workload
 
 
 def make_job(name: str, workload: Workload, contenders: Sequence[str] | None, device: str) -> Job:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from bench import perplexity
-from bench.command import record
-from bench.rows import Row, add_arguments
-from bench.tables import Table, listing
+from bench.harness.command import record
+from bench.harness.rows import Row, add_arguments
+from bench.harness.tables import Table, listing
 
 
 def table(rows: Sequence[Row]) -> Table:

@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fp8pass
-from bench import tables
-from bench.command import record
-from bench.rows import Row, add_arguments, installed_version
+from bench.harness import tables
+from bench.harness.command import record
+from bench.harness.rows import Row, add_arguments, installed_version
 from fp8pass.frozen.targets import find_targets
 from fp8pass.recipes import FROZEN
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import torch
 
-from bench import tables
-from bench.contenders import CONTENDERS, Fp8pass
+from bench.harness import tables
+from bench.harness.contenders import CONTENDERS, Fp8pass
+from bench.harness.rows import RESULTS, Row, read_rows, succeeded, write_rows
+from bench.harness.serving import SERVICES
+from bench.harness.workloads import WORKLOADS, TrainingTask, creating_on
 from bench.inference import DECODING
-from bench.rows import RESULTS, Row, read_rows, succeeded, write_rows
-from bench.serving import SERVICES
-from bench.workloads import WORKLOADS, TrainingTask, creating_on
 from fp8pass import Report, explain
+from fp8pass.cost.cards import named_gpu
 from fp8pass.demo.llama import Shape
-from fp8pass.diagnosis.cards import named_gpu
 from fp8pass.recipes import FROZEN
 
 TOLERANCE = 0.1

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import experts, loading, parity, plots, predictions, sharded, tables
-from bench.rows import RESULTS, ROOT, Row, read_rows, succeeded
+from bench import experts, loading, parity, predictions, sharded
+from bench.harness import plots, tables
+from bench.harness.rows import RESULTS, ROOT, Row, read_rows, succeeded
 
 PAGES = ("README.md", "docs/benchmarks.md")
 MARKED_TABLE = re.compile(r"(<!-- table:(\w+) -->).*?(<!-- /table -->)", re.DOTALL)

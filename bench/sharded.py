@@ -18,11 +18,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from bench.command import choose_device, make_parser, record
-from bench.rows import Row
-from bench.tables import Table, listing
-from bench.timing import interleave, spread, time_launches, time_steps
-from bench.workloads import WORKLOADS, Workload
+from bench.harness.command import choose_device, make_parser, record
+from bench.harness.rows import Row
+from bench.harness.tables import Table, listing
+from bench.harness.timing import interleave, spread, time_launches, time_steps
+from bench.harness.workloads import WORKLOADS, Workload
 from fp8pass import fp8_backend
 from fp8pass.distributed import enable_fp8_all_gather_
 

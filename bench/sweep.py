@@ -7,13 +7,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from bench import tables
-from bench.command import choose_device, make_parser, record
-from bench.contenders import BASELINE, CONTENDERS, DEFAULT
-from bench.rows import Row
-from bench.scheduling import Job, ready_jobs
-from bench.timing import interleave, spread, time_steps
-from bench.workloads import BlocksTask, Workload
+from bench.harness import tables
+from bench.harness.command import choose_device, make_parser, record
+from bench.harness.contenders import BASELINE, CONTENDERS, DEFAULT
+from bench.harness.rows import Row
+from bench.harness.scheduling import Job, ready_jobs
+from bench.harness.timing import interleave, spread, time_steps
+from bench.harness.workloads import BlocksTask, Workload
 from fp8pass.demo.llama import Shape, block_linears
 
 WIDTHS = (512, 1024, 2048, 4096, 8192)

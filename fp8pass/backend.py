@@ -8,22 +8,22 @@ from typing import Any, Literal
 from torch import fx, nn
 
 from fp8pass._torch import dynamo, inductor, require_supported_version
-from fp8pass.ops.frozen import FROZEN_LINEAR
+from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_option
+from fp8pass.layers.structure import Layer
+from fp8pass.ops.library import register_with_inductor
 from fp8pass.ops.linear import source_hash
-from fp8pass.ops.primitives import register_with_inductor
-from fp8pass.passes import memory
-from fp8pass.passes.attention import copy_sliced_attention_gradients
-from fp8pass.passes.coverage import Coverage
-from fp8pass.passes.decide import Policy, device_notices
-from fp8pass.passes.fuse import fuse_producers
-from fp8pass.passes.guards import FrameNamer, GuardedGraph
-from fp8pass.passes.naming import Names
-from fp8pass.passes.regather import cast_weights_in_backward
-from fp8pass.passes.rewrite import rewrite_graph
-from fp8pass.passes.selection import Choice, Filter, Recipes, Selection, check_option
-from fp8pass.passes.share import share_launches, share_quantizes
-from fp8pass.passes.structure import Layer
+from fp8pass.ops.linear_frozen import FROZEN_LINEAR
+from fp8pass.passes.joint import saved_activations
+from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward
+from fp8pass.passes.joint.share_frozen import share_launches, share_quantizes
+from fp8pass.passes.post_grad.cudnn_workaround import copy_sliced_attention_gradients
+from fp8pass.passes.post_grad.fuse_quantize import fuse_producers
+from fp8pass.passes.pre_grad.decide import Policy, device_notices
+from fp8pass.passes.pre_grad.rewrite import rewrite_graph
 from fp8pass.report import Report
+from fp8pass.tracking.coverage import Coverage
+from fp8pass.tracking.guards import FrameNamer, GuardedGraph
+from fp8pass.tracking.names import Names
 
 
 def _has_frozen_layers(module: nn.Module) -> bool:
@@ -116,11 +116,17 @@ class Fp8Backend:
         settings.update(user_settings)
         inductor.add_passes(settings, inductor.AFTER_PARTITION, [copy_sliced_attention_gradients], source_hash())
         if self._fuse:
-            before, after = [memory.expose_cast_factors, memory.keep_norm_inputs], [fuse_producers]
+            before, after = (
+                [saved_activations.expose_cast_factors, saved_activations.keep_norm_inputs],
+                [fuse_producers],
+            )
             if self.policy.share:
                 before = [share_quantizes, share_launches, *before]
             if self._fp8_activations:
-                before, after = [*before, memory.store_activations_in_fp8], [memory.separate_quantizes, *after]
+                before, after = (
+                    [*before, saved_activations.store_activations_in_fp8],
+                    [saved_activations.separate_quantizes, *after],
+                )
             inductor.add_passes(settings, inductor.BEFORE_PARTITION, before, source_hash())
             inductor.add_passes(settings, inductor.AFTER_PARTITION, after, source_hash())
         return settings

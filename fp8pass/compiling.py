@@ -11,8 +11,8 @@ from torch import nn
 from fp8pass._torch import dynamo, inductor
 from fp8pass.backend import Fp8Backend, fp8_backend
 from fp8pass.conversion import reset_compile_caches
-from fp8pass.passes.selection import Filter
-from fp8pass.passes.structure import Structure, unwrapped
+from fp8pass.layers.selection import Filter
+from fp8pass.layers.structure import Structure, unwrapped
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from fp8pass._torch import inductor, require_supported_version
+from fp8pass.layers.selection import Filter, Recipes, Selection
+from fp8pass.layers.structure import Structure, uncalled_layers
+from fp8pass.ops.library import register_with_inductor
 from fp8pass.ops.linear import LINEAR, decode_recipe, encode_recipe
-from fp8pass.ops.matmul import device_notice
-from fp8pass.ops.primitives import register_with_inductor
-from fp8pass.passes.selection import Filter, Recipes, Selection
-from fp8pass.passes.structure import Structure, uncalled_layers
+from fp8pass.ops.scaled_mm import device_notice
 from fp8pass.recipes import Recipe
 from fp8pass.report import some, warn
 

@@ -14,7 +14,7 @@ from torch._inductor import compile_fx, config
 import fp8pass
 from fp8pass import backend as backend_module
 from fp8pass._torch import inductor
-from fp8pass.kernels.program import decode
+from fp8pass.kernels.codegen.program import decode
 
 # Relative errors against unquantized arithmetic. e4m3 rounds each operand by 2.6%, and e5m2 by 5.3%.
 ONE_MATMUL, ONE_MATMUL_E5M2, A_FEW_LAYERS = 0.045, 0.07, 0.15

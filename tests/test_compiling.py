@@ -8,9 +8,9 @@ from torch import nn
 import fp8pass
 from tests import zoo
 from tests.harness import QUANTIZED, Net, assert_close, block_layers, eager_fp8, error, fp8_warnings, results
-from tests.passes.test_coverage import EagerBlock
-from tests.passes.test_naming import BrokenLoop
 from tests.test_zoo import compare, linears
+from tests.tracking.test_coverage import EagerBlock
+from tests.tracking.test_names import BrokenLoop
 
 
 @pytest.mark.parametrize(("regional", "count"), [(False, 1), (True, 3)])

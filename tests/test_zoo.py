@@ -82,7 +82,7 @@ def test_diffusers_compiles_repeated_blocks_with_per_block_verdicts(graphs):
 )
 def test_no_filter_spares_embedders_and_heads_but_not_a_blocks_proj_out(name, spared):
     model, _ = zoo.ZOO[name][0]()
-    roles = {name: layer.role for name, layer in fp8pass.passes.structure.Structure(model).layers.items()}
+    roles = {name: layer.role for name, layer in fp8pass.layers.structure.Structure(model).layers.items()}
     assert set(roles) == linears(model, "")
     assert {name for name, role in roles.items() if role} == spared | linears(model, "^time_text_embed")
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fp8pass.checkpoint.entries import Entry, keeps_values, recast, rows
-from fp8pass.checkpoint.naming import from_transformers, is_transformers
+from fp8pass.checkpoint.key_mapping import from_transformers, is_transformers
 from fp8pass.checkpoint.native import tensors_of
 from fp8pass.formats import E4M3, INT8, PER_ROW, PER_TENSOR, Cast
 from fp8pass.frozen.targets import find_targets
-from fp8pass.passes.structure import join
+from fp8pass.layers.structure import join
 from fp8pass.recipes import FROZEN, Recipe
 from fp8pass.report import some, warn
 

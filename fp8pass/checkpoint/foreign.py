@@ -14,7 +14,7 @@ from fp8pass.checkpoint.files import Checkpoint, Stored
 from fp8pass.checkpoint.schemes import STATIC, WAY_OUT, Scheme, find_schemes
 from fp8pass.formats import BLOCK, E4M3, E5M2, INT8, PER_COLUMN, PER_ROW, PER_TENSOR, Cast, Matmul
 from fp8pass.frozen.weights import FrozenWeight
-from fp8pass.kernels.blocks import Block, scale_shape
+from fp8pass.kernels.reference import Block, scale_shape
 from fp8pass.recipes import FROZEN, Recipe
 
 _FORMATS = {format.dtype: format for format in (E4M3, E5M2, INT8)}

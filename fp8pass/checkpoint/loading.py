@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from fp8pass._torch import require_supported_version
-from fp8pass.checkpoint import foreign, naming, native
-from fp8pass.checkpoint.converting import Converter, converted
+from fp8pass.checkpoint import foreign, key_mapping, native
 from fp8pass.checkpoint.entries import Entry, recast
 from fp8pass.checkpoint.files import Checkpoint
+from fp8pass.checkpoint.lazy import Converter, converted
 from fp8pass.checkpoint.places import Place, base_model, find_places, rebuild_buffers, retie, walk
 from fp8pass.checkpoint.planning import REQUANTIZED, Planner, Step, choose_dtypes, fitted, pair
 from fp8pass.frozen.calibration import still_calibrating
@@ -20,7 +20,7 @@ from fp8pass.frozen.freezing import check_model, check_placement, device_notes, 
 from fp8pass.frozen.modules import install, restore
 from fp8pass.frozen.targets import count_bytes, find_targets
 from fp8pass.frozen.weights import FrozenWeight, freeze
-from fp8pass.passes.selection import Filter, Recipes
+from fp8pass.layers.selection import Filter, Recipes
 from fp8pass.progress import track
 from fp8pass.report import Report, some, warn
 
@@ -109,12 +109,14 @@ def load_(
     places, ours = find_places(root), native.wrote(checkpoint)
     retie(root, places)
     if prefix is None:
-        prefix = naming.find_prefix(checkpoint.tensors, places) if convert else ""
+        prefix = key_mapping.find_prefix(checkpoint.tensors, places) if convert else ""
     entries = _entries(checkpoint, prefix and prefix.removesuffix(".") + ".")
-    warnings = naming.drop_cache_scales(entries, places)
-    naming.refuse_unused_scales(entries, places)
+    warnings = key_mapping.drop_cache_scales(entries, places)
+    key_mapping.refuse_unused_scales(entries, places)
     if convert:
-        entries = converted(entries, convert) if callable(convert) else naming.match_names(root, entries, places, ours)
+        entries = (
+            converted(entries, convert) if callable(convert) else key_mapping.match_names(root, entries, places, ours)
+        )
     sources, notes = pair(root, checkpoint.path, entries, places, strict)
     targets, dtypes = find_targets(model), choose_dtypes(root, sources, dtype, ours)
     by_holder = {(target.module, target.layer.attribute): target for target in targets.values()}

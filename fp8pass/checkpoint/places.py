@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fp8pass._torch.tensors import is_plain
 from fp8pass.frozen.modules import Frozen
-from fp8pass.passes.structure import is_wrapped_by, join, unwrapped
+from fp8pass.layers.structure import is_wrapped_by, join, unwrapped
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from fp8pass.checkpoint.files import Checkpoint, parse_json
 from fp8pass.formats import BLOCK, E4M3, E5M2, INT8, PER_ROW, PER_TENSOR, Cast, Format
-from fp8pass.kernels.blocks import Block
+from fp8pass.kernels.reference import Block
 
 STATIC = Cast(E4M3, PER_TENSOR, "static", exact_scale=True)
 _COMFY_FORMATS = {"float8_e4m3fn": E4M3, "float8_e5m2": E5M2, "float8_e4m3fn_rowwise": E4M3}

@@ -16,8 +16,8 @@ from rich.text import Text
 from fp8pass._torch import require_supported_version
 from fp8pass._version import __version__
 from fp8pass.demo.machine import DemoError, plan_for
-from fp8pass.ops.grouped import why_no_grouped_matmul
-from fp8pass.ops.matmul import why_not_on
+from fp8pass.ops.linear_experts import why_no_grouped_matmul
+from fp8pass.ops.scaled_mm import why_not_on
 from fp8pass.recipes import get_recipe
 
 _PACKAGES = ("triton", "safetensors", "transformers", "diffusers")

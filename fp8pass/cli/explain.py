@@ -13,10 +13,10 @@ from torch import Tensor
 
 from fp8pass.cli.models import choose_device, load
 from fp8pass.cli.samples import check_sample, longest_sequence, sample
+from fp8pass.cost.cards import named_gpu
 from fp8pass.diagnosis import explain
 from fp8pass.diagnosis.budget import fold_patterns
-from fp8pass.diagnosis.cards import named_gpu
-from fp8pass.passes.selection import Selection
+from fp8pass.layers.selection import Selection
 from fp8pass.recipes import get_recipe
 
 _STEP_TOKENS, _SEQUENCE = 16384, 2048  # a usual step for one card

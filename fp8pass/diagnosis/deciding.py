@@ -11,20 +11,20 @@ from torch import fx, nn
 
 from fp8pass._torch.tensors import example
 from fp8pass.backend import fp8_backend
-from fp8pass.diagnosis.cards import Gpu
+from fp8pass.cost.cards import Gpu
 from fp8pass.diagnosis.recording import Recording
 from fp8pass.frozen.targets import Chooser, count_bytes, find_targets
 from fp8pass.frozen.weights import layout, stored_bytes
-from fp8pass.ops.frozen import FROZEN_LINEAR
+from fp8pass.layers.selection import Filter, Recipes
+from fp8pass.layers.structure import Layer, Structure
 from fp8pass.ops.linear import encode_recipe
-from fp8pass.passes.decide import Hardware
-from fp8pass.passes.match import Origin, Origins, Site, match, propagate, stored_origin
-from fp8pass.passes.naming import Owner
-from fp8pass.passes.rewrite import rewrite_graph
-from fp8pass.passes.selection import Filter, Recipes
-from fp8pass.passes.structure import Layer, Structure
+from fp8pass.ops.linear_frozen import FROZEN_LINEAR
+from fp8pass.passes.pre_grad.decide import Hardware
+from fp8pass.passes.pre_grad.match import Origin, Origins, Site, match, propagate, stored_origin
+from fp8pass.passes.pre_grad.rewrite import rewrite_graph
 from fp8pass.recipes import Recipe, get_recipe
 from fp8pass.report import Decision
+from fp8pass.tracking.names import Owner
 
 _UNCALLED = "not called as a linear layer on this batch"
 

@@ -14,16 +14,16 @@ from torch import Tensor, nn
 
 from fp8pass._torch import require_supported_version
 from fp8pass._torch.tensors import example
+from fp8pass.cost.cards import local_gpu, named_gpu
 from fp8pass.diagnosis.budget import Adviser, pattern_for
-from fp8pass.diagnosis.cards import local_gpu, named_gpu
 from fp8pass.diagnosis.deciding import Options, Verdicts, take_decisions
-from fp8pass.diagnosis.forecasting import Forecast, host_notes
+from fp8pass.diagnosis.forecast.steps import Forecast, host_notes
 from fp8pass.diagnosis.measuring import Trial, output_error
 from fp8pass.diagnosis.recording import Recording, record
 from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values
 from fp8pass.frozen.freezing import check_model
 from fp8pass.frozen.targets import count_bytes
-from fp8pass.passes.selection import Filter, Recipes
+from fp8pass.layers.selection import Filter, Recipes
 from fp8pass.progress import track
 from fp8pass.report import Finding, Report, Totals, first_line, some
 

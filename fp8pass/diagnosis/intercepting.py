@@ -16,13 +16,13 @@ from fp8pass._torch.tensors import example, is_plain
 from fp8pass.diagnosis.recording import add_call
 from fp8pass.diagnosis.sandbox import Sandbox, tensors_in
 from fp8pass.frozen.weights import freeze
-from fp8pass.kernels import blocks
-from fp8pass.ops.frozen import FROZEN_LINEAR
-from fp8pass.ops.grouped import GROUPED_LINEAR, why_no_grouped_matmul, why_not_grouped
+from fp8pass.kernels import reference
 from fp8pass.ops.linear import LINEAR, encode_recipe
-from fp8pass.ops.matmul import MODEL_DTYPES, why_not_on
-from fp8pass.passes.expand import SPELLINGS
-from fp8pass.passes.match import Origin, Origins, match
+from fp8pass.ops.linear_experts import GROUPED_LINEAR, why_no_grouped_matmul, why_not_grouped
+from fp8pass.ops.linear_frozen import FROZEN_LINEAR
+from fp8pass.ops.scaled_mm import MODEL_DTYPES, why_not_on
+from fp8pass.passes.pre_grad.expand import SPELLINGS
+from fp8pass.passes.pre_grad.match import Origin, Origins, match
 from fp8pass.recipes import Recipe
 
 
@@ -64,7 +64,7 @@ class Call(NamedTuple):
         stored, step, calibration = freeze(self.weight, recipe).tensors, recipe.forward, None
         if step.calibrated and step.lhs is not None:  # on this very input
             amax = self.x.detach().reshape(-1, self.x.shape[-1]).abs().amax(0).float()
-            calibration = amax if step.fixed_outliers else blocks.scale_for(amax.amax(), step.lhs)
+            calibration = amax if step.fixed_outliers else reference.scale_for(amax.amax(), step.lhs)
         weight = (stored["data"], stored["scale"], stored.get("offset"))
         return FROZEN_LINEAR(self.x, *weight, self.bias, calibration, self.dtype, encoded)
 

@@ -16,7 +16,7 @@ from fp8pass.diagnosis.intercepting import Call, Interceptor
 from fp8pass.diagnosis.sandbox import Batch, Sandbox, split_outputs
 from fp8pass.diagnosis.spilling import Store, bounded_store
 from fp8pass.formats import Cast
-from fp8pass.kernels import blocks
+from fp8pass.kernels import reference
 from fp8pass.recipes import Recipe
 from fp8pass.report import Finding
 
@@ -33,12 +33,12 @@ def _energy(tensor: Tensor) -> float:
 def output_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
     """|got - want| / |want| where `want` is finite; for several tensors, the root mean square of that."""
     squares = []
-    for result, reference in zip(got, want, strict=True):
-        if result.shape != reference.shape:
+    for result, expected in zip(got, want, strict=True):
+        if result.shape != expected.shape:
             return math.inf
-        finite = reference.isfinite()
-        if signal := _energy(reference.where(finite, 0)):
-            squares.append(_energy((result.float() - reference.float()).where(finite, 0)) / signal)
+        finite = expected.isfinite()
+        if signal := _energy(expected.where(finite, 0)):
+            squares.append(_energy((result.float() - expected.float()).where(finite, 0)) / signal)
     error = math.sqrt(sum(squares) / max(len(squares), 1))
     return math.inf if math.isnan(error) else error
 
@@ -64,7 +64,9 @@ class _Tally:
         fitting = values.abs() <= (cast.format.largest if cast.scaling == "unit" else torch.finfo(values.dtype).max)
         self.sums["values", operand] += values.numel()
         self.sums["saturation", operand] += values.numel() - int(fitting.count_nonzero())
-        self.sums["underflow", operand] += int(((blocks.simulate(values, cast) == 0) & (values != 0)).count_nonzero())
+        self.sums["underflow", operand] += int(
+            ((reference.simulate(values, cast) == 0) & (values != 0)).count_nonzero()
+        )
 
     def _snr(self, result: str) -> float | None:
         signal, noise = self.sums["signal", result], self.sums["noise", result]

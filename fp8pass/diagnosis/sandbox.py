@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from fp8pass._torch import tracing
-from fp8pass.passes.naming import REPARAMETRIZED
-from fp8pass.passes.structure import Layer, Structure
+from fp8pass.layers.structure import Layer, Structure
+from fp8pass.tracking.names import REPARAMETRIZED
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -14,10 +14,10 @@ from fp8pass._torch.tensors import is_plain
 from fp8pass.backend import Fp8Backend
 from fp8pass.conversion import Fp8Linear
 from fp8pass.distributed.shard import ShardForFp8Gather, Whole
+from fp8pass.layers.selection import Choice
+from fp8pass.layers.structure import Layer, Structure, uncalled_layers, unwrapped
 from fp8pass.ops.gathered import why_not_gathered
-from fp8pass.ops.matmul import MODEL_DTYPES, why_not_on
-from fp8pass.passes.selection import Choice
-from fp8pass.passes.structure import Layer, Structure, uncalled_layers, unwrapped
+from fp8pass.ops.scaled_mm import MODEL_DTYPES, why_not_on
 from fp8pass.report import Decision, Report, warn
 
 

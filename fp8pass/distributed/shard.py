@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fp8pass._torch.distributed import Carrier, GatheredWeight, local_part
 from fp8pass.kernels.launch import ceil_div
-from fp8pass.kernels.transposed import ALIGNMENT
-from fp8pass.ops.primitives import QUANTIZE_ROWS
+from fp8pass.kernels.transpose_cast import ALIGNMENT
+from fp8pass.ops.library import QUANTIZE_ROWS
 
 
 class Whole(NamedTuple):

@@ -12,7 +12,7 @@ from torch import nn
 
 from fp8pass.frozen.freezing import check_model
 from fp8pass.frozen.modules import FrozenLinear
-from fp8pass.passes.structure import named_modules
+from fp8pass.layers.structure import named_modules
 from fp8pass.report import some, warn
 
 

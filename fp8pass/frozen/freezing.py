@@ -14,9 +14,9 @@ from fp8pass.conversion import reset_compile_caches
 from fp8pass.frozen.modules import Frozen, install, restore
 from fp8pass.frozen.targets import Chooser, Target, compute_dtype, count_bytes, find_targets
 from fp8pass.frozen.weights import freeze
-from fp8pass.kernels.program import is_fp8
-from fp8pass.ops.matmul import MODEL_DTYPES, why_not_on
-from fp8pass.passes.selection import Filter, Recipes
+from fp8pass.kernels.codegen.program import is_fp8
+from fp8pass.layers.selection import Filter, Recipes
+from fp8pass.ops.scaled_mm import MODEL_DTYPES, why_not_on
 from fp8pass.progress import track
 from fp8pass.report import Report, first_line, warn
 

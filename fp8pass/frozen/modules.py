@@ -17,10 +17,10 @@ from fp8pass._torch.modules import Adapting, Computed, put_first
 from fp8pass.conversion import result_dtype
 from fp8pass.frozen import observing
 from fp8pass.frozen.weights import FrozenWeight, freeze, layout
-from fp8pass.kernels.program import is_fp8
-from fp8pass.ops.frozen import FROZEN_LINEAR, FROZEN_WEIGHT
+from fp8pass.kernels.codegen.program import is_fp8
+from fp8pass.ops.library import register_with_inductor
 from fp8pass.ops.linear import encode_recipe
-from fp8pass.ops.primitives import register_with_inductor
+from fp8pass.ops.linear_frozen import FROZEN_LINEAR, FROZEN_WEIGHT
 from fp8pass.recipes import Recipe
 
 _BITS = {1: torch.uint8, 2: torch.uint8, 4: torch.int32}  # by a float's size; DDP cannot broadcast int16

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fp8pass.kernels._scaling import SMALLEST_SCALE
-from fp8pass.kernels.blocks import scale_for
-from fp8pass.ops.primitives import LIBRARY
+from fp8pass.kernels.reference import scale_for
+from fp8pass.ops.library import LIBRARY
 
 _LAYERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 

@@ -15,9 +15,9 @@ from fp8pass._torch.tensors import is_plain
 from fp8pass.conversion import Fp8Linear
 from fp8pass.formats import E5M2
 from fp8pass.frozen.modules import Shape, original_class
-from fp8pass.kernels.program import is_fp8
-from fp8pass.passes.selection import Filter, Recipes, Selection
-from fp8pass.passes.structure import Layer, Structure, own_weights, uncalled_layers
+from fp8pass.kernels.codegen.program import is_fp8
+from fp8pass.layers.selection import Filter, Recipes, Selection
+from fp8pass.layers.structure import Layer, Structure, own_weights, uncalled_layers
 from fp8pass.recipes import Recipe, get_recipe
 from fp8pass.report import Decision
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8pass.formats import INT4
-from fp8pass.kernels import blocks
+from fp8pass.kernels import reference
 from fp8pass.kernels.launch import ceil_div
 from fp8pass.recipes import Recipe
 
@@ -28,7 +28,7 @@ def layout(shape: Sequence[int], recipe: Recipe) -> dict[str, Spec]:
     (outputs, inputs), step, cast = shape, recipe.forward, recipe.forward.rhs
     specs = {
         "data": Spec((outputs, ceil_div(inputs, 2) if cast.format == INT4 else inputs), cast.format.dtype),
-        "scale": Spec(blocks.scale_shape(shape, cast.block), cast.scale_dtype),
+        "scale": Spec(reference.scale_shape(shape, cast.block), cast.scale_dtype),
     }
     if cast.levels == "asymmetric":
         specs["offset"] = specs["scale"]
@@ -63,9 +63,9 @@ class FrozenWeight:
         return FrozenWeight(self.recipe, self.shape, {field: value.to(device) for field, value in self.tensors.items()})
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        values = blocks.unpack(self.tensors["data"], self.shape[1])
+        values = reference.unpack(self.tensors["data"], self.shape[1])
         block = self.recipe.forward.rhs.block
-        return blocks.decode(values, self.tensors["scale"], self.tensors.get("offset"), block).to(dtype).contiguous()
+        return reference.decode(values, self.tensors["scale"], self.tensors.get("offset"), block).to(dtype).contiguous()
 
 
 def freeze(matrix: Tensor, recipe: Recipe, device: torch.device | str | None = None) -> FrozenWeight:
@@ -85,12 +85,14 @@ def freeze(matrix: Tensor, recipe: Recipe, device: torch.device | str | None = N
     chunks = [(start, matrix.detach()[start : start + height]) for start in range(0, outputs, height)]
     if rows_per_scale is None:  # the extremes have the same scale as the whole
         extremes = torch.stack([torch.stack(chunk.to(device).float().aminmax()) for _, chunk in chunks])
-        scale, offset = blocks.find_scales(extremes, cast)
+        scale, offset = reference.find_scales(extremes, cast)
     for start, chunk in chunks:
         values = chunk.to(device).float()
         if rows_per_scale is not None:
-            scale, offset = blocks.find_scales(values, cast)
-        tensors["data"][start : start + height] = blocks.pack(blocks.encode(values, scale, offset, cast), cast.format)
+            scale, offset = reference.find_scales(values, cast)
+        tensors["data"][start : start + height] = reference.pack(
+            reference.encode(values, scale, offset, cast), cast.format
+        )
         for field, value in {"scale": scale, "offset": offset}.items():
             if value is not None:
                 whole = tensors[field]

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8pass.kernels.codegen.emit import build_kernel
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
-from fp8pass.kernels.source import build_kernel
 
 # Eight fp32 columns fill one memory sector, and tiles so narrow spread even a small width over the whole card.
 ROWS, COLUMNS, WARPS = 512, 8, 4

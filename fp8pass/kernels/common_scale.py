@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8pass.kernels.codegen.emit import build_kernel
 from fp8pass.kernels.launch import EAGER, Runtime
-from fp8pass.kernels.source import build_kernel
 
 BLOCK = 8192
 WARPS = 16

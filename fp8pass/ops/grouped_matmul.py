@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fp8pass._torch.tensors import scaled_grouped_mm
-from fp8pass.kernels import groups
-from fp8pass.ops.primitives import LIBRARY, define
+from fp8pass.kernels import expert_wgrad
+from fp8pass.ops.library import LIBRARY, define
 
 MOST_EXPERTS = 1023  # torch's kernel sets each group up in one thread of a block
 
@@ -57,21 +57,21 @@ GROUPED_MATMUL = torch.ops.fp8pass.grouped_matmul.default
 
 
 def _fake_plan(g_scale: Tensor, x_scale: Tensor, offsets: Tensor, g_width: int, x_width: int) -> list[Tensor]:
-    specs = groups.plan_specs(g_scale.shape[0], int(offsets.shape[0]), g_width, x_width)
+    specs = expert_wgrad.plan_specs(g_scale.shape[0], int(offsets.shape[0]), g_width, x_width)
     return [g_scale.new_empty(shape, dtype=dtype) for shape, dtype in specs]
 
 
 PLAN_GROUPS = define(
     "plan_groups(Tensor g_scale, Tensor x_scale, Tensor offsets, int g_width, int x_width) -> Tensor[]",
-    groups.plan_groups_reference,
-    groups.plan_groups,
+    expert_wgrad.plan_groups_reference,
+    expert_wgrad.plan_groups,
     _fake_plan,
     torch.Tag.needs_contiguous_strides,
 )
 TRANSPOSE_GROUPS = define(
     "transpose_groups(Tensor x, Tensor factor, Tensor spans) -> Tensor",
-    groups.transpose_groups_reference,
-    groups.transpose_groups,
-    lambda x, factor, spans: x.new_empty((x.shape[1], spans.shape[0] * groups.BLOCK), dtype=torch.float8_e4m3fn),
+    expert_wgrad.transpose_groups_reference,
+    expert_wgrad.transpose_groups,
+    lambda x, factor, spans: x.new_empty((x.shape[1], spans.shape[0] * expert_wgrad.BLOCK), dtype=torch.float8_e4m3fn),
     torch.Tag.needs_contiguous_strides,
 )

@@ -17,13 +17,13 @@ from torch import Tensor
 from fp8pass._torch.distributed import is_dtensor
 from fp8pass._torch.tensors import known
 from fp8pass.formats import Matmul
-from fp8pass.kernels.program import count_rows
-from fp8pass.kernels.transposed import ALIGNMENT
+from fp8pass.kernels.codegen.program import count_rows
+from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops.gathered import gathered_rows, transpose_gathered
-from fp8pass.ops.matmul import MODEL_DTYPES, matmul, why_not_on
-from fp8pass.ops.primitives import BALANCE, COMMON_SCALE, LIBRARY
+from fp8pass.ops.library import BALANCE, COMMON_SCALE, LIBRARY
+from fp8pass.ops.linear_generic import Requantizing
 from fp8pass.ops.quantize import Quantized, quantize, transpose
-from fp8pass.ops.requantizing import Requantizing
+from fp8pass.ops.scaled_mm import MODEL_DTYPES, matmul, why_not_on
 from fp8pass.ops.sharding import on_shards
 from fp8pass.recipes import Recipe
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fp8pass._torch.tensors import constant, known
 from fp8pass.formats import INT8, Cast
-from fp8pass.kernels import blocks
+from fp8pass.kernels import reference
 from fp8pass.kernels._scaling import cast_reference, scale_reference
-from fp8pass.ops.primitives import CAST_STRIDED, QUANTIZE_ROWS, QUANTIZE_ROWS_EXACT, QUANTIZE_STRIPS, TRANSPOSE_CAST
+from fp8pass.ops.library import CAST_STRIDED, QUANTIZE_ROWS, QUANTIZE_ROWS_EXACT, QUANTIZE_STRIPS, TRANSPOSE_CAST
 from fp8pass.recipes import SQUARE, STRIP
 
 
@@ -42,13 +42,13 @@ def quantize_matrix(x: Tensor, cast: Cast, scale: Tensor | None = None) -> Quant
     if has_kernel and known(x.stride(1) == 1) and constant(x.shape[1]) is not None:
         return Quantized(*(QUANTIZE_ROWS if cast.power_of_two else QUANTIZE_ROWS_EXACT)([x], cast.format.dtype))
     if has_kernel:
-        scale = blocks.scale_for(x.abs().amax(1, keepdim=True), cast)
+        scale = reference.scale_for(x.abs().amax(1, keepdim=True), cast)
         return Quantized(CAST_STRIDED(x, scale, cast.format.dtype), scale)
     if cast in (STRIP, SQUARE):
         data, transposed = QUANTIZE_STRIPS(x, cast == SQUARE)
         return Quantized(data, transposed.t())
-    scale, offset = blocks.find_scales(x, cast) if scale is None else (scale, None)
-    return Quantized(blocks.encode(x, scale, offset, cast), scale, offset)
+    scale, offset = reference.find_scales(x, cast) if scale is None else (scale, None)
+    return Quantized(reference.encode(x, scale, offset, cast), scale, offset)
 
 
 def transpose(parts: Sequence[Tensor], factor: Tensor, cast: Cast) -> Tensor:

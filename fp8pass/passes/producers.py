@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, fx
 
 from fp8pass._torch.tensors import UNSAFE_VIEW, constant, example, known
-from fp8pass.kernels.program import Output, Program, Step, count_rows, is_fp8
-from fp8pass.kernels.rowwise import WIDEST_ROW_SUM
-from fp8pass.kernels.source import TRITON_TYPES
+from fp8pass.kernels.codegen.emit import TRITON_TYPES
+from fp8pass.kernels.codegen.program import Output, Program, Step, count_rows, is_fp8
+from fp8pass.kernels.quantize_rows import WIDEST_ROW_SUM
 
 aten, prims = torch.ops.aten, torch.ops.prims
 CONVERT = prims.convert_element_type.default

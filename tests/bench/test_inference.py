@@ -1,6 +1,6 @@
-from bench.contenders import Contender
+from bench.harness.contenders import Contender
+from bench.harness.serving import SERVICES
 from bench.inference import Server
-from bench.serving import SERVICES
 
 
 class RefusesOneToken(Contender):

@@ -5,11 +5,11 @@ import torch
 from torch.autograd import DeviceType
 
 from bench.convergence import FULL, gap
-from bench.entrant import relative_error, results, saved_bytes
-from bench.profiling import gpu_launches
+from bench.harness.entrant import relative_error, results, saved_bytes
+from bench.harness.profiling import gpu_launches
+from bench.harness.timing import interleave, time_kernel
+from bench.harness.workloads import WORKLOADS
 from bench.sweep import TOKENS, WIDTHS, block_shape
-from bench.timing import interleave, time_kernel
-from bench.workloads import WORKLOADS
 from fp8pass.demo.llama import Llama
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from bench.rows import environment, read_rows, write_rows
+from bench.harness.rows import environment, read_rows, write_rows
 
 publish = pytest.importorskip("bench.publish", reason="needs matplotlib")
 

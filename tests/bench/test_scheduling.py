@@ -6,8 +6,8 @@ import time
 from functools import partial
 from types import SimpleNamespace
 
-from bench.scheduling import Job, ready_jobs
-from bench.workers import Worker
+from bench.harness.scheduling import Job, ready_jobs
+from bench.harness.workers import Worker
 
 FINE = {"build": int, "compile": int, "first_step": int, "pid": os.getpid, "getenv": os.getenv}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from bench import loading
-from bench.rows import read_rows
+from bench.harness.rows import read_rows
 
 
 @pytest.mark.slow

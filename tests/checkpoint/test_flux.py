@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fp8pass.checkpoint import flux, load_
-from fp8pass.checkpoint.converting import converted
 from fp8pass.checkpoint.entries import Entry
+from fp8pass.checkpoint.lazy import converted
 from tests import zoo
 from tests.checkpoint.cases import E4M3, meta, values, write
 from tests.harness import error

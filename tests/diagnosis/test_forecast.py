@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from bench import predictions
-from bench.contenders import DEFAULT
-from bench.rows import RESULTS, read_rows
+from bench.harness.contenders import DEFAULT
+from bench.harness.rows import RESULTS, read_rows
 from fp8pass.demo.llama import Shape, Stack
-from fp8pass.diagnosis import explain, forecasting
+from fp8pass.diagnosis import explain
+from fp8pass.diagnosis.forecast import steps
 from tests.experts import Mixture
 from tests.harness import Module, Net
 
@@ -43,8 +44,8 @@ def llama(layers, tokens):
 
 
 def test_a_block_is_traced_once_and_its_fusions_reach_every_copy(monkeypatch):
-    lowered, lower = [], forecasting.lower
-    monkeypatch.setattr(forecasting, "lower", lambda *args: lowered.append(args) or lower(*args))
+    lowered, lower = [], steps.lower
+    monkeypatch.setattr(steps, "lower", lambda *args: lowered.append(args) or lower(*args))
     model, x = llama(6, 8192)
     report = explain(model, x.requires_grad_(), backward=True, gpu="H100")
     assert len(lowered) == 2  # in bf16, which stands for this model's fp32, and in FP8

@@ -4,7 +4,8 @@ from unittest import mock
 import pytest
 import torch
 
-from bench import experts, rows, sharded
+from bench import experts, sharded
+from bench.harness import rows
 
 
 @pytest.mark.slow

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from fp8pass import formats
 from fp8pass.frozen.weights import freeze
-from fp8pass.kernels import packed
-from fp8pass.kernels.program import Output, Program, Step
+from fp8pass.kernels.codegen.program import Output, Program, Step
+from fp8pass.kernels.matmul import packed
 from fp8pass.recipes import Recipe
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

@@ -41,14 +41,15 @@ def fill_gaps():
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from fp8pass.kernels import _scaling, _unpacking, strided
+    from fp8pass.kernels import _scaling, cast_strided
+    from fp8pass.kernels.matmul import unpack
 
     _scaling.reciprocal = lambda x: 1.0 / x
-    _scaling.nearest_integer = strided.nearest_integer = lambda x: tl.tensor(
+    _scaling.nearest_integer = cast_strided.nearest_integer = lambda x: tl.tensor(
         interpreter.TensorHandle(np.rint(np.nan_to_num(x.handle.data)), tl.float32), x.type
     )
 
-    _unpacking.codes_plus_128 = lambda raw: (tl.interleave(raw & 15, raw >> 4).to(tl.float32) + 128).to(tl.bfloat16)
+    unpack.codes_plus_128 = lambda raw: (tl.interleave(raw & 15, raw >> 4).to(tl.float32) + 128).to(tl.bfloat16)
 
     original = interpreter._patch_lang_tensor
 

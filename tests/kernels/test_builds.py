@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from fp8pass.kernels import packed
-from fp8pass.kernels.balance import balance
+from fp8pass.kernels.cast_strided import cast_strided
 from fp8pass.kernels.column_sums import add_partials
 from fp8pass.kernels.common_scale import common_scale
-from fp8pass.kernels.rowwise import quantize_rows, run_rows
-from fp8pass.kernels.strided import cast_strided
-from fp8pass.kernels.strips import quantize_strips
-from fp8pass.kernels.transposed import transpose_cast
+from fp8pass.kernels.matmul import packed
+from fp8pass.kernels.quantize_blocks import quantize_strips
+from fp8pass.kernels.quantize_rows import quantize_rows, run_rows
+from fp8pass.kernels.transpose_cast import transpose_cast
+from fp8pass.kernels.wgrad_scales import balance
 from tests.kernels.cases import (
     BF16,
     E4M3,

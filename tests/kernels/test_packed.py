@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fp8pass.formats import E4M3, E5M2, INT4, INT8, Cast
-from fp8pass.kernels import packed
-from fp8pass.kernels.rowwise import quantize_rows, quantize_rows_reference
+from fp8pass.kernels.matmul import packed
+from fp8pass.kernels.quantize_rows import quantize_rows, quantize_rows_reference
 from tests.harness import error
 from tests.kernels.cases import BF16, F32, WEIGHT_CASTS, assert_same_bits, int8_input, outliers_of, stored_weight
 

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from fp8pass.kernels.balance import balance, balance_reference
 from fp8pass.kernels.common_scale import common_scale, common_scale_reference
+from fp8pass.kernels.wgrad_scales import balance, balance_reference
 from tests.kernels.cases import assert_same_bits
 
 FLOOR = 2.0**-126

@@ -5,48 +5,54 @@ import torch
 from torch import nn
 
 import fp8pass
-from fp8pass.passes import cost
+from fp8pass.cost import linears
 from fp8pass.recipes import ROWWISE_FP8_WGRAD
 from tests.harness import Module, Net, assert_fp8, block_layers, results
 
-H100 = cost.Card(flops=780e12, bandwidth=3.35e12)
-SLOW = cost.Card(flops=1e11, bandwidth=2.5e9)
+H100 = linears.Card(flops=780e12, bandwidth=3.35e12)
+SLOW = linears.Card(flops=1e11, bandwidth=2.5e9)
 
 
 def training(inputs, *outputs):
-    return cost.Work(inputs, outputs, True, True, ROWWISE_FP8_WGRAD)
+    return linears.Work(inputs, outputs, True, True, ROWWISE_FP8_WGRAD)
 
 
 def test_wide_layers_win_early_and_narrow_ones_never():
-    assert 256 < cost.break_even(H100, training(4096, 14336, 14336)) < 4096
-    assert cost.break_even(H100, training(512, 512)) is None
-    assert cost.speedup(H100, training(4096, 14336), 16) < 1 < 1.5 < cost.speedup(H100, training(4096, 14336), 16384)
+    assert 256 < linears.break_even(H100, training(4096, 14336, 14336)) < 4096
+    assert linears.break_even(H100, training(512, 512)) is None
+    assert (
+        linears.speedup(H100, training(4096, 14336), 16) < 1 < 1.5 < linears.speedup(H100, training(4096, 14336), 16384)
+    )
 
 
 def test_a_narrow_projection_wins_only_beside_its_neighbours():
-    assert cost.speedup(H100, training(4096, 512), 4096) < 1 < cost.speedup(H100, training(4096, 4096, 512, 512), 4096)
+    assert (
+        linears.speedup(H100, training(4096, 512), 4096)
+        < 1
+        < linears.speedup(H100, training(4096, 4096, 512, 512), 4096)
+    )
 
 
 def test_the_host_holds_back_a_lone_small_block_but_less_so_a_stack():
     block = (training(2048, 2048, 512, 512), training(2048, 2048), training(2048, 7168, 7168), training(7168, 2048))
-    assert cost.break_even(H100, block[2]) < 4096 < cost.keeps_gpu_busy(H100, block) < 16384
-    assert cost.keeps_gpu_busy(H100, block * 16) < cost.keeps_gpu_busy(H100, block)
+    assert linears.break_even(H100, block[2]) < 4096 < linears.keeps_gpu_busy(H100, block) < 16384
+    assert linears.keeps_gpu_busy(H100, block * 16) < linears.keeps_gpu_busy(H100, block)
 
 
 def test_a_ddp_bucket_does_not_pay_for_the_whole_steps_start():
     projection = (training(4096, 4096),)
-    assert cost.keeps_gpu_busy(H100, projection, bucket=True) < 8192 < cost.keeps_gpu_busy(H100, projection)
+    assert linears.keeps_gpu_busy(H100, projection, bucket=True) < 8192 < linears.keeps_gpu_busy(H100, projection)
 
 
 def test_cuda_graphs_take_the_host_out_of_the_decision(graphs, slow_card, monkeypatch):
-    monkeypatch.setattr(cost, "keeps_gpu_busy", lambda card, works, bucket: 5000)
+    monkeypatch.setattr(linears, "keeps_gpu_busy", lambda card, works, bucket: 5000)
     assert "only from 5000 tokens" in run(wide_and_narrow(), fp8pass.fp8_backend(""), 1024).skipped["wide"]
     assert "wide" in run(wide_and_narrow(), fp8pass.fp8_backend(""), 1024, mode="reduce-overhead").converted
 
 
 @pytest.fixture
 def slow_card(monkeypatch):
-    monkeypatch.setattr(cost, "describe_card", lambda device: SLOW)
+    monkeypatch.setattr(linears, "describe_card", lambda device: SLOW)
 
 
 def wide_and_narrow():
@@ -93,7 +99,7 @@ def test_a_promised_range_gets_no_guard(graphs, slow_card):
 @pytest.mark.parametrize("as_json", [False, True])
 def test_a_plan_repeats_its_decisions_on_another_card(graphs, monkeypatch, as_json):
     with monkeypatch.context() as patch:
-        patch.setattr(cost, "describe_card", lambda device: SLOW)
+        patch.setattr(linears, "describe_card", lambda device: SLOW)
         plan = run(wide_and_narrow(), fp8pass.fp8_backend("", exclude="middling", recipe="rowwise"), 1024)
     backend = fp8pass.fp8_backend(plan=plan.to_json() if as_json else plan)
     assert run(wide_and_narrow(), backend, 2, dynamic=False).converted == []

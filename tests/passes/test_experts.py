@@ -9,14 +9,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fp8pass
-from fp8pass.ops import grouped
-from fp8pass.passes import cost
+from fp8pass.cost import linears
+from fp8pass.ops import linear_experts
 from fp8pass.recipes import ROWWISE_FP8_WGRAD
 from tests.experts import Experts, Mixture, on_each_device
 from tests.harness import Module, assert_fp8, fp8_warnings, results
 
 STACKS, MATMUL = ["experts.gate_up", "experts.down"], "fp8pass.grouped_matmul"
-H100 = cost.Card(flops=780e12, bandwidth=3.35e12)
+H100 = linears.Card(flops=780e12, bandwidth=3.35e12)
 
 
 def tokens(count, device="cpu"):
@@ -91,9 +91,9 @@ def test_a_selective_checkpoint_that_saves_grouped_matmuls_still_does(graphs, sa
     ],
 )
 def test_experts_that_are_left_alone_have_a_reason_and_their_own_results(graphs, monkeypatch, case, reason):
-    monkeypatch.setattr(cost, "describe_card", lambda device: H100 if case == "small" else None)
+    monkeypatch.setattr(linears, "describe_card", lambda device: H100 if case == "small" else None)
     if case == "failing kernel":
-        monkeypatch.setattr(grouped, "why_no_grouped_matmul", lambda device: "it returns wrong values")
+        monkeypatch.setattr(linear_experts, "why_no_grouped_matmul", lambda device: "it returns wrong values")
     model, x = fixed(hidden=24 if case == "ragged" else 48), tokens(200)
     backend = fp8pass.fp8_backend("down", recipe=case if "recipe" in reason else "rowwise")
     with torch.no_grad():
@@ -103,7 +103,7 @@ def test_experts_that_are_left_alone_have_a_reason_and_their_own_results(graphs,
 
 def test_large_experts_win_and_many_small_ones_do_not():
     def break_even(experts, inputs, outputs):
-        return cost.break_even(H100, cost.Work(inputs, (outputs,), True, True, ROWWISE_FP8_WGRAD, experts)) or 1e9
+        return linears.break_even(H100, linears.Work(inputs, (outputs,), True, True, ROWWISE_FP8_WGRAD, experts)) or 1e9
 
     assert 1024 < break_even(8, 4096, 28672) < 16384 and 1024 < break_even(8, 14336, 4096) < 16384
     assert min(break_even(128, 2048, 1536), break_even(128, 768, 2048)) > 8 * 16384

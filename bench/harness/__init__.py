@@ -1,0 +1,1 @@
+"""What the benchmark commands share: models, contenders, timers, workers and result rows."""

@@ -1,0 +1,1 @@
+"""Predicted times, from a card's rates and a layer's shapes."""

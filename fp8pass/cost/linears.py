@@ -1,0 +1,165 @@
+"""The predicted time of a group of linears, in FP8 and in the model's precision.
+
+Nothing is timed at run time: a prediction depends on the card's model and the shapes alone, so every rank and every
+run decides alike. The constants are fitted to H100 and H200 runs of bench/, with a host of middling speed.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from fp8pass.formats import PER_TENSOR
+from fp8pass.kernels.expert_wgrad import BLOCK
+from fp8pass.kernels.transpose_cast import ALIGNMENT
+from fp8pass.recipes import Recipe
+
+# Sustained dense bf16 FLOP/s of one multiprocessor, by major compute capability. Only Hopper's is measured; the rest
+# are scaled from data sheets.
+FLOPS_PER_SM = {8: 1.3e12, 9: 5.9e12, 10: 10e12, 12: 1.3e12}
+# Times bf16's. Ampere's int8 tensor cores are faster than this says, which errs on the side of leaving layers alone.
+RATES = {"fp8": 1.85, "fp8_block": 1.55, "int8": 1.65}
+GROUPED_RATE, GROUPED_SHARE = 1.75, 0.82  # times the grouped bf16 matmul's, and that one's share of the dense rate
+BANDWIDTH_SHARE = 0.8  # of the data sheet's, for a quantize kernel
+# A matmul that sums over this many terms reaches half the rate, as the rest goes on its prologue and epilogue.
+HALF_RATE_DEPTH, HALF_RATE_DEPTH_FP8 = 140, 300
+# Quantizing an activation reads two bytes and writes one, unless it fuses with its producer. About half do.
+_QUANTIZE_BYTES = 1.5
+KERNEL_SECONDS = 3e-6  # the GPU's time for a kernel that does next to nothing
+# The host's time per launch. A step that the host cannot feed gains nothing from faster kernels.
+LAUNCH_SECONDS, MATMUL_LAUNCH_SECONDS, FP8_MATMUL_LAUNCH_SECONDS = 25e-6, 40e-6, 70e-6
+# The rest of a step, in inference and in training: the host's time per graph and per group of linears, and the bytes
+# that the GPU's other work is worth per value that enters or leaves a linear (18 to 28 in the training benchmarks).
+GRAPH_SECONDS, _GROUP_SECONDS, _OTHER_BYTES = (3e-4, 1.5e-3), (8e-5, 2.5e-4), (5, 16)
+_MARGIN = 1.05
+_MOST_TOKENS = 1 << 20
+
+
+class Card(NamedTuple):
+    flops: float  # dense bf16
+    bandwidth: float
+
+
+class Work(NamedTuple):
+    """Linears that read one tensor."""
+
+    inputs: int
+    outputs: tuple[int, ...]
+    grad_input: bool
+    grad_weight: bool
+    recipe: Recipe
+    experts: int | None = None  # for a stack of experts, which share the tokens out
+
+
+@functools.cache
+def describe_card(device: torch.device) -> Card | None:
+    if device.type != "cuda":
+        return None
+    card = torch.cuda.get_device_properties(device)
+    per_sm = FLOPS_PER_SM.get(card.major, FLOPS_PER_SM[9])
+    return Card(per_sm * card.multi_processor_count, 2e3 * card.memory_clock_rate * card.memory_bus_width / 8)
+
+
+class _Clock:
+    def __init__(self, card: Card, rate: float) -> None:
+        self.card, self.rate, self.gpu, self.host = card, rate, 0.0, 0.0
+
+    def matmul(self, rows: int, depth: int, columns: int, fp8: bool, groups: int = 1) -> None:
+        rate = self.card.flops * (self.rate if fp8 else 1)
+        arithmetic = 2 * rows * columns * (depth + (HALF_RATE_DEPTH_FP8 if fp8 else HALF_RATE_DEPTH)) / rate
+        traffic = ((rows + columns) * depth * (1 if fp8 else 2) + 2 * rows * columns) / self.card.bandwidth
+        self.gpu += groups * max(arithmetic, traffic) + KERNEL_SECONDS
+        self.host += FP8_MATMUL_LAUNCH_SECONDS if fp8 else MATMUL_LAUNCH_SECONDS
+
+    def kernels(self, launches: int, traffic: float) -> None:
+        self.gpu += traffic / (self.card.bandwidth * BANDWIDTH_SHARE) + launches * KERNEL_SECONDS
+        self.host += launches * LAUNCH_SECONDS
+
+
+def _time_experts(card: Card, work: Work, experts: int, tokens: int, fp8: bool) -> _Clock:
+    """Every expert's weight is cast twice a step however few tokens it gets, which is why small experts lose."""
+    clock = _Clock(card._replace(flops=card.flops * GROUPED_SHARE), GROUPED_RATE)
+    inputs, (outputs,) = work.inputs, work.outputs
+    rows, weights = tokens // experts + BLOCK // 2, 3 * experts * inputs * outputs  # the last tile is half empty
+    fp8_input = fp8 and work.grad_input and work.recipe.grad_input is not None
+    fp8_weight = fp8 and work.grad_weight and work.recipe.grad_weight is not None
+    clock.matmul(rows, inputs, outputs, fp8, experts)
+    if work.grad_input:
+        clock.matmul(rows, outputs, inputs, fp8_input, experts)
+    if work.grad_weight:
+        clock.matmul(outputs, rows, inputs, fp8_weight, experts)
+    if fp8:
+        clock.kernels(2, weights + 2 * _QUANTIZE_BYTES * tokens * inputs)  # a gather of tokens is not fused
+    if fp8_input or fp8_weight:
+        clock.kernels(1, 2 * _QUANTIZE_BYTES * tokens * outputs)
+    if fp8_input:
+        clock.kernels(4, weights)
+    if fp8_weight:
+        clock.kernels(3, experts * rows * (2 * outputs + 3 * inputs))
+    return clock
+
+
+def _time(card: Card, work: Work, tokens: int, fp8: bool) -> _Clock:
+    if work.experts:
+        return _time_experts(card, work, work.experts, tokens, fp8)
+    recipe = work.recipe
+    clock = _Clock(card, RATES[recipe.forward.kernel or "fp8"])
+    inputs, outputs, count = work.inputs, sum(work.outputs), len(work.outputs)
+    fp8_input = fp8 and work.grad_input and recipe.grad_input is not None
+    fp8_weight = fp8 and work.grad_weight and recipe.grad_weight is not None
+    one_pass = all(cast.block != PER_TENSOR for cast in recipe.forward.casts[:1])
+    quantize_bytes = _QUANTIZE_BYTES if one_pass else 3 * _QUANTIZE_BYTES
+    if fp8:
+        clock.kernels(count + 1, 3 * inputs * outputs + quantize_bytes * tokens * inputs)
+        if any(width % ALIGNMENT for width in (inputs, *work.outputs)):  # padding copies every operand, both ways
+            clock.kernels(3 * count, 4 * (1 + work.grad_input) * (inputs * outputs + tokens * (inputs + outputs)))
+    for width in work.outputs:
+        clock.matmul(tokens, inputs, width, fp8)
+        if work.grad_input and not fp8_input:
+            clock.matmul(tokens, width, inputs, False)
+        if work.grad_weight and not fp8_weight:
+            clock.matmul(width, tokens, inputs, False)
+    if fp8_input or fp8_weight:
+        clock.kernels(1, quantize_bytes * tokens * outputs)
+    if fp8_input:
+        clock.kernels(count + 1, 3 * inputs * outputs)
+        clock.matmul(tokens, outputs, inputs, True)
+    if fp8_weight:
+        afresh = not recipe.reuses_rows  # both operands are read for their scales, and again for the cast
+        clock.kernels(3, tokens * ((2 + 3 * afresh) * outputs + (3 + 2 * afresh) * inputs))
+        clock.matmul(outputs, tokens, inputs, True)
+    return clock
+
+
+def speedup(card: Card, work: Work, tokens: int) -> float:
+    """Of the GPU's time alone."""
+    return _time(card, work, tokens, fp8=False).gpu / _time(card, work, tokens, fp8=True).gpu
+
+
+@functools.cache
+def break_even(card: Card, work: Work) -> int | None:
+    """The token count from which FP8 wins by a margin, or None if it never does."""
+    tokens, found = _MOST_TOKENS, None
+    while tokens >= 16 and speedup(card, work, tokens) >= _MARGIN:
+        found = tokens
+        tokens = tokens * 7 // 8
+    return found
+
+
+@functools.cache
+def keeps_gpu_busy(card: Card, works: tuple[Work, ...], bucket: bool = False) -> int:
+    """The token count from which a graph's groups take the GPU longer in bf16 than they take the host in FP8.
+
+    Below it the host sets the pace, and FP8's extra launches can only slow the step. Starting a backward pass is
+    paid once a step, and not for each of DDP's buckets.
+    """
+    training = any(work.grad_input or work.grad_weight for work in works)
+    host, gpu = GRAPH_SECONDS[training and not bucket], 0.0
+    for work in works:
+        host += _GROUP_SECONDS[training] + _time(card, work, 1, fp8=break_even(card, work) is not None).host
+        gpu += _time(card, work, _MOST_TOKENS, fp8=False).gpu
+        gpu += _OTHER_BYTES[training] * _MOST_TOKENS * (work.inputs + sum(work.outputs)) / card.bandwidth
+    return math.ceil(_MARGIN * _MOST_TOKENS * host / gpu)

@@ -1,0 +1,202 @@
+"""The predicted time of an ATen graph: matmuls and attention by their arithmetic, and all else by its bytes.
+
+The rates are the cost model's. Only those of attention and of decoding are added here.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from fp8pass._torch.tensors import example
+from fp8pass.cost import linears
+from fp8pass.diagnosis.forecast.lowering import base_of, is_view
+from fp8pass.diagnosis.sandbox import tensors_in
+from fp8pass.kernels.codegen.program import is_fp8
+from fp8pass.ops.block_matmul import BLOCK_MATMUL
+from fp8pass.ops.dispatch import DECODED_TOKENS, FEW_TOKENS
+from fp8pass.ops.library import FUSED_ROWS, PACKED_MATMUL
+from fp8pass.ops.scaled_mm import RESCALE
+
+# cuDNN's attention on an H200 reaches 0.60 of the matmul rate with heads of 128, and 0.42 with heads of 64. Its
+# backward takes 3.1 times as long as its forward with either.
+_HALF_RATE_HEAD, _ATTENTION_BACKWARD = 90, 3.1
+_SMALL_KERNEL_SECONDS = 1.7e-6  # the least for a kernel that has no pipeline to fill
+_STREAMING_SHARE = 0.9  # of the data sheet's bandwidth, for a matmul that is bound by reading its weight
+_ROW_BANDWIDTH = 4.5e10  # of the one multiprocessor that quantizes a row, which bounds a kernel with few rows
+_ONE_PROGRAM_VALUES = 16384  # Inductor splits a longer reduction over two kernels
+# A matmul that must unpack its weight takes as long as this many FLOPs a weight, and so many more a token. The keys
+# are how the weight is stored, and the kernel of a quantized input.
+_UNPACKING = {
+    ("bytes", None): (62, 4.2),
+    ("bytes in groups", None): (140, 2.8),
+    ("int4", None): (70, 7),
+    ("int4", "int8"): (300, 3),
+}
+_DECODING_OPERAND = (68, 1.15)  # the same for an 8-bit input and weight, in the small tiles of a few tokens
+# Arithmetic and reading overlap only in part when they take about as long, so their times combine as a p-norm.
+_CUBLAS_OVERLAP, _UNPACKING_OVERLAP = 2, 4
+# The position of the left operand, by the op's name less its underscores.
+_MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_mm": 0, "grouped_mm": 0, "grouped_matmul": 0}
+
+
+class Time(NamedTuple):
+    gpu: float
+    host: float
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0].strip("_")
+
+
+def is_matmul(node: fx.Node) -> bool:
+    return _name(node) in _MATMULS or node.target in (PACKED_MATMUL, BLOCK_MATMUL)
+
+
+def count_bytes(value: Any) -> int:
+    """Broadcast axes take no memory."""
+    return sum(
+        math.prod(size for size, stride in zip(t.shape, t.stride(), strict=True) if stride) * t.dtype.itemsize
+        for t in tensors_in(value)
+    )
+
+
+def _operand_bytes(node: fx.Node) -> int:
+    return count_bytes([example(source) for source in node.all_input_nodes])
+
+
+def _unpacking(node: Any, kernel: str | None) -> tuple[float, float] | None:
+    storage = "int4" if node.args[3] == "int4" else "bytes in groups" if node.args[4][1] else "bytes"
+    return _UNPACKING.get((storage, kernel), _DECODING_OPERAND if node.args[10] <= DECODED_TOKENS else None)
+
+
+def _matmul(node: Any, card: linears.Card) -> Time:
+    result = example(node)
+    if node.target == PACKED_MATMUL:
+        left = example(node.args[5])
+        kernel = "int8" if left.dtype == torch.int8 else "fp8" if is_fp8(left.dtype) else None
+    else:
+        left = example(node.args[_MATMULS.get(_name(node), 0)])
+        kernel = "fp8_block" if node.target == BLOCK_MATMUL else "fp8" if is_fp8(left.dtype) else None
+    ramp = linears.HALF_RATE_DEPTH_FP8 if kernel else linears.HALF_RATE_DEPTH
+    operations = 2 * math.prod(left.shape[:-1]) * result.shape[-1] * (left.shape[-1] + ramp)
+    rate = linears.RATES[kernel] if kernel else 1
+    if "grouped" in _name(node):
+        rate = linears.GROUPED_SHARE * (linears.GROUPED_RATE if kernel else 1)
+    arithmetic = operations / (card.flops * rate)
+    overlap = _UNPACKING_OVERLAP if node.target == PACKED_MATMUL else _CUBLAS_OVERLAP
+    if node.target == PACKED_MATMUL and (unpacking := _unpacking(node, kernel)):
+        tokens = max(left.shape[0], node.args[10])  # a tile's, if there are fewer
+        arithmetic = result.shape[-1] * left.shape[-1] * (unpacking[0] + unpacking[1] * tokens) / card.flops
+    traffic = (_operand_bytes(node) + 2 * result.numel()) / (card.bandwidth * _STREAMING_SHARE)
+    host = linears.FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else linears.MATMUL_LAUNCH_SECONDS
+    return Time((arithmetic**overlap + traffic**overlap) ** (1 / overlap) + linears.KERNEL_SECONDS, host)
+
+
+def _arithmetic(node: Any) -> float:
+    """The matmul FLOPs that take as long as an attention or a convolution does; zero for other ops."""
+    name, backward = _name(node), "backward" in _name(node)
+    if name.startswith("scaled_dot_product"):
+        query, key = map(example, node.args[backward : backward + 2])
+        causal = any(arg is True for arg in (*node.args, node.kwargs.get("is_causal")))
+        scores = math.prod(query.shape[:-1]) * key.shape[-2] / (2 if causal else 1)
+        return 4 * scores * (query.shape[-1] + _HALF_RATE_HEAD) * (_ATTENTION_BACKWARD if backward else 1)
+    if name.startswith("convolution"):
+        result, weight = (
+            (example(node.args[0]), example(node.args[2])) if backward else map(example, (node, node.args[1]))
+        )
+        passes = sum(node.args[-1][:2]) if backward else 1
+        return 2 * result.numel() * (math.prod(weight.shape[1:]) + linears.HALF_RATE_DEPTH) * passes
+    return 0
+
+
+def _kernels(card: linears.Card, launches: int, traffic: float, arithmetic: float = 0) -> Time:
+    seconds = max(traffic / (card.bandwidth * linears.BANDWIDTH_SHARE), arithmetic / card.flops)
+    return Time(seconds + launches * _SMALL_KERNEL_SECONDS, launches * linears.LAUNCH_SECONDS)
+
+
+def _is_opaque(node: Any) -> bool:
+    """Whether Inductor calls a kernel for it, rather than generate code that it can fuse."""
+    if node.target is operator.getitem:
+        return _is_opaque(node.args[0])
+    foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    return node.op == "call_function" and (foreign or is_matmul(node) or _arithmetic(node) > 0)
+
+
+def _generated(graph: fx.Graph, card: linears.Card) -> dict[fx.Node, Time]:
+    """Inductor writes a value only if an opaque op or the caller reads it, and fuses all that is ready at once."""
+    written = {
+        base_of(source)
+        for node in graph.nodes
+        if node.op == "output" or (_is_opaque(node) and node.target is not operator.getitem) or _name(node) == "copy"
+        for source in node.all_input_nodes
+    }
+    # For each node, how many opaque ops must run before it, and the bytes that it needs of each value in memory.
+    level: dict[fx.Node, int] = {}
+    needs: dict[fx.Node, dict[tuple[fx.Node, Any], int]] = {}
+    stages: dict[int, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        level[node] = max((level[source] for source in node.all_input_nodes), default=0) + _is_opaque(node)
+        if node.op != "call_function" or _is_opaque(node) or (is_view(node) and base_of(node) not in needs):
+            continue
+        needs[node] = {}
+        for source in node.all_input_nodes:
+            base, value = base_of(source), example(source)
+            if base in needs and base not in written:
+                needs[node] |= needs[base]
+            elif isinstance(value, Tensor):
+                gathered = count_bytes(example(node)) if _name(node) in ("embedding", "index", "gather") else math.inf
+                needs[node][base, value.storage_offset()] = int(min(count_bytes(value), gathered))
+        if node in written:
+            stages[level[node]].append(node)
+    times = {}
+    for stage in stages.values():
+        reads: dict[fx.Node, int] = defaultdict(int)
+        for (base, _), size in {key: size for node in stage for key, size in needs[node].items()}.items():
+            reads[base] = 0 if base in stage else min(reads[base] + size, count_bytes(example(base)))
+        results = [example(node) for node in stage]
+        sizes = {value.shape[-1:] and value.numel() for value in tensors_in(results) if value.shape[-1:] != (1,)}
+        times[stage[0]] = _kernels(card, max(1, len(sizes)), sum(reads.values()) + count_bytes(results))
+    return times
+
+
+def _own_pass(node: Any, card: linears.Card) -> Time:
+    """A maximum, a scan or a search must finish before the kernel that reads it starts."""
+    values = example(node.args[0]).numel()
+    single = _name(node) == "amax" and values <= _ONE_PROGRAM_VALUES * example(node).numel()
+    return _kernels(card, 1 if single else 2, values)  # half of its 16-bit input is still in L2, or read anyway
+
+
+def _rescaling(node: Any, card: linears.Card) -> Time:
+    """A GPU's matmul includes it, except for few tokens with row scales. Their product is written in fp32."""
+    product, scale = map(example, node.args[:2])
+    apart = len(product) <= FEW_TOKENS and scale.dim() > 0
+    return _kernels(card, 0, count_bytes(product) if apart else 0)
+
+
+def _opaque_kernel(node: fx.Node, card: linears.Card) -> Time:
+    traffic = _operand_bytes(node) + count_bytes(example(node))
+    time = _kernels(card, 1, traffic, _arithmetic(node))
+    if node.target != FUSED_ROWS:
+        return time
+    one_row = traffic / max(1, example(node)[0].shape[0]) / _ROW_BANDWIDTH
+    return time._replace(gpu=max(time.gpu, _SMALL_KERNEL_SECONDS + one_row))
+
+
+def node_times(graph: fx.Graph, card: linears.Card) -> dict[fx.Node, Time]:
+    times = _generated(graph, card)
+    for node in graph.nodes:
+        if is_matmul(node):
+            times[node] = _matmul(node, card)
+        elif node.target == RESCALE:
+            times[node] = _rescaling(node, card)
+        elif _is_opaque(node) and node.target is not operator.getitem:
+            times[node] = _opaque_kernel(node, card)
+        elif _name(node) in ("amax", "cumsum", "searchsorted") and node not in times:
+            times[node] = _own_pass(node, card)
+    return times

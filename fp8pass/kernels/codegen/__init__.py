@@ -1,0 +1,1 @@
+"""Programs of pointwise ops and row sums, and their Triton source."""

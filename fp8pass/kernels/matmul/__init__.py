@@ -1,0 +1,1 @@
+"""Matmuls written in Triton."""

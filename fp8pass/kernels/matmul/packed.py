@@ -1,0 +1,285 @@
+"""Kernels that read a weight as it is stored, in FP8, int8 or int4: a matmul, and widening it for another matmul.
+
+Every tensor that they take is contiguous.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8pass.formats import E4M3, E5M2, INT4, INT8
+from fp8pass.kernels import reference
+from fp8pass.kernels._triton import jit, tl
+from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
+from fp8pass.kernels.matmul.configs import Tile, choose_tile
+from fp8pass.kernels.matmul.unpack import load_weights
+
+_FORMATS = {str(format): format for format in (E4M3, E5M2, INT8, INT4)}
+MOST_INT32_TERMS = 1 << 17  # of int8 products, before their sum can overflow
+MOST_SIBLINGS = 2
+
+
+class Weight(NamedTuple):
+    """As an op can take it: int8 or else raw bytes, the format's name, and the block with 0 for a whole axis."""
+
+    data: Any
+    scale: Any
+    offset: Any
+    format: str
+    block: Sequence[int]
+
+
+Sibling = tuple[Weight, Any]  # another weight in the same format, and its bias
+
+
+def widen_reference(weight: Weight, width: int, dtype: torch.dtype) -> Tensor:
+    values = reference.unpack(weight.data.view(_FORMATS[weight.format].dtype), width)
+    block = (weight.block[0] or None, weight.block[1] or None)
+    return reference.decode(values, weight.scale, weight.offset, block).to(dtype).contiguous()
+
+
+def packed_matmul_reference(
+    weight: Weight,
+    x: Tensor,
+    x_scale: Tensor | None,
+    bias: Tensor | None,
+    outliers: Sequence[Tensor],
+    dtype: torch.dtype,
+    tokens: int,
+    splits: int,
+    siblings: Sequence[Sibling] = (),
+) -> Tensor:
+    if siblings:
+        layers = [(weight, bias), *siblings]
+        return torch.cat([packed_matmul_reference(w, x, x_scale, b, [], dtype, tokens, splits) for w, b in layers], 2)
+    with torch.autocast(x.device.type, enabled=False):
+        wide = widen_reference(weight, x.shape[1], torch.float32)
+        result = (x.float() if x_scale is None else x.float() * x_scale) @ wide.t()
+        if outliers:
+            unquantized, columns, count = outliers
+            chosen = columns[: int(count)].long()
+            result += unquantized[:, chosen].float() @ wide[:, chosen].t()
+    parts = result.new_zeros(splits, *result.shape, dtype=dtype)
+    parts[0] = result if bias is None else result + bias
+    return parts
+
+
+@jit
+def _choose(which: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    return tl.where(which == 0, first, tl.where(which == 1, second, third))
+
+
+@jit
+def fp8pass_packed_matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_scale: tl.tensor,
+    data: tl.tensor,
+    scale: tl.tensor,
+    offset: tl.tensor,
+    bias: tl.tensor,
+    data1: tl.tensor,
+    scale1: tl.tensor,
+    offset1: tl.tensor,
+    bias1: tl.tensor,
+    start1: tl.tensor,
+    data2: tl.tensor,
+    scale2: tl.tensor,
+    offset2: tl.tensor,
+    bias2: tl.tensor,
+    start2: tl.tensor,
+    unquantized: tl.tensor,
+    columns: tl.tensor,
+    count: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    row_bytes: tl.tensor,
+    row_scales: tl.tensor,
+    FORMAT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    OFFSET: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    X_SCALE: tl.constexpr,
+    BIAS: tl.constexpr,
+    OUTLIERS: tl.constexpr,
+    SIBLINGS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    SUM: tl.constexpr = tl.int32 if tl.int8 == DTYPE else tl.float32
+    SCALED: tl.constexpr = GROUP != 0 or OFFSET
+    # Programs that run together share bands of eight token tiles, which stay in L2.
+    split, tile = tl.program_id(0) % splits, tl.program_id(0) // splits
+    per_band = 8 * tl.cdiv(outputs, OUTPUTS)
+    first = tile // per_band * 8
+    height = tl.minimum(tl.cdiv(rows, TOKENS) - first, 8)
+    token = (first + tile % per_band % height).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    leftmost = (tile % per_band // height).to(tl.int64) * OUTPUTS
+    output = leftmost + tl.arange(0, OUTPUTS)
+    m, n = tl.minimum(token, rows - 1), tl.minimum(output, outputs - 1)[:, None]
+    if SIBLINGS:
+        which = (leftmost >= start1).to(tl.int32) + (leftmost >= start2).to(tl.int32)
+        data, scale = _choose(which, data, data1, data2), _choose(which, scale, scale1, scale2)
+        offset, bias = _choose(which, offset, offset1, offset2), _choose(which, bias, bias1, bias2)
+        n -= _choose(which, start1 * 0, start1, start2)
+    first_scale = n * 0 if BLOCK_ROWS == 0 else n // BLOCK_ROWS * row_scales
+
+    # The result is computed transposed: only a tensor core's left operand can come from registers.
+    total = tl.zeros((OUTPUTS, TOKENS), SUM)
+    steps = tl.cdiv(width, DEPTH)
+    for step in tl.range(steps * split // splits, steps * (split + 1) // splits, num_stages=STAGES):
+        k = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
+        values = tl.load(x + token[:, None] * width + k, mask=(token[:, None] < rows) & (k < width), other=0.0)
+        weights = load_weights(
+            data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, row_scales,
+            FORMAT, GROUP, SCALED, OFFSET, DTYPE, DEPTH, HAS_FP8,
+        )  # fmt: skip
+        total = tl.dot(weights, tl.trans(values), total, out_dtype=SUM)
+    result = total.to(tl.float32)
+    if X_SCALE:
+        result *= tl.load(x_scale + m)[None, :]
+    if OUTLIERS:
+        found = tl.where(split == 0, tl.load(count), 0)
+        for start in tl.range(0, found, 16, num_stages=1):
+            lane = (start + tl.arange(0, 16))[None, :]
+            column = tl.load(columns + lane, mask=lane < found, other=0)
+            large = tl.load(unquantized + m[:, None] * width + column, mask=lane < found, other=0)
+            theirs = tl.load(data + n * row_bytes + column).to(large.dtype)
+            result = tl.dot(theirs, tl.trans(large), result)
+    if not SCALED:
+        result *= tl.load(scale + first_scale).to(tl.float32)
+    if BIAS:
+        result += tl.where(split == 0, tl.load(bias + n).to(tl.float32), 0.0)
+    address = out + (split.to(tl.int64) * rows + token[:, None]) * outputs + output[None, :]
+    inside = (token[:, None] < rows) & (output[None, :] < outputs)
+    tl.store(address, tl.trans(result.to(out.dtype.element_ty)), mask=inside)
+
+
+@jit
+def fp8pass_widen(
+    out: tl.tensor,
+    data: tl.tensor,
+    scale: tl.tensor,
+    offset: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    row_bytes: tl.tensor,
+    row_scales: tl.tensor,
+    FORMAT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    OFFSET: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    steps = tl.cdiv(width, DEPTH)
+    step = tl.program_id(0) % steps
+    output = ((tl.program_id(0) // steps).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS))[:, None]
+    n = tl.minimum(output, outputs - 1)
+    first_scale = n * 0 if BLOCK_ROWS == 0 else n // BLOCK_ROWS * row_scales
+    weights = load_weights(
+        data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, row_scales,
+        FORMAT, GROUP, True, OFFSET, out.dtype.element_ty, DEPTH, HAS_FP8,
+    )  # fmt: skip
+    k = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
+    tl.store(out + output * width + k, weights, mask=(output < outputs) & (k < width))
+
+
+def has_e4m3(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def _pointers(weight: Weight) -> dict[str, Any]:
+    """The data stands in for what a variant never reads. A scale would cost the host a dtype view at each launch."""
+    return {
+        "data": weight.data,
+        "scale": weight.scale,
+        "offset": weight.data if weight.offset is None else weight.offset,
+    }
+
+
+def _describe(weight: Weight, width: Any) -> dict[str, Any]:
+    return {
+        **_pointers(weight),
+        "outputs": weight.data.shape[0],
+        "width": width,
+        "row_bytes": weight.data.shape[1],
+        "row_scales": weight.scale.shape[1] if weight.scale.shape else 1,
+        "FORMAT": weight.format,
+        "BLOCK_ROWS": weight.block[0],
+        "GROUP": weight.block[1],
+        "OFFSET": weight.offset is not None,
+        "HAS_FP8": has_e4m3(weight.data.device),
+    }
+
+
+def widen(weight: Weight, width: int, dtype: torch.dtype, runtime: Runtime = EAGER) -> Any:
+    outputs, rows, depth = weight.data.shape[0], 8, 512
+    out = runtime.empty((outputs, width), dtype, weight.data.device)
+    arguments = {"out": out, **_describe(weight, width), "OUTPUTS": rows, "DEPTH": depth}
+    runtime.launch(fp8pass_widen, ceil_div(outputs, rows) * ceil_div(width, depth), 4, arguments)
+    return out
+
+
+def packed_matmul(
+    weight: Weight,
+    x: Any,
+    x_scale: Any,
+    bias: Any,
+    outliers: Sequence[Any],
+    dtype: torch.dtype,
+    tokens: int,
+    splits: int,
+    runtime: Runtime = EAGER,
+    tile: Tile | None = None,
+    siblings: Sequence[Sibling] = (),
+) -> Any:
+    """`splits` partial sums of x @ weight.T + bias. x is a float matrix, or 8-bit with a column of scales.
+
+    `outliers` is empty, or holds the unquantized x, the indices of the columns left out of x, and their count.
+    The results of `siblings` follow on the right. Every weight but the last must then fill its tiles.
+    """
+    tile = tile or choose_tile(tokens, x.dtype, weight.format)
+    (rows, width), outputs = x.shape, weight.data.shape[0]
+    others: dict[str, Any] = {}
+    unread = weight if siblings else weight._replace(scale=weight.data, offset=None)  # siblings' types must agree
+    for index in range(MOST_SIBLINGS):
+        other, other_bias = siblings[index] if index < len(siblings) else (unread, bias)
+        pointers = {**_pointers(other), "bias": x if other_bias is None else other_bias, "start": outputs}
+        others |= {f"{name}{index + 1}": value for name, value in pointers.items()}
+        outputs += other.data.shape[0] if index < len(siblings) else 0
+    out = runtime.empty((splits, rows, outputs), dtype, x.device)
+    arguments = {
+        "out": out,
+        "x": x,
+        "x_scale": x if x_scale is None else x_scale,
+        "bias": x if bias is None else bias,
+        **dict(zip(("unquantized", "columns", "count"), outliers or (x, x, x), strict=True)),
+        "splits": splits,
+        "rows": rows,
+        **_describe(weight, width),
+        **others,
+        "outputs": outputs,
+        "X_SCALE": x_scale is not None,
+        "BIAS": bias is not None,
+        "OUTLIERS": bool(outliers),
+        "SIBLINGS": bool(siblings),
+        "TOKENS": tile.tokens,
+        "OUTPUTS": tile.outputs,
+        "DEPTH": tile.depth,
+        "STAGES": tile.stages,
+    }
+    programs = splits * ceil_div(rows, tile.tokens) * ceil_div(outputs, tile.outputs)
+    runtime.launch(fp8pass_packed_matmul, programs, tile.warps, arguments)
+    return out

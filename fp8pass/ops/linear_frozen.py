@@ -1,0 +1,87 @@
+"""A linear on a weight that is stored quantized. Gradients reach its input and bias, in the model's precision."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8pass._torch.tensors import known
+from fp8pass.formats import Cast, Matmul
+from fp8pass.kernels.codegen.program import count_rows
+from fp8pass.ops.dispatch import multiply, widen
+from fp8pass.ops.library import LIBRARY
+from fp8pass.ops.linear import decode_recipe
+from fp8pass.ops.quantize import Quantized
+from fp8pass.ops.scaled_mm import MODEL_DTYPES
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, step: Matmul, dtype: torch.dtype, calibration: Tensor | None, *w: Any
+    ) -> Tensor:
+        ctx.cast, ctx.width, ctx.dtypes = step.rhs, int(x.shape[1]), (x.dtype, getattr(bias, "dtype", None))
+        ctx.save_for_backward(*w)
+        return multiply(x, Quantized(*w), step, dtype, bias, calibration)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        d_input = d_bias = None
+        with torch.autocast(grad.device.type, enabled=False):
+            if ctx.needs_input_grad[0]:
+                weight = widen(Quantized(*ctx.saved_tensors), ctx.cast, ctx.width, grad.dtype, "backward")
+                d_input = (grad @ weight).to(ctx.dtypes[0])
+            if ctx.needs_input_grad[1]:
+                d_bias = grad.sum(0, dtype=torch.float32).to(ctx.dtypes[1])
+        return d_input, d_bias, *[None] * 6
+
+
+def _typed(data: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Quantized:
+    """A module holds these as integers, which `model.to(dtype)` leaves alone."""
+    offset = None if offset is None else offset.view(cast.scale_dtype)
+    return Quantized(data.view(cast.format.dtype), scale.view(cast.scale_dtype), offset)
+
+
+def _frozen_weight(
+    data: Tensor, scale: Tensor, offset: Tensor | None, width: int, dtype: torch.dtype, recipe: str
+) -> Tensor:
+    cast = decode_recipe(recipe).forward.rhs
+    native = dtype if dtype in MODEL_DTYPES else torch.float32
+    return widen(_typed(data, scale, offset, cast), cast, width, native).to(dtype)
+
+
+def _frozen_linear(
+    x: Tensor,
+    data: Tensor,
+    scale: Tensor,
+    offset: Tensor | None,
+    bias: Tensor | None,
+    calibration: Tensor | None,
+    dtype: torch.dtype,
+    recipe: str,
+) -> Tensor:
+    rows, width, step = count_rows(x), int(x.shape[-1]), decode_recipe(recipe).forward
+    if x.is_meta:
+        return x.new_empty((*x.shape[:-1], data.shape[0]), dtype=dtype)
+    if known(rows == 0) or dtype not in MODEL_DTYPES:
+        return F.linear(x.to(dtype), _frozen_weight(data, scale, offset, width, dtype, recipe), bias)
+    flat, w = x.reshape(rows, width), _typed(data, scale, offset, step.rhs)
+    calibration = None if calibration is None else calibration.view(torch.float32)
+    with torch.autocast(x.device.type, enabled=False):
+        result = _FrozenLinear.apply(flat, bias, step, dtype, calibration, *w)
+    return result.view(*x.shape[:-1], data.shape[0])
+
+
+_WEIGHT = "Tensor data, Tensor scale, Tensor? offset"
+LIBRARY.define(
+    f"frozen_linear(Tensor x, {_WEIGHT}, Tensor? bias, Tensor? calibration, ScalarType dtype, str recipe) -> Tensor"
+)
+LIBRARY.impl("frozen_linear", _frozen_linear, "CompositeImplicitAutograd")
+FROZEN_LINEAR = torch.ops.fp8pass.frozen_linear.default
+LIBRARY.define(f"frozen_weight({_WEIGHT}, int width, ScalarType dtype, str recipe) -> Tensor")
+LIBRARY.impl("frozen_weight", _frozen_weight, "CompositeImplicitAutograd")
+FROZEN_WEIGHT = torch.ops.fp8pass.frozen_weight.default

@@ -1,0 +1,128 @@
+"""After autograd: let frozen layers that read one tensor quantize it once, and share a launch for few tokens."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fp8pass._torch import inductor
+from fp8pass._torch.tensors import SCALED_MM, call, constant, current_value, example, known
+from fp8pass.kernels.matmul import configs, packed
+from fp8pass.ops.block_matmul import BLOCK_MATMUL
+from fp8pass.ops.dispatch import FEW_TOKENS
+from fp8pass.ops.library import PACKED_MATMUL, WIDEN, WIDEN_SLOWLY
+from fp8pass.ops.linear_frozen import FROZEN_LINEAR
+from fp8pass.passes import editing
+from fp8pass.passes.producers import CONVERT, aten
+
+# A widened weight would live from a layer's first call to its last, and two results must not become one tensor.
+_NEVER = (WIDEN, WIDEN_SLOWLY, SCALED_MM, PACKED_MATMUL, BLOCK_MATMUL)
+
+
+def _has_backward(graph: fx.Graph) -> bool:
+    return len(inductor.forward_outputs(graph)) < len(graph.output_node().all_input_nodes)
+
+
+def share_quantizes(graph: fx.Graph) -> None:
+    """The partitioner merges equal nodes in a graph that has a backward, but nothing does so in one that has none."""
+    if _has_backward(graph):
+        return
+    first: dict[Any, fx.Node] = {}
+    for node in list(graph.nodes):
+        if node.op == "call_function" and inductor.traced_from(node) == FROZEN_LINEAR and node.target not in _NEVER:
+            earlier = first.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
+            if earlier is not node:
+                node.replace_all_uses_with(earlier)
+                graph.erase_node(node)
+    graph.lint()
+
+
+class _Product(NamedTuple):
+    """The arguments of a PACKED_MATMUL."""
+
+    data: Any
+    scale: Any
+    offset: Any
+    format: str
+    block: list[int]
+    x: Any
+    x_scale: Any
+    bias: Any
+    outliers: list[Any]
+    dtype: torch.dtype
+    tokens: int
+    splits: int
+    siblings: list[Any]
+
+    @property
+    def tensors(self) -> list[Any]:
+        return [self.data, self.scale, self.offset, self.bias]
+
+    @property
+    def outputs(self) -> Any:
+        return constant(example(self.data).shape[0])
+
+    @property
+    def tile(self) -> configs.Tile:
+        return configs.choose_tile(self.tokens, example(self.x).dtype, self.format)
+
+
+def _may_share(node: Any) -> bool:
+    """For few tokens a launch costs as much as reading 12 MB of weights. For many it does not count."""
+    product = _Product(*node.args)
+    few = known(example(product.x).shape[0] <= FEW_TOKENS)
+    if not few or product.outliers or product.siblings or not product.outputs or not node.users:
+        return False
+    sources = editing.ancestors(filter(None, product.tensors))
+    stored = not any(source.target == PACKED_MATMUL for source in sources)
+    short = known(example(product.x).shape[1] <= packed.MOST_INT32_TERMS)
+    return stored and short and product.outputs % product.tile.outputs == 0
+
+
+def _up_to_total(node: Any) -> list[fx.Node]:
+    """A matmul, and the nodes that add up its partial sums if it has several."""
+    chain = [node]
+    while _Product(*node.args).splits > 1 and example(chain[-1]).dim() > 2:
+        (user,) = chain[-1].users
+        chain.append(user)
+    return chain
+
+
+def _launch_together(graph: fx.Graph, nodes: list[Any]) -> None:
+    first, *others = products = [_Product(*node.args) for node in nodes]
+    bounds = list(itertools.accumulate((product.outputs for product in products), initial=0))
+    splits = configs.count_splits(first.tile, bounds[-1], current_value(example(first.x).shape[1]))
+    dtype = first.dtype if splits == 1 and all(other.dtype == first.dtype for other in others) else torch.float32
+    with graph.inserting_before(nodes[0]):
+        siblings = [tensor for other in others for tensor in other.tensors]
+        parts = call(graph, PACKED_MATMUL, *first._replace(dtype=dtype, splits=splits, siblings=siblings))
+        for node, (start, end) in zip(nodes, itertools.pairwise(bounds), strict=True):
+            *replaced, total = _up_to_total(node)
+            columns = call(graph, aten.slice.Tensor, parts, 2, start, end)
+            if splits > 1 or replaced:
+                columns = call(graph, aten.sum.dim_IntList, columns, [0], not replaced)
+            if example(total).dtype != dtype:
+                columns = call(graph, CONVERT, columns, example(total).dtype)
+            total.replace_all_uses_with(call(graph, aten.clone.default, columns, memory_format=torch.contiguous_format))
+    editing.erase_unused(graph, [step for node in nodes for step in _up_to_total(node)])
+
+
+def share_launches(graph: fx.Graph) -> None:
+    if _has_backward(graph):
+        return
+    groups: dict[str, list[fx.Node]] = defaultdict(list)
+    node: Any
+    for node in graph.find_nodes(op="call_function", target=PACKED_MATMUL):
+        if _may_share(node):
+            product = _Product(*node.args)
+            dtypes = [tensor and example(tensor).dtype for tensor in product.tensors]
+            groups[repr((product.x, product.x_scale, product.format, product.block, dtypes))].append(node)
+    for group in groups.values():
+        for start in range(0, len(group) - 1, packed.MOST_SIBLINGS + 1):
+            _launch_together(graph, group[start : start + packed.MOST_SIBLINGS + 1])
+    inductor.sort_topologically(graph)
+    graph.lint()

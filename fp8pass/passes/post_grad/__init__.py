@@ -1,0 +1,1 @@
+"""Passes on the forward graph and the backward graph, after the partitioner."""

@@ -1,0 +1,1 @@
+"""Passes on Dynamo's graph, before autograd: match, decide, rewrite."""

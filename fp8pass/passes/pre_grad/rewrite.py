@@ -1,0 +1,224 @@
+"""The pass before autograd: walk a graph and its bodies, and replace the accepted sites with the FP8 op."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import fx
+
+from fp8pass._torch import dynamo
+from fp8pass._torch.tensors import example
+from fp8pass.layers.selection import Selection
+from fp8pass.layers.structure import Layer
+from fp8pass.ops.linear import LINEAR, encode_recipe
+from fp8pass.ops.linear_experts import GROUPED_LINEAR
+from fp8pass.passes.editing import ancestors, copy_graph
+from fp8pass.passes.pre_grad.decide import Candidate, Group, Policy, decide
+from fp8pass.passes.pre_grad.expand import Expansion, expand
+from fp8pass.passes.pre_grad.match import Origin, Origins, match, propagate
+from fp8pass.report import Decision
+from fp8pass.tracking.names import Owner
+
+
+class Namer(Protocol):
+    """What differs between Dynamo's graphs and exported ones."""
+
+    def origin(self, node: fx.Node) -> Origin | None:
+        """The origin of an input or attribute of a graph."""
+
+    def identify(self, node: fx.Node, matrix: fx.Node) -> tuple[Owner, Layer]:
+        """The layer that `node` computes, given the input or attribute behind its weight."""
+
+
+class Outcome(NamedTuple):
+    verdicts: list[tuple[Candidate, Decision]]
+    changed: bool
+    checkpointed: bool
+
+
+class _Body(NamedTuple):
+    """One call's private copy of a higher-order op's body. Blocks that share a body may differ in their verdicts."""
+
+    parent: fx.GraphModule
+    call: fx.Node
+    position: int
+    copy: fx.GraphModule
+
+
+class _Survey:
+    def __init__(self, namer: Namer, selection: Selection) -> None:
+        self.namer, self.selection = namer, selection
+        self.candidates: list[Candidate] = []
+        self.expansions: list[Expansion] = []
+        self.bodies: list[_Body] = []  # innermost first
+
+    def visit(self, gm: fx.GraphModule, outer: dict[fx.Node, fx.Node], origins: Origins, obstacle: str | None) -> None:
+        """`outer` maps a body's inputs to the nodes that they are in the outermost graph that has them."""
+        for node in list(gm.graph.nodes):
+            if node.op in ("placeholder", "get_attr"):
+                if origin := origins.get(outer[node]) if node in outer else self.namer.origin(node):
+                    origins[node] = origin
+                continue
+            if obstacle is None and (expansion := expand(node, origins)):
+                self.expansions.append(expansion)
+                for inner in expansion.nodes:
+                    self._consider(inner, outer, origins, obstacle)
+            self._consider(node, outer, origins, obstacle)
+            if name := dynamo.region_name(node):
+                self._enter(gm, node, name, outer, origins, obstacle)
+
+    def _consider(self, node: fx.Node, outer: dict[fx.Node, fx.Node], origins: Origins, obstacle: str | None) -> None:
+        propagate(node, origins)
+        if site := match(node, origins):
+            matrix = (origins[site.weight].matrix if site.weight in origins else None) or outer.get(
+                site.weight, site.weight
+            )
+            if matrix.op in ("placeholder", "get_attr"):
+                owner, layer = self.namer.identify(node, matrix)
+                self.candidates.append(Candidate(site, owner, layer, self.selection.choose(layer), obstacle))
+
+    def _enter(
+        self,
+        gm: fx.GraphModule,
+        call: fx.Node,
+        name: str,
+        outer: dict[fx.Node, fx.Node],
+        origins: Origins,
+        obstacle: str | None,
+    ) -> None:
+        operands = {id(example(node)): outer.get(node, node) for node in call.all_input_nodes}
+        for position, arg in enumerate(call.args):
+            body = getattr(gm, str(arg.target), None) if isinstance(arg, fx.Node) and arg.op == "get_attr" else None
+            if not isinstance(body, fx.GraphModule):
+                continue
+            if name in dynamo.PLAIN_REGIONS and obstacle is None:
+                body = _copy(body)
+                given = zip(
+                    body.graph.find_nodes(op="placeholder"), call.args[dynamo.PLAIN_REGIONS[name][1] :], strict=False
+                )
+                self.visit(
+                    body,
+                    {inner: outer.get(node, node) for inner, node in given if isinstance(node, fx.Node)},
+                    origins,
+                    None,
+                )
+                self.bodies.append(_Body(gm, call, position, body))
+            else:
+                inputs = body.graph.find_nodes(op="placeholder")
+                bound = {node: operands[id(example(node))] for node in inputs if id(example(node)) in operands}
+                self.visit(
+                    body, bound, origins, obstacle or f"it is inside {name}, which has its own backward; move it out"
+                )
+
+
+def _copy(body: fx.GraphModule) -> fx.GraphModule:
+    copy = fx.GraphModule(body, copy_graph(body.graph))
+    copy.meta = dict(body.meta)
+    return copy
+
+
+def _fingerprint(body: fx.GraphModule) -> tuple[str, ...]:
+    return tuple(module.code for module in body.modules() if isinstance(module, fx.GraphModule))
+
+
+def _install(body: _Body, installed: dict[Any, str]) -> None:
+    """Point a call at its rewritten body. Calls whose bodies came out alike still share one."""
+    parent, call, position, copy = body
+    original: Any = call.args[position]
+    key = (parent, original.target, _fingerprint(copy))
+    if key not in installed:
+        installed[key] = f"{original.target}_fp8_{len(installed)}"
+        dynamo.show_policy_plain_matmuls(copy)
+        parent.add_submodule(installed[key], copy)
+    with parent.graph.inserting_before(call):
+        attribute = parent.graph.get_attr(installed[key])
+    attribute.meta = dict(original.meta)
+    call.update_arg(position, attribute)
+    if dynamo.region_name(call) == "invoke_subgraph":
+        call.update_arg(position + 1, installed[key])
+    if not original.users:
+        parent.graph.erase_node(original)
+        if not parent.graph.find_nodes(op="get_attr", target=original.target):
+            delattr(parent, original.target)
+
+
+def _replace_experts(group: Group) -> None:
+    site, recipe, graph = group[0].site, group[0].recipe, group[0].site.node.graph
+    assert recipe is not None
+    with graph.inserting_before(site.node):
+        call = graph.call_function(GROUPED_LINEAR, (site.x, site.weight, site.offsets, encode_recipe(recipe)))
+    call.meta = dict(site.node.meta)
+    site.node.replace_all_uses_with(call)
+    graph.erase_node(site.node)
+
+
+def _replace(group: Group) -> None:
+    sites = [member.site for member in group]
+    leader, recipe = sites[0].node, group[0].recipe
+    graph, key = leader.graph, "example_value" if "example_value" in leader.meta else "val"
+    assert recipe is not None
+
+    def add(like: fx.Node, value: Any, target: Callable[..., Any], *args: Any) -> fx.Node:
+        node = graph.call_function(target, args)
+        node.meta = {**like.meta, key: value}
+        return node
+
+    for node in sorted(ancestors([operand for site in sites for operand in site.operands], leader)):
+        if node > leader:
+            leader.prepend(node)
+    with graph.inserting_before(leader):
+        weights = [
+            add(leader, example(site.weight).t(), torch.ops.aten.t.default, site.weight)
+            if site.transposed
+            else site.weight
+            for site in sites
+        ]
+        values = [example(site.node) for site in sites]
+        call = add(
+            leader,
+            values,
+            LINEAR,
+            sites[0].x,
+            weights,
+            [site.bias for site in sites],
+            values[0].dtype,
+            encode_recipe(recipe),
+        )
+        results = [add(site.node, values[index], operator.getitem, call, index) for index, site in enumerate(sites)]
+    for site, result in zip(sites, results, strict=True):
+        earlier_call: Any = site.node.args[0] if site.fixed_recipe else None
+        site.node.replace_all_uses_with(result)
+        graph.erase_node(site.node)
+        if earlier_call:
+            graph.erase_node(earlier_call)
+
+
+def rewrite_graph(gm: fx.GraphModule, namer: Namer, selection: Selection, policy: Policy) -> Outcome:
+    survey = _Survey(namer, selection)
+    survey.visit(gm, {}, {}, None)
+    groups, decisions = decide(survey.candidates, policy)
+
+    accepted = {member.site.node for group in groups for member in group}
+    for expansion in survey.expansions:
+        if accepted.isdisjoint(expansion.nodes):
+            expansion.discard()
+        else:
+            expansion.adopt()
+    changed = {node.graph for node in accepted}
+    for group in reversed(groups):  # last first, since a site's input may be the site before it
+        (_replace if group[0].site.offsets is None else _replace_experts)(group)
+    installed: dict[Any, str] = {}
+    checkpointed = False
+    for body in survey.bodies:
+        if body.copy.graph in changed:
+            body.copy.graph.lint()
+            body.copy.recompile()
+            _install(body, installed)
+            changed.add(body.parent.graph)
+            checkpointed |= dynamo.region_name(body.call) == "tag_activation_checkpoint"
+    gm.graph.lint()
+    gm.recompile()
+    return Outcome(list(zip(survey.candidates, decisions, strict=True)), bool(changed), checkpointed)

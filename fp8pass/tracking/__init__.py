@@ -1,0 +1,1 @@
+"""Run-time bookkeeping: each layer's name, the guards on shared code, and which layers have run."""

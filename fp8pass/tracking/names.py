@@ -1,0 +1,134 @@
+"""A layer's true name.
+
+The names in a Dynamo graph are relative to the frame being compiled, and blocks that share code share them. So a
+layer is found by the identity of its module, in an index of the model that holds it.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from fp8pass._torch import dynamo
+from fp8pass.layers.structure import Layer, Role, Structure, layer_name, unwrapped
+
+# What torch's hook-based weight norm, spectral norm and pruning call the parameters behind `weight`.
+REPARAMETRIZED = ("weight_g", "weight_v", "weight_orig")
+
+
+class Owner(NamedTuple):
+    """Where a weight lives: an attribute of a module, or a bare tensor and what the code calls it."""
+
+    holder: nn.Module | Tensor | None
+    attribute: str
+    source: Any = None  # set if shared code can meet another holder here
+
+
+def find_owner(node: fx.Node, placeholder: fx.Node) -> Owner:
+    """The owner of the weight that a node of the frame being compiled takes from a graph input."""
+    path = dynamo.access_path(placeholder)
+    if not path:
+        return Owner(None, placeholder.name)
+    tensor, caller = path[0], dynamo.calling_module(node)
+    # A tied weight's path leads to whichever module used it first, so the caller goes first.
+    if caller and dict(caller.value.named_parameters(recurse=False)).get("weight") is tensor.value:
+        return Owner(caller.value, "weight", caller.source)
+    modules = list({id(step.value): step for step in reversed(path) if isinstance(step.value, nn.Module)}.values())
+    for depth, step in enumerate(modules):
+        if isinstance(step.value, ParametrizationList) and depth >= 2:
+            key = next(key for key, entry in modules[depth - 1].value.items() if entry is step.value)
+            return Owner(modules[depth - 2].value, key, modules[depth - 2].source)
+    attribute = dynamo.label(tensor.source)
+    if modules:
+        return Owner(modules[-1].value, "weight" if attribute in REPARAMETRIZED else attribute, modules[-1].source)
+    if isinstance(tensor.value, nn.Parameter):
+        return Owner(tensor.value, attribute, tensor.source)
+    return Owner(None, attribute)
+
+
+def method_frames() -> Iterator[tuple[FrameType, nn.Module | None]]:
+    """The Python stack, outermost first, with the module whose method each frame runs."""
+    frames = []
+    frame: FrameType | None = sys._getframe(2)  # not the caller's: one that kept it would keep the whole stack alive
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    for frame in reversed(frames):
+        code = frame.f_code
+        instance = frame.f_locals.get("self") if code.co_argcount and code.co_varnames[0] == "self" else None
+        yield frame, instance if isinstance(instance, nn.Module) and hasattr(instance, "training") else None
+
+
+def holds(root: nn.Module, holder: nn.Module | Tensor) -> bool:
+    return any(item is holder for item in (root.modules() if isinstance(holder, nn.Module) else root.parameters()))
+
+
+class _Place(NamedTuple):
+    root: weakref.ref[nn.Module]
+    name: str
+    roles: dict[str, Role | None]  # by the name of a layer
+
+
+class Names:
+    """Remembers no model: every reference to a module is weak."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self._places: weakref.WeakKeyDictionary[nn.Module, _Place] = weakref.WeakKeyDictionary()
+        self._model = None if model is None else weakref.ref(unwrapped(model))
+        self.renamed: set[str] = set()  # the present names of modules that first ran under another
+        self.generation = 0  # changes when modules may have been renamed
+
+    @property
+    def model(self) -> nn.Module | None:
+        return self._model and self._model()  # type: ignore[return-value]
+
+    def layer(self, owner: Owner, traced: Sequence[nn.Module] = ()) -> tuple[Layer, nn.Module | None]:
+        """The layer, and the model that names it."""
+        holder, attribute, _ = owner
+        if isinstance(holder, Tensor):
+            holder, attribute = self._module_of(holder, traced) or (None, attribute)
+        if holder is None:
+            return Layer(layer_name("", attribute) or attribute), None
+        if holder not in self._places or self._places[holder].root() is None:
+            found = self._find_root(holder, traced)
+            self._index(holder if found is None else found)
+        place = self._places[holder]
+        name, root = layer_name(place.name, attribute), place.root()
+        assert root is not None
+        if name not in place.roles:
+            place.roles[name] = Structure(root).layer(holder, attribute).role if holds(root, holder) else None
+        return Layer(name, holder, place.roles[name]), root
+
+    def _find_root(self, holder: nn.Module | Tensor, traced: Sequence[nn.Module]) -> nn.Module | None:
+        running = dict.fromkeys(module for _, module in method_frames() if module is not None)
+        for root in [self.model, *running]:
+            if root is not None and holds(root, holder):
+                return unwrapped(root)
+        holders = [module for module in traced if holds(module, holder)]
+        return unwrapped(max(holders, key=lambda module: len(list(module.modules())))) if holders else None
+
+    def _module_of(self, weight: Tensor, traced: Sequence[nn.Module]) -> tuple[nn.Module, str] | None:
+        root = self._find_root(weight, traced)
+        for module in root.modules() if root is not None else ():
+            for attribute, parameter in module.named_parameters(recurse=False):
+                if parameter is weight:
+                    return module, attribute
+        return None
+
+    def _index(self, root: nn.Module) -> None:
+        """Name the modules of a model. Names from a part of it give way; names from anywhere else stay."""
+        structure = Structure(root)
+        roles = {name: layer.role for name, layer in structure.layers.items()}
+        for module, name in structure.names.items():
+            earlier = self._places[module].root() if module in self._places else None
+            if earlier is None or (earlier in structure.names and (earlier is root or earlier is not self.model)):
+                if earlier is not None and self._places[module].name != name:
+                    self.renamed.add(name)
+                self._places[module] = _Place(weakref.ref(root), name, roles)
+        self.generation += 1
