@@ -19,7 +19,7 @@ from bench.harness.workloads import LLAMA_1B, LLAMA_8B
 from bench.kernels import captured_kernels
 from fp8pass.demo.llama import Shape
 from fp8pass.ops.quantize import Quantized, quantize
-from fp8pass.ops.scaled_mm import matmul
+from fp8pass.ops.scaled_mm import scaled_matmul
 from fp8pass.recipes import ROW
 
 TILE = 128
@@ -75,7 +75,7 @@ def _with_epilogue(x: Quantized, weights: Quantized) -> Quantized:
 
 
 def _separately(x: Quantized, *weights: Quantized) -> list[Tensor]:
-    return [matmul(x, weight, torch.bfloat16, fast=True) for weight in weights]
+    return [scaled_matmul(x, weight, torch.bfloat16, fast=True) for weight in weights]
 
 
 def _cases(shape: Shape) -> Iterator[tuple[str, int, Callable[[], object]]]:

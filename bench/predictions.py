@@ -60,7 +60,7 @@ def predict(row: Row, options: Row) -> Row:
     optimizer = 0.0
     if whole_step:  # explain stops at the backward
         size = sum(p.nbytes for name, p in model.named_parameters() if name != "head.logits.weight")  # tied
-        optimizer = ADAMW_ACCESSES * size / named_gpu(row["gpu"]).card.bandwidth
+        optimizer = ADAMW_ACCESSES * size / named_gpu(row["gpu"]).bandwidth
     inputs = (tokens, tokens) if whole_step else (hidden,)
     report = explain(model, *inputs, filter="blocks", backward=True, gpu=row["gpu"], **options)
     before, after = _seconds(row, report)

@@ -10,8 +10,7 @@ from torch import fx, nn
 from fp8pass._torch import dynamo, inductor, require_supported_version
 from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_option
 from fp8pass.layers.structure import Layer
-from fp8pass.ops.library import register_with_inductor
-from fp8pass.ops.linear import source_hash
+from fp8pass.ops.library import register_with_inductor, source_hash
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
 from fp8pass.passes.joint import saved_activations
 from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward

@@ -12,9 +12,7 @@ from fp8pass._torch import dynamo, inductor
 from fp8pass.backend import Fp8Backend, fp8_backend
 from fp8pass.conversion import reset_compile_caches
 from fp8pass.layers.selection import Filter
-from fp8pass.layers.structure import Structure, unwrapped
-
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+from fp8pass.layers.structure import Structure, outermost_blocks, unwrapped
 
 
 def _generators(model: nn.Module) -> list[nn.Module]:
@@ -27,12 +25,6 @@ def _encoders(model: nn.Module) -> list[nn.Module]:
         module for module in _generators(model) if getattr(getattr(module, "config", None), "is_encoder_decoder", False)
     ]
     return [owner.get_encoder() for owner in owners]  # type: ignore[operator]
-
-
-def _blocks(module: nn.Module) -> set[nn.Module]:
-    """The entries of lists of modules, if they have parts of their own."""
-    lists = [inner for inner in module.modules() if isinstance(inner, _CONTAINERS)]
-    return {entry for entries in lists for entry in entries.children() if list(entry.children())}
 
 
 def _regions(module: nn.Module, blocks: set[nn.Module], layers: set[nn.Module | None]) -> Iterator[nn.Module]:
@@ -111,7 +103,7 @@ def compile_(
     forwards = _generators(root)
     if regional:
         layers = {layer.module for layer in Structure(root).layers.values() if backend.selects(layer)}
-        parts = list(_regions(root, _blocks(root), layers))
+        parts = list(_regions(root, set(outermost_blocks(root)), layers))
     else:
         parts = [*forwards, *_encoders(root)]
     compiled = {

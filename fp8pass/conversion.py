@@ -11,10 +11,10 @@ from torch.nn.utils import parametrize
 
 from fp8pass._torch import inductor, require_supported_version
 from fp8pass.layers.selection import Filter, Recipes, Selection
-from fp8pass.layers.structure import Structure, uncalled_layers
-from fp8pass.ops.library import register_with_inductor
-from fp8pass.ops.linear import LINEAR, decode_recipe, encode_recipe
-from fp8pass.ops.scaled_mm import device_notice
+from fp8pass.layers.structure import Structure, is_plain_linear, plain_forward, uncalled_layers
+from fp8pass.ops import support
+from fp8pass.ops.library import decode_recipe, encode_recipe, register_with_inductor
+from fp8pass.ops.linear import LINEAR
 from fp8pass.recipes import Recipe
 from fp8pass.report import some, warn
 
@@ -37,6 +37,7 @@ class Fp8Linear(nn.Linear):
     def recipe(self) -> Recipe:
         return decode_recipe(self.encoded_recipe)
 
+    @plain_forward
     def forward(self, input: Tensor) -> Tensor:
         return LINEAR(input, [self.weight], [self.bias], result_dtype(input), self.encoded_recipe)[0]
 
@@ -93,11 +94,7 @@ def convert_linears_to_fp8(
     left, uses = [], set()
     for name, layer_recipe in chosen.items():
         module: Any = layers[name].module
-        if (
-            type(module).forward not in (nn.Linear.forward, Fp8Linear.forward)
-            or module in uncalled
-            or "forward" in vars(module)
-        ):
+        if not is_plain_linear(module) or module in uncalled or "forward" in vars(module):
             left.append(name)
             continue
         if parametrize.is_parametrized(module):  # its class is its own, and removing the parametrization drops it
@@ -119,7 +116,7 @@ def convert_linears_to_fp8(
             "fp8_backend converts more kinds"
         )
     placed = [use for use in uses if use[0].type not in ("cpu", "meta")]  # the others may yet be moved
-    for notice in {device_notice(*use) for use in placed}:
+    for notice in {support.describe(device).notice(recipe) for device, recipe in placed}:
         if notice:
             warn(notice)
     return model

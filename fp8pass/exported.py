@@ -10,12 +10,11 @@ from torch import fx, nn
 from fp8pass._torch import require_supported_version
 from fp8pass._torch.tensors import example
 from fp8pass.layers.selection import Filter, Recipes, Selection, check_option
-from fp8pass.layers.structure import Layer, Structure, layer_name
+from fp8pass.layers.structure import Layer, Owner, Structure, layer_name
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
 from fp8pass.passes.pre_grad.match import Origin, stored_origin
 from fp8pass.passes.pre_grad.rewrite import rewrite_graph
 from fp8pass.report import Report, warn
-from fp8pass.tracking.names import Owner
 
 
 class _StoredNamer:

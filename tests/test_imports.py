@@ -13,8 +13,8 @@ import fp8pass
 PACKAGE = Path(fp8pass.__file__).parent
 FILES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
 ORDER = """
-_version _torch formats recipes report progress embedding kernels ops passes backend conversion compiling exported
-frozen distributed checkpoint diagnosis __init__ demo cli __main__
+_version _torch formats recipes report progress embedding kernels ops layers cost passes tracking backend
+conversion compiling exported frozen distributed checkpoint diagnosis __init__ demo cli __main__
 """
 
 

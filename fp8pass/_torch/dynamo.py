@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from fp8pass._torch.tensors import GROUPED_MM, SCALED_MM
-
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 CHECKPOINT_FLAG = "skip_fwd_side_effects_in_bwd_under_checkpoint"
 # Higher-order ops whose body runs once, under ordinary autograd: the positions of the body and of its first operand.
@@ -163,7 +161,7 @@ def region_name(node: fx.Node) -> str | None:
     return node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else None
 
 
-def show_policy_plain_matmuls(body: fx.GraphModule) -> None:
+def show_policy_plain_matmuls(body: fx.GraphModule, plain_calls: Callable[..., Any]) -> None:
     """Make a selective checkpoint's policy, written for the plain matmuls, apply to the FP8 ones too."""
     make_contexts = body.meta.get("_checkpoint_context_fn")
     if make_contexts is None:
@@ -173,7 +171,7 @@ def show_policy_plain_matmuls(body: fx.GraphModule) -> None:
         contexts = make_contexts()
         for context in contexts:
             if hasattr(context, "policy_fn"):
-                context.policy_fn = functools.partial(_translate_policy, context.policy_fn)
+                context.policy_fn = functools.partial(_translate_policy, context.policy_fn, plain_calls)
         return contexts
 
     if cache_hash := getattr(make_contexts, "cache_hash", None) or getattr(
@@ -183,16 +181,14 @@ def show_policy_plain_matmuls(body: fx.GraphModule) -> None:
     body.meta["_checkpoint_context_fn"] = make_translated_contexts
 
 
-def _translate_policy(policy: Callable[..., Any], context: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+def _translate_policy(
+    policy: Callable[..., Any], plain_calls: Callable[..., Any], context: Any, op: Any, *args: Any, **kwargs: Any
+) -> Any:
     from torch.utils.checkpoint import CheckpointPolicy
 
     answer = policy(context, op, *args, **kwargs)
     saves = (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
-    if op == torch.ops.fp8pass.grouped_matmul.default and answer not in saves:
-        answer = policy(context, GROUPED_MM, *args[:2], args[4])
-    if op == SCALED_MM:
-        a, b = args[:2]
-        for plain, operands in ((torch.ops.aten.mm.default, (a, b)), (torch.ops.aten.addmm.default, (b, a, b))):
-            if answer not in saves:
-                answer = policy(context, plain, *operands)
+    for call in plain_calls(op, args):
+        if answer not in saves:
+            answer = policy(context, *call)
     return answer

@@ -16,11 +16,12 @@ from fp8pass.checkpoint.lazy import Converter, converted
 from fp8pass.checkpoint.places import Place, base_model, find_places, rebuild_buffers, retie, walk
 from fp8pass.checkpoint.planning import REQUANTIZED, Planner, Step, choose_dtypes, fitted, pair
 from fp8pass.frozen.calibration import still_calibrating
-from fp8pass.frozen.freezing import check_model, check_placement, device_notes, settle
+from fp8pass.frozen.freezing import check_placement, device_notes, settle
 from fp8pass.frozen.modules import install, restore
 from fp8pass.frozen.targets import count_bytes, find_targets
 from fp8pass.frozen.weights import FrozenWeight, freeze
 from fp8pass.layers.selection import Filter, Recipes
+from fp8pass.layers.structure import check_model
 from fp8pass.progress import track
 from fp8pass.report import Report, some, warn
 

@@ -19,10 +19,10 @@ from fp8pass.checkpoint.folders import replacing
 from fp8pass.checkpoint.key_mapping import is_transformers
 from fp8pass.checkpoint.places import Place, base_model, find_places
 from fp8pass.frozen.calibration import still_calibrating
-from fp8pass.frozen.freezing import check_model
 from fp8pass.frozen.targets import compute_dtype
 from fp8pass.frozen.weights import layout, stored_bytes
 from fp8pass.layers.selection import check_option
+from fp8pass.layers.structure import check_model
 from fp8pass.progress import track
 from fp8pass.report import some, warn
 

@@ -16,8 +16,8 @@ from rich.text import Text
 from fp8pass._torch import require_supported_version
 from fp8pass._version import __version__
 from fp8pass.demo.machine import DemoError, plan_for
-from fp8pass.ops.linear_experts import why_no_grouped_matmul
-from fp8pass.ops.scaled_mm import why_not_on
+from fp8pass.ops import support
+from fp8pass.ops.linear_experts import why_no_experts
 from fp8pass.recipes import get_recipe
 
 _PACKAGES = ("triton", "safetensors", "transformers", "diffusers")
@@ -52,8 +52,8 @@ def _describe(device: torch.device) -> dict[str, Any]:
         card = torch.cuda.get_device_properties(device)
         found |= {"name": card.name, "capability": f"{card.major}.{card.minor}", "memory_bytes": card.total_memory}
     reasons = {"torch.compile": _why_no_compile(device)}
-    reasons |= {path: why_not_on(device, get_recipe(recipe)) for path, recipe in _PATHS.items()}
-    reasons["FP8 experts"] = why_no_grouped_matmul(device)
+    reasons |= {path: support.describe(device).why_not(get_recipe(recipe)) for path, recipe in _PATHS.items()}
+    reasons["FP8 experts"] = why_no_experts(support.describe(device))
     return found | {"paths": {path: {"works": not reason, "reason": reason} for path, reason in reasons.items()}}
 
 

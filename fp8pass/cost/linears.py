@@ -10,16 +10,12 @@ import functools
 import math
 from typing import NamedTuple
 
-import torch
-
+from fp8pass.cost.cards import Rates
 from fp8pass.formats import PER_TENSOR
 from fp8pass.kernels.expert_wgrad import BLOCK
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.recipes import Recipe
 
-# Sustained dense bf16 FLOP/s of one multiprocessor, by major compute capability. Only Hopper's is measured; the rest
-# are scaled from data sheets.
-FLOPS_PER_SM = {8: 1.3e12, 9: 5.9e12, 10: 10e12, 12: 1.3e12}
 # Times bf16's. Ampere's int8 tensor cores are faster than this says, which errs on the side of leaving layers alone.
 RATES = {"fp8": 1.85, "fp8_block": 1.55, "int8": 1.65}
 GROUPED_RATE, GROUPED_SHARE = 1.75, 0.82  # times the grouped bf16 matmul's, and that one's share of the dense rate
@@ -38,11 +34,6 @@ _MARGIN = 1.05
 _MOST_TOKENS = 1 << 20
 
 
-class Card(NamedTuple):
-    flops: float  # dense bf16
-    bandwidth: float
-
-
 class Work(NamedTuple):
     """Linears that read one tensor."""
 
@@ -54,17 +45,8 @@ class Work(NamedTuple):
     experts: int | None = None  # for a stack of experts, which share the tokens out
 
 
-@functools.cache
-def describe_card(device: torch.device) -> Card | None:
-    if device.type != "cuda":
-        return None
-    card = torch.cuda.get_device_properties(device)
-    per_sm = FLOPS_PER_SM.get(card.major, FLOPS_PER_SM[9])
-    return Card(per_sm * card.multi_processor_count, 2e3 * card.memory_clock_rate * card.memory_bus_width / 8)
-
-
 class _Clock:
-    def __init__(self, card: Card, rate: float) -> None:
+    def __init__(self, card: Rates, rate: float) -> None:
         self.card, self.rate, self.gpu, self.host = card, rate, 0.0, 0.0
 
     def matmul(self, rows: int, depth: int, columns: int, fp8: bool, groups: int = 1) -> None:
@@ -79,7 +61,7 @@ class _Clock:
         self.host += launches * LAUNCH_SECONDS
 
 
-def _time_experts(card: Card, work: Work, experts: int, tokens: int, fp8: bool) -> _Clock:
+def _time_experts(card: Rates, work: Work, experts: int, tokens: int, fp8: bool) -> _Clock:
     """Every expert's weight is cast twice a step however few tokens it gets, which is why small experts lose."""
     clock = _Clock(card._replace(flops=card.flops * GROUPED_SHARE), GROUPED_RATE)
     inputs, (outputs,) = work.inputs, work.outputs
@@ -102,7 +84,7 @@ def _time_experts(card: Card, work: Work, experts: int, tokens: int, fp8: bool) 
     return clock
 
 
-def _time(card: Card, work: Work, tokens: int, fp8: bool) -> _Clock:
+def _time(card: Rates, work: Work, tokens: int, fp8: bool) -> _Clock:
     if work.experts:
         return _time_experts(card, work, work.experts, tokens, fp8)
     recipe = work.recipe
@@ -134,13 +116,13 @@ def _time(card: Card, work: Work, tokens: int, fp8: bool) -> _Clock:
     return clock
 
 
-def speedup(card: Card, work: Work, tokens: int) -> float:
-    """Of the GPU's time alone."""
+def speedup(card: Rates, work: Work, tokens: int) -> float:
+    """Return bf16's GPU time divided by FP8's. The host's launch time is judged apart, in `keeps_gpu_busy`."""
     return _time(card, work, tokens, fp8=False).gpu / _time(card, work, tokens, fp8=True).gpu
 
 
 @functools.cache
-def break_even(card: Card, work: Work) -> int | None:
+def break_even(card: Rates, work: Work) -> int | None:
     """The token count from which FP8 wins by a margin, or None if it never does."""
     tokens, found = _MOST_TOKENS, None
     while tokens >= 16 and speedup(card, work, tokens) >= _MARGIN:
@@ -150,7 +132,7 @@ def break_even(card: Card, work: Work) -> int | None:
 
 
 @functools.cache
-def keeps_gpu_busy(card: Card, works: tuple[Work, ...], bucket: bool = False) -> int:
+def keeps_gpu_busy(card: Rates, works: tuple[Work, ...], bucket: bool = False) -> int:
     """The token count from which a graph's groups take the GPU longer in bf16 than they take the host in FP8.
 
     Below it the host sets the pace, and FP8's extra launches can only slow the step. Starting a backward pass is

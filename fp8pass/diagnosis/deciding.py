@@ -11,20 +11,18 @@ from torch import fx, nn
 
 from fp8pass._torch.tensors import example
 from fp8pass.backend import fp8_backend
-from fp8pass.cost.cards import Gpu
 from fp8pass.diagnosis.recording import Recording
 from fp8pass.frozen.targets import Chooser, count_bytes, find_targets
 from fp8pass.frozen.weights import layout, stored_bytes
 from fp8pass.layers.selection import Filter, Recipes
-from fp8pass.layers.structure import Layer, Structure
-from fp8pass.ops.linear import encode_recipe
+from fp8pass.layers.structure import Layer, Owner, Structure
+from fp8pass.ops.library import encode_recipe
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
-from fp8pass.passes.pre_grad.decide import Hardware
+from fp8pass.ops.support import CPU, Device
 from fp8pass.passes.pre_grad.match import Origin, Origins, Site, match, propagate, stored_origin
 from fp8pass.passes.pre_grad.rewrite import rewrite_graph
 from fp8pass.recipes import Recipe, get_recipe
 from fp8pass.report import Decision
-from fp8pass.tracking.names import Owner
 
 _UNCALLED = "not called as a linear layer on this batch"
 
@@ -37,7 +35,7 @@ class Options(NamedTuple):
     activations: Any
     protect: bool
     cuda_graphs: bool
-    gpu: Gpu | None
+    gpu: Device | None
 
     @property
     def frozen(self) -> bool:
@@ -78,15 +76,9 @@ class _Namer:
         return Owner(layer.module, layer.attribute), layer
 
 
-def _answers(gpu: Gpu | None) -> Hardware:
-    if gpu is None:
-        return Hardware(lambda _: None, lambda *_: None, lambda _: None)
-    return Hardware(lambda _: gpu.card, lambda _, recipe: gpu.why_not(recipe), lambda _: gpu.why_no_experts())
-
-
 def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verdicts:
     backend, module = options.backend(), recording.module()
-    policy = backend.policy._replace(cuda_graphs=options.cuda_graphs, hardware=_answers(options.gpu))
+    policy = backend.policy._replace(cuda_graphs=options.cuda_graphs, device=options.gpu or CPU)
     outcome = rewrite_graph(module, _Namer(), backend.selection, policy)
     decisions = [decision for _, decision in outcome.verdicts]
     reached = {decision.name for decision in decisions}

@@ -14,16 +14,17 @@ from torch import Tensor, nn
 
 from fp8pass._torch import require_supported_version
 from fp8pass._torch.tensors import example
-from fp8pass.cost.cards import local_gpu, named_gpu
+from fp8pass.cost.cards import local_gpu, named_gpu, rates_of
 from fp8pass.diagnosis.budget import Adviser, pattern_for
 from fp8pass.diagnosis.deciding import Options, Verdicts, take_decisions
 from fp8pass.diagnosis.forecast.steps import Forecast, host_notes
 from fp8pass.diagnosis.measuring import Trial, output_error
 from fp8pass.diagnosis.recording import Recording, record
 from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values
-from fp8pass.frozen.freezing import check_model
 from fp8pass.frozen.targets import count_bytes
 from fp8pass.layers.selection import Filter, Recipes
+from fp8pass.layers.structure import check_model
+from fp8pass.ops.support import CPU
 from fp8pass.progress import track
 from fp8pass.report import Finding, Report, Totals, first_line, some
 
@@ -41,7 +42,7 @@ class _Study:
         self._model, self._options, self._full_size, self._backward = model, options, full_size, backward
         self._trial = Trial(Sandbox(model), batch, options.frozen)
         self.findings: dict[str, Finding] = {}
-        self.totals = Totals(gpu=options.gpu and options.gpu.name)
+        self.totals = Totals(gpu=options.gpu.name if options.gpu else None)
         self.notes: list[str] = []
 
     def _found(self, name: str, **fields: Any) -> None:
@@ -62,7 +63,7 @@ class _Study:
         else:
             self.notes.append(
                 "Speeds are predicted, from rates measured on H100 and H200."
-                if gpu.measured
+                if (rates := rates_of(gpu)) and rates.measured
                 else f"Only Hopper's rates are measured. Those of the {gpu.name} are scaled from data sheets, so its "
                 "speeds are rough."
             )
@@ -100,7 +101,7 @@ class _Study:
         ]
         narrow = all(value.dtype.itemsize > 2 for value in floats)
         before, after = (
-            Forecast(options.gpu and options.gpu.card, narrow, self._backward, options.cuda_graphs) for _ in range(2)
+            Forecast(rates_of(options.gpu or CPU), narrow, self._backward, options.cuda_graphs) for _ in range(2)
         )
         settings = options.backend().with_passes({}, False)
         known: dict[Any, Any] = {}

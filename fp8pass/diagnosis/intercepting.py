@@ -17,10 +17,12 @@ from fp8pass.diagnosis.recording import add_call
 from fp8pass.diagnosis.sandbox import Sandbox, tensors_in
 from fp8pass.frozen.weights import freeze
 from fp8pass.kernels import reference
-from fp8pass.ops.linear import LINEAR, encode_recipe
-from fp8pass.ops.linear_experts import GROUPED_LINEAR, why_no_grouped_matmul, why_not_grouped
+from fp8pass.ops import support
+from fp8pass.ops.library import encode_recipe
+from fp8pass.ops.linear import LINEAR
+from fp8pass.ops.linear_experts import GROUPED_LINEAR, why_no_experts, why_not_grouped
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
-from fp8pass.ops.scaled_mm import MODEL_DTYPES, why_not_on
+from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.passes.pre_grad.expand import SPELLINGS
 from fp8pass.passes.pre_grad.match import Origin, Origins, match
 from fp8pass.recipes import Recipe
@@ -52,7 +54,9 @@ class Call(NamedTuple):
     def quantized(self, recipe: Recipe, frozen: bool) -> Tensor:
         """Through the op that would run. A device that would fall back to plain arithmetic borrows the CPU."""
         device, encoded = self.x.device, encode_recipe(recipe)
-        if why_not_on(device, recipe) or (self.offsets is not None and not frozen and why_no_grouped_matmul(device)):
+        if support.describe(device).why_not(recipe) or (
+            self.offsets is not None and not frozen and why_no_experts(support.describe(device))
+        ):
             moved = Call(*(field.cpu() if isinstance(field, Tensor) else field for field in self))  # type: ignore[arg-type]
             return moved.quantized(recipe, frozen).to(device)
         if self.offsets is not None:

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fp8pass._torch import tracing
 from fp8pass._torch.tensors import example, is_plain
 from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values, split_outputs, tensors_in
+from fp8pass.layers.structure import outermost_blocks
 from fp8pass.passes.editing import copy_graph
 
 
@@ -117,12 +118,8 @@ class _Recorder(TorchFunctionMode):
 
 
 def _blocks(module: nn.Module, holders: set[nn.Module]) -> list[nn.Module]:
-    """The outermost entries of module lists that are more than a single layer."""
-    found = []
-    for key, child in module.named_children():
-        is_block = key.isdecimal() and sum(inner in holders for inner in child.modules()) > 1
-        found += [child] if is_block else _blocks(child, holders)
-    return found
+    """The blocks that are more than a single layer."""
+    return [block for block in outermost_blocks(module) if sum(inner in holders for inner in block.modules()) > 1]
 
 
 def record(sandbox: Sandbox, batch: Batch, backward: bool) -> Recording:

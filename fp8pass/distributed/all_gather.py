@@ -12,12 +12,12 @@ from torch import nn
 from fp8pass._torch.distributed import local_part, with_local_part
 from fp8pass._torch.tensors import is_plain
 from fp8pass.backend import Fp8Backend
-from fp8pass.conversion import Fp8Linear
 from fp8pass.distributed.shard import ShardForFp8Gather, Whole
 from fp8pass.layers.selection import Choice
-from fp8pass.layers.structure import Layer, Structure, uncalled_layers, unwrapped
+from fp8pass.layers.structure import Layer, Structure, is_plain_linear, uncalled_layers, unwrapped
+from fp8pass.ops import support
 from fp8pass.ops.gathered import why_not_gathered
-from fp8pass.ops.scaled_mm import MODEL_DTYPES, why_not_on
+from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.report import Decision, Report, warn
 
 
@@ -37,7 +37,7 @@ def _why_not(layer: Layer, choice: Choice, shared: set[int]) -> str | None:
         return reason
     module = layer.module
     weight = dict(module.named_parameters(recurse=False) if module else ()).get("weight")
-    if weight is None or type(module).forward not in (nn.Linear.forward, Fp8Linear.forward):  # type: ignore[union-attr]
+    if weight is None or not is_plain_linear(module):
         return "only the plain weight of an nn.Linear is known to be sharded by output channel and read by one matmul"
     if id(weight) in shared:
         return "another module reads its weight too, and would lose precision"
@@ -47,7 +47,7 @@ def _why_not(layer: Layer, choice: Choice, shared: set[int]) -> str | None:
     if not local.numel():
         return "its weight is empty"
     device = _destination(local.device)
-    return None if device.type == "meta" else why_not_on(device, choice.recipe)
+    return None if device.type == "meta" else support.describe(device).why_not(choice.recipe)
 
 
 def _shared_weights(model: nn.Module) -> set[int]:

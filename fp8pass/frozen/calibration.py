@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8pass.frozen.freezing import check_model
 from fp8pass.frozen.modules import FrozenLinear
-from fp8pass.layers.structure import named_modules
+from fp8pass.layers.structure import check_model, named_modules
 from fp8pass.report import some, warn
 
 

@@ -16,18 +16,13 @@ from fp8pass.frozen.targets import Chooser, Target, compute_dtype, count_bytes, 
 from fp8pass.frozen.weights import freeze
 from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.layers.selection import Filter, Recipes
-from fp8pass.ops.scaled_mm import MODEL_DTYPES, why_not_on
+from fp8pass.layers.structure import check_model
+from fp8pass.ops import support
+from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.progress import track
 from fp8pass.report import Report, first_line, warn
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def check_model(function: str, model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"{function} takes an nn.Module first, not a {type(model).__name__}; for a pipeline, pass its transformer"
-        )
 
 
 def check_placement(device: Any, dtype: Any) -> torch.device | None:
@@ -43,7 +38,7 @@ def check_placement(device: Any, dtype: Any) -> torch.device | None:
 def device_notes(targets: Iterable[Target]) -> list[str]:
     """What a user should hear about the GPUs that frozen layers are on."""
     uses = {(t.weight.device, t.layer.frozen_recipe) for t in targets if t.layer.frozen_recipe is not None}
-    reasons = {why_not_on(device, recipe) for device, recipe in uses if recipe and device.type == "cuda"}
+    reasons = {support.describe(device).why_not(recipe) for device, recipe in uses if recipe and device.type == "cuda"}
     return [
         f"{reason}. The frozen weights still save memory, but are widened for each matmul"
         for reason in reasons

@@ -18,8 +18,7 @@ from fp8pass.conversion import result_dtype
 from fp8pass.frozen import observing
 from fp8pass.frozen.weights import FrozenWeight, freeze, layout
 from fp8pass.kernels.codegen.program import is_fp8
-from fp8pass.ops.library import register_with_inductor
-from fp8pass.ops.linear import encode_recipe
+from fp8pass.ops.library import encode_recipe, register_with_inductor
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR, FROZEN_WEIGHT
 from fp8pass.recipes import Recipe
 

@@ -12,12 +12,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fp8pass._torch.tensors import is_plain
-from fp8pass.conversion import Fp8Linear
 from fp8pass.formats import E5M2
 from fp8pass.frozen.modules import Shape, original_class
 from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.layers.selection import Filter, Recipes, Selection
-from fp8pass.layers.structure import Layer, Structure, own_weights, uncalled_layers
+from fp8pass.layers.structure import Layer, Structure, is_plain_linear, own_weights, uncalled_layers
 from fp8pass.recipes import Recipe, get_recipe
 from fp8pass.report import Decision
 
@@ -68,7 +67,7 @@ def _obstacle(layer: Layer, uses: Counter[int], read_directly: set[nn.Module]) -
         return None
     if module in read_directly or isinstance(module, nn.MultiheadAttention):
         return "nn.MultiheadAttention reads its weight directly; fp8_backend can convert it"
-    if type(module).forward not in (nn.Linear.forward, Fp8Linear.forward) and not _is_conv1d(module):
+    if not is_plain_linear(module) and not _is_conv1d(module):
         return f"{type(module).__name__} has a forward of its own; fp8_backend can convert it"
     if "forward" in vars(module):
         return "a hook has replaced its forward; freeze the model before offloading or dispatching it"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -14,6 +14,8 @@ Role = Literal["adapter", "router", "embedder", "head", "experts"]
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _ADAPTERS = ("lora_A", "lora_B", "lora_up", "lora_down")
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_PLAIN_FORWARDS: set[Callable[..., Any]] = {nn.Linear.forward}
+Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 
 class Layer(NamedTuple):
@@ -26,6 +28,21 @@ class Layer(NamedTuple):
     def frozen_recipe(self) -> Recipe | None:
         slot = _slots(self.module).get(self.attribute)
         return slot and slot.recipe
+
+
+class Owner(NamedTuple):
+    """Where a weight lives: an attribute of a module, or a bare tensor and what the code calls it."""
+
+    holder: nn.Module | Tensor | None
+    attribute: str
+    source: Any = None  # set if shared code can meet another holder here
+
+
+def check_model(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"{function} takes an nn.Module first, not a {type(model).__name__}; for a pipeline, pass its transformer"
+        )
 
 
 class _Weight(NamedTuple):
@@ -87,9 +104,28 @@ def uncalled_layers(root: nn.Module) -> set[nn.Module]:
     return {module.out_proj for module in root.modules() if isinstance(module, nn.MultiheadAttention)}
 
 
+def plain_forward(forward: Forward) -> Forward:
+    """Mark a `forward` of ours that computes what nn.Linear's does."""
+    _PLAIN_FORWARDS.add(forward)
+    return forward
+
+
+def is_plain_linear(module: nn.Module | None) -> bool:
+    """Whether a module's class computes `F.linear(x, self.weight, self.bias)` and nothing else."""
+    return module is not None and type(module).forward in _PLAIN_FORWARDS
+
+
 def in_block(name: str) -> bool:
-    """Whether a layer lies inside an entry of a list of modules."""
-    return any(part.isdigit() for part in name.split(".")[:-1])
+    """Whether a layer lies inside a block, which is a numbered entry of a list of modules with parts of its own."""
+    return any(part.isdecimal() for part in name.split(".")[:-1])
+
+
+def outermost_blocks(module: nn.Module) -> list[nn.Module]:
+    """The blocks that `in_block` speaks of, less those that lie in another."""
+    found = []
+    for key, child in module.named_children():
+        found += [child] if key.isdecimal() and list(child.children()) else outermost_blocks(child)
+    return found
 
 
 def _weights(names: dict[nn.Module, str]) -> Iterator[_Weight]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -46,11 +44,8 @@ def block_matmul(a: Tensor, a_scale_t: Tensor, b: Tensor, b_scale: Tensor, squar
     return result[: len(a), : len(b)].contiguous()
 
 
-@functools.cache
-def why_no_block_matmul(device: torch.device) -> str | None:
-    """Tries both kinds once, on a shape that needs every padding."""
-    if device.type == "cpu":
-        return None
+def probe_block_matmul(device: torch.device) -> str | None:
+    """Return how the matmul fails, if it does. It tries both kinds, on a shape that needs every padding."""
     failure = None
     try:
         with outside_tracing():
@@ -64,8 +59,7 @@ def why_no_block_matmul(device: torch.device) -> str | None:
         raise
     except (RuntimeError, ValueError) as error:
         failure = first_line(error)
-    name = torch.cuda.get_device_name(device)
-    return failure and f"the block-scaled FP8 matmul of torch {torch.__version__} fails on {name} ({failure})"
+    return failure
 
 
 LIBRARY.define(

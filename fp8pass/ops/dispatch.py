@@ -1,27 +1,80 @@
-"""An input by an operand that is already quantized, under any Matmul, with the kernel that suits the token count."""
+"""The one place that chooses a matmul's kernel, and the table by which the passes recognise one.
+
+`matmul` takes two quantized operands. `multiply` takes a plain input and a stored weight, and quantizes the input.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8pass._torch.tensors import constant, current_value, known
+from fp8pass._torch.tensors import GROUPED_MM, SCALED_MM, constant, current_value, known
 from fp8pass.formats import E4M3, PER_TENSOR, Cast, Matmul
 from fp8pass.kernels import reference
 from fp8pass.kernels.launch import ceil_div, next_power_of_two
 from fp8pass.kernels.matmul import configs, packed
 from fp8pass.kernels.transpose_cast import ALIGNMENT
-from fp8pass.ops.block_matmul import BLOCK_MATMUL, why_no_block_matmul
+from fp8pass.ops import support
+from fp8pass.ops.block_matmul import BLOCK_MATMUL
+from fp8pass.ops.grouped_matmul import GROUPED_MATMUL
 from fp8pass.ops.library import PACKED_MATMUL, WIDEN, WIDEN_SLOWLY
 from fp8pass.ops.quantize import Quantized, quantize_matrix
-from fp8pass.ops.scaled_mm import matmul, why_no_kernels, why_unsupported
+from fp8pass.ops.scaled_mm import scaled_matmul
 
 FEW_TOKENS = 128  # up to here a matmul's time goes on reading the weight
 DECODED_TOKENS = 32  # up to here our matmul reads it faster than cuBLAS's FP8 ones
+
+
+class MatmulOp(NamedTuple):
+    """The positions of an op's operands among its arguments. `rhs` is the weight, where there is one."""
+
+    lhs: int
+    rhs: int
+    offsets: int | None = None
+
+
+# A matmul that is missing here loses FP8 activations, selective checkpointing and the rule for sharded weights.
+MATMUL_OPS = {
+    SCALED_MM: MatmulOp(0, 1),
+    BLOCK_MATMUL: MatmulOp(0, 2),
+    GROUPED_MATMUL: MatmulOp(0, 1, offsets=4),
+    PACKED_MATMUL: MatmulOp(5, 0),
+}
+
+
+def plain_calls(op: Any, args: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """Return the ATen calls, each an op and its arguments, that a call of one of MATMUL_OPS may have replaced."""
+    if op not in MATMUL_OPS:
+        return []
+    lhs, rhs, offsets = MATMUL_OPS[op]
+    a, b = args[lhs], args[rhs]
+    if offsets is not None:
+        return [(GROUPED_MM, a, b, args[offsets])]
+    return [(torch.ops.aten.mm.default, a, b), (torch.ops.aten.addmm.default, b, a, b)]
+
+
+def matmul(
+    a: Quantized,
+    b: Quantized,
+    step: Matmul,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    offsets: Tensor | None = None,
+) -> Tensor:
+    """Return `a @ b.T + bias` for FP8 operands of shapes (M, K) and (N, K), which are contiguous along K.
+
+    With `offsets` it is one matmul per expert, with the shapes that `grouped_matmul` describes and no bias.
+    """
+    if offsets is not None:
+        return GROUPED_MATMUL(a.data, b.data, a.scale, b.scale, offsets, step.fast_accumulation).to(dtype)
+    if step.kernel == "fp8_block":
+        result = BLOCK_MATMUL(a.data, a.scale.t().contiguous(), b.data, b.scale, step.rhs.block[0] != 1, dtype)
+        return result if bias is None else (result + bias).to(dtype)
+    return scaled_matmul(a, b, dtype, step.fast_accumulation, bias)
 
 
 def _as_stored(w: Quantized, cast: Cast) -> packed.Weight:
@@ -32,7 +85,7 @@ def _as_stored(w: Quantized, cast: Cast) -> packed.Weight:
 
 
 def widen(w: Quantized, cast: Cast, width: Any, dtype: torch.dtype, stage: str = "forward") -> Tensor:
-    op = WIDEN_SLOWLY if why_no_kernels(w.data.device) else WIDEN
+    op = WIDEN_SLOWLY if support.describe(w.data.device).why_no_kernels else WIDEN
     return op(*_as_stored(w, cast), stage, width, dtype)
 
 
@@ -69,7 +122,7 @@ def _packed_matmul(
 
 
 def _weight_only(x: Tensor, w: Quantized, cast: Cast, bias: Tensor | None) -> Tensor:
-    if not why_no_kernels(x.device) and _is_few(x.shape[0]):
+    if not support.describe(x.device).why_no_kernels and _is_few(x.shape[0]):
         return _packed_matmul(x, None, w, cast, x.dtype, bias)
     return F.linear(x, widen(w, cast, x.shape[1], x.dtype), None if bias is None else bias.to(x.dtype))
 
@@ -96,7 +149,7 @@ def _fp8(x: Quantized, w: Quantized, step: Matmul, dtype: torch.dtype, bias: Ten
         return _packed_matmul(x.data, x.scale.expand(rows, 1), w, step.rhs, dtype, bias)
     # For few tokens the row-wise kernel takes a quarter longer than the per-tensor one.
     after = any(cast.block != PER_TENSOR for cast in step.casts) and known(rows <= FEW_TOKENS)
-    return matmul(x, w, dtype, step.fast_accumulation, bias, after)
+    return scaled_matmul(x, w, dtype, step.fast_accumulation, bias, after)
 
 
 def multiply(
@@ -108,15 +161,13 @@ def multiply(
     calibration: Tensor | None = None,
 ) -> Tensor:
     """x @ w.T + bias. `calibration` is x's static scale, or with fixed outliers the amax of each of its columns."""
-    lhs, kernel, device = step.lhs, step.kernel, x.device
-    if lhs is None or (why_unsupported(device) if lhs.format.is_fp8 else why_no_kernels(device)):
+    lhs, kernel, device = step.lhs, step.kernel, support.describe(x.device)
+    if lhs is None or (device.why_no_fp8 if lhs.format.is_fp8 else device.why_no_kernels):
         return _weight_only(x.to(dtype), w, step.rhs, bias)
     if kernel == "int8":
         return _int8(x, w, step, dtype, bias, calibration)
     if kernel == "fp8" and all(known(size % ALIGNMENT == 0) for size in w.data.shape):
         return _fp8(quantize_matrix(x, lhs, calibration), w, step, dtype, bias)
-    if kernel == "fp8_block" and not known(x.shape[0] <= DECODED_TOKENS) and not why_no_block_matmul(device):
-        data, scale, _ = quantize_matrix(x, lhs)
-        result = BLOCK_MATMUL(data, scale.t().contiguous(), w.data, w.scale, step.rhs.block[0] != 1, dtype)
-        return result if bias is None else (result + bias).to(dtype)
+    if kernel == "fp8_block" and not known(x.shape[0] <= DECODED_TOKENS) and not device.why_no_block_matmul:
+        return matmul(quantize_matrix(x, lhs), w, step, dtype, bias)
     return _weight_only(reference.simulate(x, lhs, calibration).to(dtype), w, step.rhs, bias)

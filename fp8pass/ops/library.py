@@ -6,7 +6,10 @@ They stay opaque through the partitioner, so data and scale are always saved or 
 from __future__ import annotations
 
 import functools
+import hashlib
+import json
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,9 +28,28 @@ from fp8pass.kernels import (
 )
 from fp8pass.kernels.codegen.program import Program, count_rows, decode
 from fp8pass.kernels.matmul import packed
+from fp8pass.recipes import Recipe
 
 LIBRARY = torch.library.Library("fp8pass", "DEF")
 _LAUNCHERS: dict[Any, Callable[..., Any]] = {}
+
+
+@functools.cache
+def source_hash() -> str:
+    """torch's compile caches see an op's arguments but not its body, so this travels as an argument."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def encode_recipe(recipe: Recipe) -> str:
+    return json.dumps({"recipe": recipe.to_dict(), "source": source_hash()}, separators=(",", ":"))
+
+
+@functools.cache
+def decode_recipe(text: str) -> Recipe:
+    return Recipe.from_dict(json.loads(text)["recipe"])
 
 
 def define(
@@ -190,3 +212,14 @@ WIDEN = define(
 LIBRARY.impl(LIBRARY.define(f"widen_slowly{_WIDEN}"), _widen(packed.widen_reference), "CompositeExplicitAutograd")
 torch.library.register_fake("fp8pass::widen_slowly", _widen(_fake_widen), lib=LIBRARY)
 WIDEN_SLOWLY = torch.ops.fp8pass.widen_slowly.default
+# The partitioner may move any node that the forward does not need into the backward. So until it has run, the quantize
+# of an activation and those of its inputs are one op, which exists only as a node.
+LIBRARY.define("quantize_each(Tensor[] matrices, ScalarType[] dtypes) -> Tensor[]")
+torch.library.register_fake(
+    "fp8pass::quantize_each",
+    lambda matrices, dtypes: [
+        t for pair in zip(matrices, dtypes, strict=True) for t in QUANTIZE_ROWS([pair[0]], pair[1])
+    ],
+    lib=LIBRARY,
+)
+QUANTIZE_EACH = torch.ops.fp8pass.quantize_each.default

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,31 +16,15 @@ from fp8pass._torch.tensors import known
 from fp8pass.formats import Matmul
 from fp8pass.kernels.codegen.program import count_rows
 from fp8pass.kernels.transpose_cast import ALIGNMENT
+from fp8pass.ops import support
+from fp8pass.ops.dispatch import matmul
 from fp8pass.ops.gathered import gathered_rows, transpose_gathered
-from fp8pass.ops.library import BALANCE, COMMON_SCALE, LIBRARY
+from fp8pass.ops.library import BALANCE, COMMON_SCALE, LIBRARY, decode_recipe
 from fp8pass.ops.linear_generic import Requantizing
 from fp8pass.ops.quantize import Quantized, quantize, transpose
-from fp8pass.ops.scaled_mm import MODEL_DTYPES, matmul, why_not_on
 from fp8pass.ops.sharding import on_shards
+from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.recipes import Recipe
-
-
-@functools.cache
-def source_hash() -> str:
-    """torch's compile caches see an op's arguments but not its body, so this travels as an argument."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-def encode_recipe(recipe: Recipe) -> str:
-    return json.dumps({"recipe": recipe.to_dict(), "source": source_hash()}, separators=(",", ":"))
-
-
-@functools.cache
-def decode_recipe(text: str) -> Recipe:
-    return Recipe.from_dict(json.loads(text)["recipe"])
 
 
 def _by_rows(weight: Tensor) -> Tensor:
@@ -61,7 +42,7 @@ def grad_input(
     if (data := transpose_gathered(weights, inverse, step.rhs)) is None:
         data = transpose(weights, inverse, step.rhs)
     transposed = Quantized(data, column if per_row else column.view(()))
-    return matmul(g, transposed, dtype, step.fast_accumulation)
+    return matmul(g, transposed, step, dtype)
 
 
 def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, step: Matmul, dtype: torch.dtype, like: Tensor) -> Tensor:
@@ -71,8 +52,8 @@ def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, step: Matmul, dtype: t
     g_t = Quantized(transpose([g.data], g_factor, g_cast), first[0])
     x_t = Quantized(transpose([x], x_factor, x_cast), second[0])
     if known(like.stride(0) == 1):
-        return matmul(x_t, g_t, dtype, step.fast_accumulation).t()
-    return matmul(g_t, x_t, dtype, step.fast_accumulation)
+        return matmul(x_t, g_t, step, dtype).t()
+    return matmul(g_t, x_t, step, dtype)
 
 
 class _Linears(torch.autograd.Function):
@@ -91,7 +72,7 @@ class _Linears(torch.autograd.Function):
         ctx.save_for_backward(x if needs_x else None, x_q.scale, *weights, *(weight.scale for weight in weights_q))
         # Separate matmuls: a slice of a merged result, such as attention's v, would keep all of it for backward.
         pairs = zip(weights_q, biases, strict=True)
-        return tuple(matmul(x_q, weight, dtype, step.fast_accumulation, bias) for weight, bias in pairs)
+        return tuple(matmul(x_q, weight, step, dtype, bias) for weight, bias in pairs)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -152,7 +133,7 @@ def _linear(
     rows, pairs = count_rows(x), list(zip(weights, biases, strict=True))
     empty = known(rows == 0) or any(known(weight.numel() == 0) for weight in weights)
     decoded = decode_recipe(recipe)
-    if empty or dtype not in MODEL_DTYPES or why_not_on(x.device, decoded):
+    if empty or dtype not in MODEL_DTYPES or support.describe(x.device).why_not(decoded):
         return [F.linear(x, weight, bias) for weight, bias in pairs]
     with torch.autocast(x.device.type, enabled=False):
         if not decoded.reuses_rows:

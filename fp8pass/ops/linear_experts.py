@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +12,11 @@ from fp8pass._torch.tensors import grouped_mm, known, outside_tracing
 from fp8pass.formats import Matmul
 from fp8pass.kernels._scaling import cast_reference
 from fp8pass.kernels.transpose_cast import ALIGNMENT
-from fp8pass.ops.grouped_matmul import GROUPED_MATMUL, MOST_EXPERTS, PLAN_GROUPS, TRANSPOSE_GROUPS
-from fp8pass.ops.library import LIBRARY
-from fp8pass.ops.linear import decode_recipe
+from fp8pass.ops import support
+from fp8pass.ops.dispatch import matmul
+from fp8pass.ops.grouped_matmul import MOST_EXPERTS, PLAN_GROUPS, TRANSPOSE_GROUPS
+from fp8pass.ops.library import LIBRARY, decode_recipe
 from fp8pass.ops.quantize import Quantized, quantize, transpose
-from fp8pass.ops.scaled_mm import why_unsupported
 from fp8pass.recipes import ROW, ROWWISE_FP8_WGRAD, TENSOR, Recipe
 from fp8pass.report import first_line
 
@@ -32,7 +31,7 @@ def forward(x: Tensor, stack: Tensor, offsets: Tensor, step: Matmul) -> tuple[Te
     experts, inputs, outputs = map(int, stack.shape)
     x_q, w_q = quantize([x], ROW), quantize([stack.mT.contiguous().view(experts * outputs, inputs)], ROW)
     data, scale = w_q.data.view(experts, outputs, inputs), w_q.scale.view(experts, outputs)
-    return GROUPED_MATMUL(x_q.data, data, x_q.scale, scale, offsets, step.fast_accumulation), x_q.scale, scale
+    return matmul(x_q, Quantized(data, scale), step, torch.bfloat16, offsets=offsets), x_q.scale, scale
 
 
 def grad_input(g: Quantized, stack: Tensor, scale: Tensor, offsets: Tensor, step: Matmul) -> Tensor:
@@ -46,17 +45,18 @@ def grad_input(g: Quantized, stack: Tensor, scale: Tensor, offsets: Tensor, step
     else:
         data = cast_reference(stack.float() * common.reciprocal()[:, None], g.data.dtype).contiguous()
     column = common.expand(experts, inputs).contiguous()
-    return GROUPED_MATMUL(g.data, data, g.scale, column, offsets, step.fast_accumulation)
+    return matmul(g, Quantized(data, column), step, torch.bfloat16, offsets=offsets)
 
 
 def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, offsets: Tensor, step: Matmul, like: Tensor) -> Tensor:
     """X.T @ G for each expert, from G's FP8 rows and X's row scales, laid out like the stack `like`."""
     _, inputs, outputs = map(int, like.shape)
     g_factor, x_factor, first, second, spans, ends = PLAN_GROUPS(g.scale, x_scale, offsets, outputs, inputs)
-    g_t, x_t = TRANSPOSE_GROUPS(g.data, g_factor, spans), TRANSPOSE_GROUPS(x.contiguous(), x_factor, spans)
+    g_t = Quantized(TRANSPOSE_GROUPS(g.data, g_factor, spans), first)
+    x_t = Quantized(TRANSPOSE_GROUPS(x.contiguous(), x_factor, spans), second)
     if _stored_by_rows(like):
-        return GROUPED_MATMUL(g_t, x_t, first, second, ends, step.fast_accumulation).mT
-    return GROUPED_MATMUL(x_t, g_t, second, first, ends, step.fast_accumulation)
+        return matmul(g_t, x_t, step, torch.bfloat16, offsets=ends).mT
+    return matmul(x_t, g_t, step, torch.bfloat16, offsets=ends)
 
 
 class _Experts(torch.autograd.Function):
@@ -121,22 +121,14 @@ def probe(device: torch.device) -> str | None:
     return None
 
 
-@functools.cache
-def why_no_grouped_matmul(device: torch.device) -> str | None:
-    if device.type == "cpu" or why_unsupported(device):
-        return why_unsupported(device)
-    name = torch.cuda.get_device_name(device)
-    # On later cards the kernel would launch and trap, which no probe survives.
-    if torch.cuda.get_device_capability(device)[0] != 9:
-        return f"torch has a row-wise grouped FP8 matmul only for compute capability 9, not for {name}"
-    failure = probe(device)
-    return failure and f"the grouped FP8 matmul of torch {torch.__version__} fails on {name} ({failure})"
+def why_no_experts(device: support.Device) -> str | None:
+    if device.why_no_grouped_matmul or device.local is None:
+        return device.why_no_grouped_matmul
+    return device.failure("grouped", probe(device.local))
 
 
-def why_not_grouped(
-    stack: Tensor, recipe: Recipe, ask: Callable[[torch.device], str | None] | None = None
-) -> str | None:
-    """Why a stack of experts cannot run under a recipe, if it cannot. `ask` may answer for another card."""
+def why_not_grouped(stack: Tensor, recipe: Recipe, device: support.Device | None = None) -> str | None:
+    """Why a stack of experts cannot run under a recipe, if it cannot. `device` may name another card."""
     experts, inputs, outputs = map(int, stack.shape)
     casts = [(recipe.forward, (ROW, ROW)), (recipe.grad_input, (ROW, TENSOR)), (recipe.grad_weight, (ROW, ROW))]
     if any(step is not None and (step.simulated or (step.lhs, step.rhs) != pair) for step, pair in casts):
@@ -148,7 +140,7 @@ def why_not_grouped(
         return f"its experts are {inputs} x {outputs}, and a grouped FP8 matmul needs multiples of {ALIGNMENT}"
     if not 0 < experts <= MOST_EXPERTS:
         return f"it has {experts} experts, and a grouped FP8 matmul takes from 1 to {MOST_EXPERTS}"
-    return (ask or why_no_grouped_matmul)(stack.device)
+    return why_no_experts(device or support.describe(stack.device))
 
 
 def _grouped_linear(x: Tensor, stack: Tensor, offsets: Tensor, recipe: str) -> Tensor:

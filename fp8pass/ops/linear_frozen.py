@@ -12,10 +12,9 @@ from fp8pass._torch.tensors import known
 from fp8pass.formats import Cast, Matmul
 from fp8pass.kernels.codegen.program import count_rows
 from fp8pass.ops.dispatch import multiply, widen
-from fp8pass.ops.library import LIBRARY
-from fp8pass.ops.linear import decode_recipe
+from fp8pass.ops.library import LIBRARY, decode_recipe
 from fp8pass.ops.quantize import Quantized
-from fp8pass.ops.scaled_mm import MODEL_DTYPES
+from fp8pass.ops.support import MODEL_DTYPES
 
 
 class _FrozenLinear(torch.autograd.Function):

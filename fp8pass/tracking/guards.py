@@ -12,12 +12,12 @@ from torch import Tensor, fx, nn
 from fp8pass._torch import dynamo
 from fp8pass._torch.tensors import example
 from fp8pass.layers.selection import Selection
-from fp8pass.layers.structure import Layer
+from fp8pass.layers.structure import Layer, Owner
 from fp8pass.passes.pre_grad.decide import Candidate
 from fp8pass.passes.pre_grad.match import Origin, stored_origin
 from fp8pass.report import Decision
 from fp8pass.tracking.coverage import Coverage
-from fp8pass.tracking.names import Names, Owner, find_owner
+from fp8pass.tracking.names import Names, find_owner
 
 Arrival = tuple[Decision, "weakref.ref[nn.Module] | None", "weakref.ref[Any] | None"]
 

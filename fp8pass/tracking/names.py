@@ -10,24 +10,16 @@ import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from fp8pass._torch import dynamo
-from fp8pass.layers.structure import Layer, Role, Structure, layer_name, unwrapped
+from fp8pass.layers.structure import Layer, Owner, Role, Structure, layer_name, unwrapped
 
 # What torch's hook-based weight norm, spectral norm and pruning call the parameters behind `weight`.
 REPARAMETRIZED = ("weight_g", "weight_v", "weight_orig")
-
-
-class Owner(NamedTuple):
-    """Where a weight lives: an attribute of a module, or a bare tensor and what the code calls it."""
-
-    holder: nn.Module | Tensor | None
-    attribute: str
-    source: Any = None  # set if shared code can meet another holder here
 
 
 def find_owner(node: fx.Node, placeholder: fx.Node) -> Owner:

@@ -15,7 +15,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import fp8pass
-from fp8pass.cost import linears
+from fp8pass.cost import cards
+from fp8pass.cost.cards import Rates
 from fp8pass.distributed import enable_fp8_all_gather_
 from fp8pass.passes.pre_grad import rewrite
 from tests.distributed.case import BF16, Case, gated_layers, gradients, shard, stack, step, whole, world
@@ -76,7 +77,7 @@ def all_gather_halves_the_bytes_whatever_the_cost_model_says(device, graphs, fol
     enable_fp8_all_gather_(model, backend)
     compiled = torch.compile(shard(model, mesh, mp_policy=BF16), backend=backend)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(linears, "describe_card", lambda device: linears.Card(780e12, 3.35e12))
+        patch.setattr(cards, "rates_of", lambda device: Rates(780e12, 3.35e12))
         case.check(model, compiled)
     assert backend.report().converted == gated_layers(0, 1)
     assert 0.5 < case.check_collectives(compiled, plain, 6) <= 0.52

@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8pass
 from fp8pass import E2M1, E3M0, E4M3, E5M2, INT4, INT8, Cast, Format, Matmul, Recipe, get_recipe
+from fp8pass.cost.cards import named_gpu
 from fp8pass.frozen import weights
 from fp8pass.kernels import reference
-from fp8pass.ops import dispatch
+from fp8pass.ops import dispatch, support
 from fp8pass.recipes import FROZEN, SIMULATED, TRAINING
 from tests.harness import Module, assert_close, compile_and_run, eager_fp8, error, fp8_warnings, results
 
@@ -234,12 +235,12 @@ def test_dynamic_token_counts_share_a_graph(graphs, name):
 
 @pytest.mark.parametrize("name", ["float8", "float8_static", "float8_blockwise"])
 def test_a_card_without_fp8_multiplies_by_the_stored_weight_alone(monkeypatch, name):
-    monkeypatch.setattr(dispatch, "why_unsupported", lambda device: "too old")
+    monkeypatch.setattr(support, "describe", lambda device: named_gpu("A100"))
     (layer, _), x = frozen_layer(name, "cpu"), torch.randn(9, 384)
     with Ops() as ran:
         y = layer(x)
     assert "packed_matmul" in ran and error(y, F.linear(x, layer.weight, layer.bias)) < 1e-5
-    monkeypatch.setattr(dispatch, "why_no_kernels", lambda device: "older still")
+    monkeypatch.setattr(support, "describe", lambda device: support.Device("T4", "cuda", (7, 5)))
     with Ops() as ran:
         assert error(layer(x), y) < 1e-5
     assert "widen_slowly" in ran and "packed_matmul" not in ran

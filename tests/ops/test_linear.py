@@ -9,8 +9,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8pass import E4M3, E5M2, Cast, Matmul, Recipe
-from fp8pass.ops import linear, scaled_mm
-from fp8pass.ops.linear import LINEAR, encode_recipe
+from fp8pass.ops import linear, support
+from fp8pass.ops.library import encode_recipe
+from fp8pass.ops.linear import LINEAR
 from fp8pass.ops.quantize import quantize
 from fp8pass.recipes import RECIPES, ROW, ROWWISE_FP8_WGRAD, TENSOR
 from tests.harness import ONE_MATMUL, ONE_MATMUL_E5M2, QUANTIZED, error
@@ -194,7 +195,7 @@ def test_a_group_takes_frozen_weights_and_unused_outputs(device):
 @pytest.mark.parametrize("name", ["rowwise_fp8_wgrad", "tensorwise"])
 def test_backward_operands_obey_cudas_layout_rules(monkeypatch, name):
     """Fake CUDA tensors enforce them with no GPU: 50 tokens must be padded, and the second operand column-major."""
-    monkeypatch.setattr(scaled_mm, "_probe", lambda *args: None)
+    monkeypatch.setattr(support, "probe_rowwise_matmul", lambda *args: None)
     recipe = RECIPES[name]
     with FakeTensorMode():
         x, grad, weight = (torch.empty(shape, device="cuda") for shape in ((50, 64), (50, 32), (32, 64)))

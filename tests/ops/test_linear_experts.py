@@ -6,8 +6,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from fp8pass.kernels import expert_wgrad
-from fp8pass.ops import grouped_matmul, linear_experts
-from fp8pass.ops.linear import encode_recipe
+from fp8pass.ops import dispatch, grouped_matmul, linear_experts
+from fp8pass.ops.library import encode_recipe
 from fp8pass.ops.linear_experts import GROUPED_LINEAR
 from fp8pass.ops.quantize import quantize
 from fp8pass.recipes import RECIPES, ROW, ROWWISE_FP8_WGRAD
@@ -60,7 +60,7 @@ def test_experts_do_not_share_a_scale_or_an_overflow(device):
 @pytest.mark.parametrize(("rows", "by_rows"), [(1, True), (50, True), (50, False)])
 def test_the_operands_meet_the_rules_of_the_cuda_kernel(monkeypatch, rows, by_rows):
     """torch checks layouts and scales on fake CUDA tensors as it does on real ones."""
-    monkeypatch.setattr(linear_experts, "GROUPED_MATMUL", grouped_matmul.grouped_matmul)
+    monkeypatch.setattr(dispatch, "GROUPED_MATMUL", grouped_matmul.grouped_matmul)
     recipe = ROWWISE_FP8_WGRAD
     with FakeTensorMode():
         shapes = (rows, 64), (rows, 48), (6, 48, 64) if by_rows else (6, 64, 48)
@@ -105,5 +105,5 @@ def test_the_probe_notices_a_wrong_matmul_and_a_failing_one(monkeypatch, broken)
         raise RuntimeError("no kernel image\nand a trace")
 
     for replacement, reason in ((mix_up_scales, "it returns wrong values"), (fail, "no kernel image")):
-        monkeypatch.setattr(linear_experts, "GROUPED_MATMUL", replacement)
+        monkeypatch.setattr(dispatch, "GROUPED_MATMUL", replacement)
         assert probe(cpu) == reason

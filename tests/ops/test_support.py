@@ -2,8 +2,7 @@ import pytest
 import torch
 
 import fp8pass
-from fp8pass.ops import dispatch, scaled_mm
-from fp8pass.passes.pre_grad import decide
+from fp8pass.ops import support
 from tests.harness import ONE_MATMUL, Net, assert_close, compile_and_run, error, fp8_warnings, results
 from tests.ops.test_linear import operands, run
 
@@ -13,17 +12,12 @@ CUDA = torch.device("cuda", 0)
 @pytest.fixture
 def card(monkeypatch):
     """Makes every device answer as a GPU of the given capability whose probe has the given outcome."""
-    ask = scaled_mm.why_unsupported.__wrapped__
 
     def install(capability, failure=None):
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA Mock")
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
-        monkeypatch.setattr(scaled_mm, "_probe", lambda device, dtype: failure)
-        reason = ask(CUDA)
-        for module in (scaled_mm, dispatch):
-            monkeypatch.setattr(module, "why_unsupported", lambda device: reason)
-        monkeypatch.setattr(decide, "device_notice", lambda device, recipe: scaled_mm.device_notice(CUDA, recipe))
-        return reason
+        device = support.Device("NVIDIA Mock", "cuda", capability, 100, 1e12, CUDA)
+        monkeypatch.setattr(support, "probe_rowwise_matmul", lambda device, dtype: failure)
+        monkeypatch.setattr(support, "describe", lambda _: device)
+        return device.why_no_fp8
 
     return install
 
@@ -62,15 +56,19 @@ def test_the_probe_reports_a_matmul_that_raises_or_lies(monkeypatch):
     def refuse(*args):
         raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED\nat some line")
 
-    monkeypatch.setattr(scaled_mm, "scaled_mm", refuse)
-    assert scaled_mm._probe.__wrapped__(torch.device("cpu"), torch.bfloat16) == "CUBLAS_STATUS_NOT_SUPPORTED"
-    monkeypatch.setattr(scaled_mm, "scaled_mm", lambda *args: torch.zeros(32, 32))
-    assert scaled_mm._probe.__wrapped__(torch.device("cpu"), torch.bfloat16) == "it returns wrong values"
+    monkeypatch.setattr(support, "scaled_mm", refuse)
+    assert (
+        support.probe_rowwise_matmul.__wrapped__(torch.device("cpu"), torch.bfloat16) == "CUBLAS_STATUS_NOT_SUPPORTED"
+    )
+    monkeypatch.setattr(support, "scaled_mm", lambda *args: torch.zeros(32, 32))
+    assert support.probe_rowwise_matmul.__wrapped__(torch.device("cpu"), torch.bfloat16) == "it returns wrong values"
 
 
 @pytest.mark.gpu
 def test_a_build_without_fp32_output_goes_through_bf16(monkeypatch):
-    monkeypatch.setattr(scaled_mm, "_probe", lambda device, dtype: None if dtype == torch.bfloat16 else "unsupported")
+    monkeypatch.setattr(
+        support, "probe_rowwise_matmul", lambda device, dtype: None if dtype == torch.bfloat16 else "unsupported"
+    )
     x, weight, _, grad = operands("cuda", dtype=torch.float32)
     y = run(x, weight, None, grad)[0]
     assert y.dtype == torch.float32 and torch.equal(y, y.bfloat16().float())

@@ -5,12 +5,13 @@ import torch
 from torch import nn
 
 import fp8pass
-from fp8pass.cost import linears
+from fp8pass.cost import cards, linears
+from fp8pass.cost.cards import Rates
 from fp8pass.recipes import ROWWISE_FP8_WGRAD
 from tests.harness import Module, Net, assert_fp8, block_layers, results
 
-H100 = linears.Card(flops=780e12, bandwidth=3.35e12)
-SLOW = linears.Card(flops=1e11, bandwidth=2.5e9)
+H100 = Rates(flops=780e12, bandwidth=3.35e12)
+SLOW = Rates(flops=1e11, bandwidth=2.5e9)
 
 
 def training(inputs, *outputs):
@@ -52,7 +53,7 @@ def test_cuda_graphs_take_the_host_out_of_the_decision(graphs, slow_card, monkey
 
 @pytest.fixture
 def slow_card(monkeypatch):
-    monkeypatch.setattr(linears, "describe_card", lambda device: SLOW)
+    monkeypatch.setattr(cards, "rates_of", lambda device: SLOW)
 
 
 def wide_and_narrow():
@@ -99,7 +100,7 @@ def test_a_promised_range_gets_no_guard(graphs, slow_card):
 @pytest.mark.parametrize("as_json", [False, True])
 def test_a_plan_repeats_its_decisions_on_another_card(graphs, monkeypatch, as_json):
     with monkeypatch.context() as patch:
-        patch.setattr(linears, "describe_card", lambda device: SLOW)
+        patch.setattr(cards, "rates_of", lambda device: SLOW)
         plan = run(wide_and_narrow(), fp8pass.fp8_backend("", exclude="middling", recipe="rowwise"), 1024)
     backend = fp8pass.fp8_backend(plan=plan.to_json() if as_json else plan)
     assert run(wide_and_narrow(), backend, 2, dynamic=False).converted == []

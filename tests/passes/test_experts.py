@@ -9,14 +9,15 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fp8pass
-from fp8pass.cost import linears
+from fp8pass.cost import cards, linears
+from fp8pass.cost.cards import Rates
 from fp8pass.ops import linear_experts
 from fp8pass.recipes import ROWWISE_FP8_WGRAD
 from tests.experts import Experts, Mixture, on_each_device
 from tests.harness import Module, assert_fp8, fp8_warnings, results
 
 STACKS, MATMUL = ["experts.gate_up", "experts.down"], "fp8pass.grouped_matmul"
-H100 = linears.Card(flops=780e12, bandwidth=3.35e12)
+H100 = Rates(flops=780e12, bandwidth=3.35e12)
 
 
 def tokens(count, device="cpu"):
@@ -91,9 +92,9 @@ def test_a_selective_checkpoint_that_saves_grouped_matmuls_still_does(graphs, sa
     ],
 )
 def test_experts_that_are_left_alone_have_a_reason_and_their_own_results(graphs, monkeypatch, case, reason):
-    monkeypatch.setattr(linears, "describe_card", lambda device: H100 if case == "small" else None)
+    monkeypatch.setattr(cards, "rates_of", lambda device: H100 if case == "small" else None)
     if case == "failing kernel":
-        monkeypatch.setattr(linear_experts, "why_no_grouped_matmul", lambda device: "it returns wrong values")
+        monkeypatch.setattr(linear_experts, "why_no_experts", lambda device: "it returns wrong values")
     model, x = fixed(hidden=24 if case == "ragged" else 48), tokens(200)
     backend = fp8pass.fp8_backend("down", recipe=case if "recipe" in reason else "rowwise")
     with torch.no_grad():

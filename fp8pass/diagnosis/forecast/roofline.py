@@ -15,11 +15,12 @@ from torch import Tensor, fx
 
 from fp8pass._torch.tensors import example
 from fp8pass.cost import linears
+from fp8pass.cost.cards import Rates
 from fp8pass.diagnosis.forecast.lowering import base_of, is_view
 from fp8pass.diagnosis.sandbox import tensors_in
 from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.ops.block_matmul import BLOCK_MATMUL
-from fp8pass.ops.dispatch import DECODED_TOKENS, FEW_TOKENS
+from fp8pass.ops.dispatch import DECODED_TOKENS, FEW_TOKENS, MATMUL_OPS
 from fp8pass.ops.library import FUSED_ROWS, PACKED_MATMUL
 from fp8pass.ops.scaled_mm import RESCALE
 
@@ -41,8 +42,8 @@ _UNPACKING = {
 _DECODING_OPERAND = (68, 1.15)  # the same for an 8-bit input and weight, in the small tiles of a few tokens
 # Arithmetic and reading overlap only in part when they take about as long, so their times combine as a p-norm.
 _CUBLAS_OVERLAP, _UNPACKING_OVERLAP = 2, 4
-# The position of the left operand, by the op's name less its underscores.
-_MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_mm": 0, "grouped_mm": 0, "grouped_matmul": 0}
+# The position of an unquantized matmul's left operand, by the op's name less its underscores.
+_MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "grouped_mm": 0}
 
 
 class Time(NamedTuple):
@@ -55,7 +56,7 @@ def _name(node: fx.Node) -> str:
 
 
 def is_matmul(node: fx.Node) -> bool:
-    return _name(node) in _MATMULS or node.target in (PACKED_MATMUL, BLOCK_MATMUL)
+    return _name(node) in _MATMULS or node.target in MATMUL_OPS
 
 
 def count_bytes(value: Any) -> int:
@@ -75,13 +76,12 @@ def _unpacking(node: Any, kernel: str | None) -> tuple[float, float] | None:
     return _UNPACKING.get((storage, kernel), _DECODING_OPERAND if node.args[10] <= DECODED_TOKENS else None)
 
 
-def _matmul(node: Any, card: linears.Card) -> Time:
+def _matmul(node: Any, card: Rates) -> Time:
     result = example(node)
+    left = example(node.args[MATMUL_OPS[node.target].lhs if node.target in MATMUL_OPS else _MATMULS[_name(node)]])
     if node.target == PACKED_MATMUL:
-        left = example(node.args[5])
         kernel = "int8" if left.dtype == torch.int8 else "fp8" if is_fp8(left.dtype) else None
     else:
-        left = example(node.args[_MATMULS.get(_name(node), 0)])
         kernel = "fp8_block" if node.target == BLOCK_MATMUL else "fp8" if is_fp8(left.dtype) else None
     ramp = linears.HALF_RATE_DEPTH_FP8 if kernel else linears.HALF_RATE_DEPTH
     operations = 2 * math.prod(left.shape[:-1]) * result.shape[-1] * (left.shape[-1] + ramp)
@@ -115,7 +115,7 @@ def _arithmetic(node: Any) -> float:
     return 0
 
 
-def _kernels(card: linears.Card, launches: int, traffic: float, arithmetic: float = 0) -> Time:
+def _kernels(card: Rates, launches: int, traffic: float, arithmetic: float = 0) -> Time:
     seconds = max(traffic / (card.bandwidth * linears.BANDWIDTH_SHARE), arithmetic / card.flops)
     return Time(seconds + launches * _SMALL_KERNEL_SECONDS, launches * linears.LAUNCH_SECONDS)
 
@@ -128,7 +128,7 @@ def _is_opaque(node: Any) -> bool:
     return node.op == "call_function" and (foreign or is_matmul(node) or _arithmetic(node) > 0)
 
 
-def _generated(graph: fx.Graph, card: linears.Card) -> dict[fx.Node, Time]:
+def _generated(graph: fx.Graph, card: Rates) -> dict[fx.Node, Time]:
     """Inductor writes a value only if an opaque op or the caller reads it, and fuses all that is ready at once."""
     written = {
         base_of(source)
@@ -165,21 +165,21 @@ def _generated(graph: fx.Graph, card: linears.Card) -> dict[fx.Node, Time]:
     return times
 
 
-def _own_pass(node: Any, card: linears.Card) -> Time:
+def _own_pass(node: Any, card: Rates) -> Time:
     """A maximum, a scan or a search must finish before the kernel that reads it starts."""
     values = example(node.args[0]).numel()
     single = _name(node) == "amax" and values <= _ONE_PROGRAM_VALUES * example(node).numel()
     return _kernels(card, 1 if single else 2, values)  # half of its 16-bit input is still in L2, or read anyway
 
 
-def _rescaling(node: Any, card: linears.Card) -> Time:
+def _rescaling(node: Any, card: Rates) -> Time:
     """A GPU's matmul includes it, except for few tokens with row scales. Their product is written in fp32."""
     product, scale = map(example, node.args[:2])
     apart = len(product) <= FEW_TOKENS and scale.dim() > 0
     return _kernels(card, 0, count_bytes(product) if apart else 0)
 
 
-def _opaque_kernel(node: fx.Node, card: linears.Card) -> Time:
+def _opaque_kernel(node: fx.Node, card: Rates) -> Time:
     traffic = _operand_bytes(node) + count_bytes(example(node))
     time = _kernels(card, 1, traffic, _arithmetic(node))
     if node.target != FUSED_ROWS:
@@ -188,7 +188,7 @@ def _opaque_kernel(node: fx.Node, card: linears.Card) -> Time:
     return time._replace(gpu=max(time.gpu, _SMALL_KERNEL_SECONDS + one_row))
 
 
-def node_times(graph: fx.Graph, card: linears.Card) -> dict[fx.Node, Time]:
+def node_times(graph: fx.Graph, card: Rates) -> dict[fx.Node, Time]:
     times = _generated(graph, card)
     for node in graph.nodes:
         if is_matmul(node):

@@ -12,7 +12,7 @@ from typing import Any
 from torch import fx
 
 from fp8pass._torch.tensors import example
-from fp8pass.cost import linears
+from fp8pass.cost.cards import Rates
 from fp8pass.diagnosis.forecast import roofline
 from fp8pass.diagnosis.forecast.lowering import Lowered, Segment, base_of, lower, segments
 from fp8pass.kernels.codegen.program import decode
@@ -51,7 +51,7 @@ def _fused_with(kernel: Any) -> str | None:
 class _Reading:
     """What one lowered segment says. Layers are known by the positions of their weights among its inputs."""
 
-    def __init__(self, lowered: Lowered, weights: set[int], card: linears.Card | None) -> None:
+    def __init__(self, lowered: Lowered, weights: set[int], card: Rates | None) -> None:
         inputs = {node: index for index, node in enumerate(lowered.forward.find_nodes(op="placeholder"))}
         self.saved = [(inputs.get(node), roofline.count_bytes(example(node))) for node in dict.fromkeys(lowered.saved)]
         self.gpu = self.host = 0.0
@@ -94,7 +94,7 @@ class _Reading:
 class Forecast:
     """Of one call of a model, and with `backward` of its backward too."""
 
-    def __init__(self, card: linears.Card | None, narrow: bool, backward: bool, cuda_graphs: bool) -> None:
+    def __init__(self, card: Rates | None, narrow: bool, backward: bool, cuda_graphs: bool) -> None:
         self._card, self._narrow, self._backward, self._cuda_graphs = card, narrow, backward, cuda_graphs
         self._gpu, self._host = 0.0, _CALL_SECONDS[backward]
         self._saved: dict[Any, int] = {}

@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from fp8pass._torch import inductor
-from fp8pass._torch.tensors import SCALED_MM, call, example
-from fp8pass.ops.library import BALANCE, LIBRARY, QUANTIZE_ROWS, TRANSPOSE_CAST
+from fp8pass._torch.tensors import call, example
+from fp8pass.ops.dispatch import MATMUL_OPS
+from fp8pass.ops.library import BALANCE, QUANTIZE_EACH, QUANTIZE_ROWS, TRANSPOSE_CAST
 from fp8pass.ops.scaled_mm import RESCALE
 from fp8pass.passes import editing
 from fp8pass.passes.producers import CONVERT, VIEWS, Region, aten, keeps_rows, readers
@@ -63,20 +64,7 @@ def keep_norm_inputs(graph: fx.Graph) -> None:
 def _comes_from_fp8_matmul(node: Any) -> bool:
     while node.target in SLICES:
         node = node.args[0]
-    return node.target in (SCALED_MM, RESCALE)
-
-
-# The partitioner may move any node that the forward does not need into the backward. So until it has run, the quantize
-# of an activation and those of its inputs are one op, which exists only as a node.
-LIBRARY.define("quantize_each(Tensor[] matrices, ScalarType[] dtypes) -> Tensor[]")
-torch.library.register_fake(
-    "fp8pass::quantize_each",
-    lambda matrices, dtypes: [
-        t for pair in zip(matrices, dtypes, strict=True) for t in QUANTIZE_ROWS([pair[0]], pair[1])
-    ],
-    lib=LIBRARY,
-)
-QUANTIZE_EACH = torch.ops.fp8pass.quantize_each.default
+    return node.target in MATMUL_OPS or node.target == RESCALE
 
 
 def _replace_items(node: fx.Node, results: list[fx.Node]) -> None:

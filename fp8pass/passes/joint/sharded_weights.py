@@ -12,8 +12,7 @@ import torch
 from torch import fx
 
 from fp8pass._torch import distributed, inductor
-from fp8pass._torch.tensors import SCALED_MM
-from fp8pass.ops.grouped_matmul import GROUPED_MATMUL
+from fp8pass.ops.dispatch import MATMUL_OPS
 from fp8pass.passes import editing
 
 
@@ -23,9 +22,12 @@ def cast_weights_in_backward(graph: fx.Graph) -> None:
     after_gradients = editing.reachable(inputs, lambda node: node.users)
     matmul: Any
     for matmul in graph.nodes:
-        if matmul.target not in (SCALED_MM, GROUPED_MATMUL) or matmul in forward or matmul.args[1] in after_gradients:
+        if matmul.target not in MATMUL_OPS or matmul in forward:
             continue
-        for node in editing.reachable([matmul.args[1]], lambda node: () if node in forward else node.all_input_nodes):
+        weight = matmul.args[MATMUL_OPS[matmul.target].rhs]
+        if weight in after_gradients:
+            continue
+        for node in editing.reachable([weight], lambda node: () if node in forward else node.all_input_nodes):
             if node.op == "call_function" and node not in forward:
                 distributed.keep_in_backward(node)
             elif node.target == torch.ops.aten.constant_pad_nd.default and not inductor.is_checkpointed(node):

@@ -10,17 +10,16 @@ import torch
 from torch import fx
 
 from fp8pass._torch import inductor
-from fp8pass._torch.tensors import SCALED_MM, call, constant, current_value, example, known
+from fp8pass._torch.tensors import call, constant, current_value, example, known
 from fp8pass.kernels.matmul import configs, packed
-from fp8pass.ops.block_matmul import BLOCK_MATMUL
-from fp8pass.ops.dispatch import FEW_TOKENS
+from fp8pass.ops.dispatch import FEW_TOKENS, MATMUL_OPS
 from fp8pass.ops.library import PACKED_MATMUL, WIDEN, WIDEN_SLOWLY
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
 from fp8pass.passes import editing
 from fp8pass.passes.producers import CONVERT, aten
 
 # A widened weight would live from a layer's first call to its last, and two results must not become one tensor.
-_NEVER = (WIDEN, WIDEN_SLOWLY, SCALED_MM, PACKED_MATMUL, BLOCK_MATMUL)
+_NEVER = (WIDEN, WIDEN_SLOWLY, *MATMUL_OPS)
 
 
 def _has_backward(graph: fx.Graph) -> bool:

@@ -20,7 +20,7 @@ from fp8pass.ops.library import (
     QUANTIZE_ROWS_EXACT,
     TRANSPOSE_CAST,
 )
-from fp8pass.ops.scaled_mm import MODEL_DTYPES
+from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.passes import editing
 from fp8pass.passes.producers import (
     CONVERT,
@@ -53,7 +53,7 @@ def _is_column_sum(node: Any) -> bool:
 
 
 def _is_bare_cast(node: Any) -> bool:
-    """A transposing cast whose scaling is spelled out in the graph, as `saved_activations.expose_cast_factors` leaves it."""
+    """A transposing cast whose scaling is spelled out in the graph, as `expose_cast_factors` leaves it."""
     return node.target == TRANSPOSE_CAST and not node.args[1] and not is_fp8(example(node.args[0][0]).dtype)
 
 

@@ -2,37 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx
 
 from fp8pass._torch import tensors
 from fp8pass._torch.distributed import Carrier, GatheredWeight, is_dtensor, is_managed_by_fsdp, local_part
 from fp8pass._torch.tensors import example
-from fp8pass.cost import linears
+from fp8pass.cost import cards, linears
 from fp8pass.layers.selection import Choice
-from fp8pass.layers.structure import Layer
+from fp8pass.layers.structure import Layer, Owner
+from fp8pass.ops import support
 from fp8pass.ops.linear_experts import why_not_grouped
-from fp8pass.ops.scaled_mm import MODEL_DTYPES, device_notice, why_not_on
 from fp8pass.ops.sharding import why_not_local
+from fp8pass.ops.support import MODEL_DTYPES, Device
 from fp8pass.passes.pre_grad.match import Site
 from fp8pass.recipes import Recipe
 from fp8pass.report import Decision
-from fp8pass.tracking.names import Owner
 
 # With a dynamic token count, one threshold stands for all: the break-even of this share of the arithmetic. Groups that
 # break even up to _SLACK times later go along, since they are small and lose little in between.
 _SHARE, _SLACK = 0.75, 4
-
-
-class Hardware(NamedTuple):
-    """What a decision asks about a device. `explain` answers for a card that is not there."""
-
-    card: Callable[[torch.device], linears.Card | None] = lambda device: linears.describe_card(device)
-    why_not: Callable[[torch.device, Recipe], str | None] = lambda device, recipe: why_not_on(device, recipe)
-    why_no_experts: Callable[[torch.device], str | None] | None = None
 
 
 class Policy(NamedTuple):
@@ -40,8 +31,11 @@ class Policy(NamedTuple):
     share: bool
     cuda_graphs: bool = False
     may_guard: bool = False
-    hardware: Hardware = Hardware()
+    device: Device | None = None  # `explain` decides for a card that is not there
     bucket: bool = False  # the graph is one of the many pieces that DDP makes of a step
+
+    def device_of(self, site: Site) -> Device:
+        return self.device or support.describe(example(site.node).device)
 
 
 class Candidate(NamedTuple):
@@ -75,8 +69,8 @@ def _by_outputs(site: Site) -> Tensor:
     return weight.t() if site.transposed and is_dtensor(weight) else weight
 
 
-def _why_not(candidate: Candidate, hardware: Hardware) -> str | None:
-    site, result = candidate.site, example(candidate.site.node)
+def _why_not(candidate: Candidate, device: Device) -> str | None:
+    site = candidate.site
     if candidate.recipe is None or candidate.obstacle:
         return candidate.obstacle if candidate.recipe else candidate.choice.reason
     for value in map(example, site.operands):
@@ -90,12 +84,12 @@ def _why_not(candidate: Candidate, hardware: Hardware) -> str | None:
     if site.offsets is not None:
         if any(map(is_dtensor, map(example, [*site.operands, site.offsets]))):
             return "its grouped matmul takes a DTensor; give it each rank's own experts with to_local()"
-        return why_not_grouped(example(site.weight), candidate.recipe, hardware.why_no_experts)
+        return why_not_grouped(example(site.weight), candidate.recipe, device)
     if reason := why_not_local(example(site.x), _by_outputs(site), example(site.bias)):
         return reason
     if not candidate.recipe.reuses_rows and tensors.current_value(site.tokens) is None:
         return "its token count depends on the data, which only the row-wise and tensor-wise FP8 recipes allow"
-    return hardware.why_not(result.device, candidate.recipe)
+    return device.why_not(candidate.recipe)
 
 
 def _may_move_up(site: Site, leader: Site) -> bool:
@@ -148,7 +142,7 @@ def _group(candidates: Sequence[Candidate], share: bool) -> list[Group]:
 class _Estimate:
     def __init__(self, group: Group, policy: Policy) -> None:
         leader = group[0]
-        site, result = leader.site, example(leader.site.node)
+        site = leader.site
         assert leader.recipe is not None
         self.group, self.tokens, self.count_key = group, site.tokens, str(site.tokens)
         self.work = linears.Work(
@@ -159,7 +153,7 @@ class _Estimate:
             recipe=leader.recipe,
             experts=site.experts,
         )
-        card = None if leader.recipe.simulated else policy.hardware.card(result.device)
+        card = None if leader.recipe.simulated else cards.rates_of(policy.device_of(site))
         count = tensors.current_value(self.tokens)
         self.speedup = round(linears.speedup(card, self.work, count), 2) if card and count else None
         pinned = dict(leader.choice.pinned)
@@ -234,12 +228,12 @@ def _decision(candidate: Candidate, reason: str | None, estimate: _Estimate | No
 
 def device_notices(candidates: Iterable[Candidate]) -> list[str]:
     uses = {(example(c.site.node).device, c.recipe): None for c in candidates if c.recipe is not None}
-    return list(dict.fromkeys(notice for use in uses if (notice := device_notice(*use))))
+    return list(dict.fromkeys(notice for at, recipe in uses if (notice := support.describe(at).notice(recipe))))
 
 
 def decide(candidates: Sequence[Candidate], policy: Policy) -> tuple[list[Group], list[Decision]]:
     """The groups to convert, and each candidate's Decision. Candidates of one graph are consecutive and in order."""
-    reasons = {candidate.site: _why_not(candidate, policy.hardware) for candidate in candidates}
+    reasons = {candidate.site: _why_not(candidate, policy.device_of(candidate.site)) for candidate in candidates}
     decisions = {c.site: _decision(c, reasons[c.site]) for c in candidates if reasons[c.site] is not None}
     groups = _group([candidate for candidate in candidates if reasons[candidate.site] is None], policy.share)
     estimates = [_Estimate(group, policy) for group in groups]

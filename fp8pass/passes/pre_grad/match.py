@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fp8pass._torch.tensors import GROUPED_MM_SPELLINGS, example
-from fp8pass.ops.linear import LINEAR, decode_recipe
+from fp8pass.ops.library import decode_recipe
+from fp8pass.ops.linear import LINEAR
 from fp8pass.ops.sharding import shard_shape
 from fp8pass.recipes import Recipe
 

@@ -12,15 +12,16 @@ from torch import fx
 from fp8pass._torch import dynamo
 from fp8pass._torch.tensors import example
 from fp8pass.layers.selection import Selection
-from fp8pass.layers.structure import Layer
-from fp8pass.ops.linear import LINEAR, encode_recipe
+from fp8pass.layers.structure import Layer, Owner
+from fp8pass.ops.dispatch import plain_calls
+from fp8pass.ops.library import encode_recipe
+from fp8pass.ops.linear import LINEAR
 from fp8pass.ops.linear_experts import GROUPED_LINEAR
 from fp8pass.passes.editing import ancestors, copy_graph
 from fp8pass.passes.pre_grad.decide import Candidate, Group, Policy, decide
 from fp8pass.passes.pre_grad.expand import Expansion, expand
 from fp8pass.passes.pre_grad.match import Origin, Origins, match, propagate
 from fp8pass.report import Decision
-from fp8pass.tracking.names import Owner
 
 
 class Namer(Protocol):
@@ -131,7 +132,7 @@ def _install(body: _Body, installed: dict[Any, str]) -> None:
     key = (parent, original.target, _fingerprint(copy))
     if key not in installed:
         installed[key] = f"{original.target}_fp8_{len(installed)}"
-        dynamo.show_policy_plain_matmuls(copy)
+        dynamo.show_policy_plain_matmuls(copy, plain_calls)
         parent.add_submodule(installed[key], copy)
     with parent.graph.inserting_before(call):
         attribute = parent.graph.get_attr(installed[key])
