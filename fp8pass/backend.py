@@ -10,13 +10,8 @@ from torch import fx, nn
 from fp8pass._torch import dynamo, inductor, require_supported_version
 from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_option
 from fp8pass.layers.structure import Layer
-from fp8pass.ops.library import register_with_inductor, source_hash
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
-from fp8pass.passes.joint import saved_activations
-from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward
-from fp8pass.passes.joint.share_frozen import share_launches, share_quantizes
-from fp8pass.passes.post_grad.cudnn_workaround import copy_sliced_attention_gradients
-from fp8pass.passes.post_grad.fuse_quantize import fuse_producers
+from fp8pass.passes.pipeline import Features, with_passes
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
 from fp8pass.passes.pre_grad.rewrite import rewrite_graph
 from fp8pass.report import Report
@@ -47,7 +42,7 @@ class Fp8Backend:
         multi_kernel: bool = True,
     ) -> None:
         self.selection, self.policy = selection, policy
-        self._fp8_activations, self._fuse, self._multi_kernel = fp8_activations, fuse, multi_kernel
+        self.features, self._multi_kernel = Features(fuse, policy.share, fp8_activations), multi_kernel
         self._names = Names(model)
         self.coverage = Coverage(selection, self._names)
 
@@ -87,11 +82,11 @@ class Fp8Backend:
 
         frozen = [module for module in gm.modules() if _has_frozen_layers(module)]
         if outcome.changed or frozen:  # otherwise the graph gets exactly what plain torch.compile would give it
-            if self._multi_kernel and inductor.multi_kernel_is_safe(gm, settings):
-                settings = {**inductor.MULTI_KERNEL, **settings}
-            settings = self.with_passes(settings, outcome.checkpointed or any(body is not gm for body in frozen))
-        if any(decision.converted and candidate.sharded for candidate, decision in outcome.verdicts):
-            inductor.add_passes(settings, inductor.BEFORE_PARTITION, [cast_weights_in_backward], source_hash())
+            features = self.features._replace(
+                checkpointed=outcome.checkpointed or any(body is not gm for body in frozen),
+                sharded=any(decision.converted and candidate.sharded for candidate, decision in outcome.verdicts),
+            )
+            settings = with_passes(inductor.with_multi_kernel(gm, settings, self._multi_kernel), features)
         return guarded.wrap(inductor.compile_graph(gm, example_inputs, settings), list(roots))
 
     def choose(self, layer: Layer) -> Choice:
@@ -104,31 +99,6 @@ class Fp8Backend:
     def reset(self) -> None:
         """Called by torch.compiler.reset()."""
         inductor.reset_cuda_graphs()
-
-    def with_passes(self, user_settings: dict[str, Any], checkpointed: bool) -> dict[str, Any]:
-        """Inductor's settings for a graph that has converted or frozen layers."""
-        register_with_inductor()
-        settings: dict[str, Any] = {inductor.STATIC_LAUNCH: True}
-        if checkpointed:
-            # FP8 turns a last-bit difference between a forward and its recomputation into a 6% one.
-            settings[inductor.EMULATE_CASTS] = True
-        settings.update(user_settings)
-        inductor.add_passes(settings, inductor.AFTER_PARTITION, [copy_sliced_attention_gradients], source_hash())
-        if self._fuse:
-            before, after = (
-                [saved_activations.expose_cast_factors, saved_activations.keep_norm_inputs],
-                [fuse_producers],
-            )
-            if self.policy.share:
-                before = [share_quantizes, share_launches, *before]
-            if self._fp8_activations:
-                before, after = (
-                    [*before, saved_activations.store_activations_in_fp8],
-                    [saved_activations.separate_quantizes, *after],
-                )
-            inductor.add_passes(settings, inductor.BEFORE_PARTITION, before, source_hash())
-            inductor.add_passes(settings, inductor.AFTER_PARTITION, after, source_hash())
-        return settings
 
 
 def fp8_backend(

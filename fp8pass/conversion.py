@@ -16,7 +16,7 @@ from fp8pass.ops import support
 from fp8pass.ops.library import decode_recipe, encode_recipe, register_with_inductor
 from fp8pass.ops.linear import LINEAR
 from fp8pass.recipes import Recipe
-from fp8pass.report import some, warn
+from fp8pass.report import abbreviate, warn
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -112,7 +112,7 @@ def convert_linears_to_fp8(
         warn(selection.nothing_matched(list(layers)))
     if left:
         warn(
-            f"{len(left)} selected layers do not run nn.Linear's forward and are unchanged ({some(left)}); "
+            f"{len(left)} selected layers do not run nn.Linear's forward and are unchanged ({abbreviate(left)}); "
             "fp8_backend converts more kinds"
         )
     placed = [use for use in uses if use[0].type not in ("cpu", "meta")]  # the others may yet be moved

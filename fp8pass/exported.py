@@ -8,7 +8,7 @@ from typing import Literal
 from torch import fx, nn
 
 from fp8pass._torch import require_supported_version
-from fp8pass._torch.tensors import example
+from fp8pass._torch.tensors import fake_value
 from fp8pass.layers.selection import Filter, Recipes, Selection, check_option
 from fp8pass.layers.structure import Layer, Owner, Structure, layer_name
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
@@ -31,7 +31,9 @@ class _StoredNamer:
 
     def _value(self, node: fx.Node) -> object:
         return (
-            operator.attrgetter(str(node.target))(node.graph.owning_module) if node.op == "get_attr" else example(node)
+            operator.attrgetter(str(node.target))(node.graph.owning_module)
+            if node.op == "get_attr"
+            else fake_value(node)
         )
 
     def origin(self, node: fx.Node) -> Origin | None:
@@ -77,7 +79,7 @@ def rewrite(
         raise TypeError(
             f"rewrite takes a GraphModule, not a {type(graph_module).__name__}; for an ExportedProgram, pass .module()"
         )
-    if all(example(node) is None for node in graph_module.graph.nodes):
+    if all(fake_value(node) is None for node in graph_module.graph.nodes):
         raise ValueError("this graph records no shapes, as with symbolic_trace; trace it with torch.export or make_fx")
     verdicts = rewrite_graph(
         graph_module, _StoredNamer(graph_module, model), selection, Policy(when == "always", share)

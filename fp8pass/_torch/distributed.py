@@ -50,7 +50,7 @@ def recompute_in_backward(node: fx.Node) -> None:
     node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=sys.maxsize)
 
 
-class Carrier(Tensor):
+class TaggedTensor(Tensor):
     """A plain tensor under a type of its own and with a label, which survive sharding and moving but no arithmetic."""
 
     _KEPT_BY = (
@@ -85,7 +85,7 @@ class Carrier(Tensor):
         return ["plain"], self.label
 
     @classmethod
-    def __tensor_unflatten__(cls, inner: dict[str, Tensor], label: Any, shape: Any, strides: Any) -> Carrier:
+    def __tensor_unflatten__(cls, inner: dict[str, Tensor], label: Any, shape: Any, strides: Any) -> TaggedTensor:
         return cls(inner["plain"], label)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -123,10 +123,10 @@ class GatheredWeight(Tensor):
             raise RuntimeError(f"{op} writes to a weight that was gathered in FP8; call reshard() on its module first")
         if shape := _shape_after(op, *args):
             return cls(first.rows, first.scale, shape, first.dtype)
-        args, kwargs = tree_map_only(cls, cls.widened, (args, kwargs))
+        args, kwargs = tree_map_only(cls, cls.dequantized, (args, kwargs))
         return op(*args, **kwargs)
 
-    def widened(self) -> Tensor:
+    def dequantized(self) -> Tensor:
         values = (self.rows.float() * self.scale).to(self.dtype)
         return F.pad(values, (0, self.shape[1] - values.shape[1], 0, self.shape[0] - values.shape[0]))
 

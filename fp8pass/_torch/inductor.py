@@ -19,8 +19,8 @@ Pass = Callable[[fx.Graph], None]
 # A cache entry that bundles its Triton kernels crashes multi_kernel when it is loaded (JITFunction._hash_lock is None).
 # Unbundled, they come from Triton's own cache instead. The second setting can go once torch restores that lock.
 MULTI_KERNEL = {"triton.multi_kernel": 1, "bundle_triton_into_fx_graph_cache": False}
-BEFORE_PARTITION = "joint_custom_post_pass"
-AFTER_PARTITION = "post_grad_custom_post_pass"
+JOINT = "joint_custom_post_pass"
+POST_GRAD = "post_grad_custom_post_pass"
 EMULATE_CASTS = "emulate_precision_casts"
 # Without it every kernel signature costs a C compile, and every launch goes through Triton's slower launcher.
 STATIC_LAUNCH = "static_launch_user_defined_triton_kernels"
@@ -55,6 +55,10 @@ def multi_kernel_is_safe(gm: fx.GraphModule, settings: dict[str, Any]) -> bool:
     graphs = [module.graph for module in gm.modules() if isinstance(module, fx.GraphModule)]
     regions = {dynamo.region_name(node) for graph in graphs for node in graph.nodes}
     return not uses_cuda_graphs(settings) and regions <= {None, *dynamo.PLAIN_REGIONS} - {"invoke_subgraph"}
+
+
+def with_multi_kernel(gm: fx.GraphModule, settings: dict[str, Any], wanted: bool) -> dict[str, Any]:
+    return {**MULTI_KERNEL, **settings} if wanted and multi_kernel_is_safe(gm, settings) else settings
 
 
 def enable_multi_kernel() -> None:
@@ -174,7 +178,7 @@ class _WrapperRuntime:
             lowering.empty_strided(size, ir.FlexibleLayout.contiguous_strides(size), dtype=dtype, device=device)
         )
 
-    def launch(self, kernel: Any, programs: Any, warps: int, arguments: dict[str, Any]) -> None:
+    def launch(self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any]) -> None:
         from torch._higher_order_ops import triton_kernel_wrap as wrap
         from torch._inductor import lowering
 
@@ -192,7 +196,7 @@ class _WrapperRuntime:
             lowering.triton_kernel_wrap_(
                 kernel_idx=wrap.kernel_side_table.add_kernel(_with_warps(kernel, warps)),
                 constant_args_idx=wrap.kernel_side_table.add_constant_args({}),
-                grid=[(_lowered(programs), 1, 1)],
+                grid=[(_lowered(grid), 1, 1)],
                 tma_descriptor_metadata={},
                 kwargs={key: _lowered(value) for key, value in arguments.items()},
             )

@@ -43,28 +43,28 @@ def outside_tracing() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
-def known(condition: Any) -> bool:
+def statically_known_true(condition: Any) -> bool:
     """Whether a condition on sizes holds for every value of them. Adds no guard."""
     if isinstance(condition, bool):
         return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
+    from torch.fx.experimental import symbolic_shapes
 
-    return statically_known_true(condition)
+    return symbolic_shapes.statically_known_true(condition)
 
 
-def constant(size: Any) -> int | None:
+def static_size(size: Any) -> int | None:
     """The value of a size that cannot vary, else None. Adds no guard."""
     if not isinstance(size, torch.SymInt):
         return size
     return int(size.node.expr) if size.node.expr.is_number else None
 
 
-def current_value(size: Any) -> Any:
+def size_hint(size: Any) -> Any:
     """The value of a size in the call being compiled; None if it depends on data. Adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
-def example(node: Any) -> Any:
+def fake_value(node: Any) -> Any:
     """The fake value that Dynamo, export or make_fx recorded for a node."""
     return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, fx.Node) else node
 
@@ -84,7 +84,7 @@ def is_plain(tensor: Tensor) -> bool:
 def is_dense(tensor: Tensor) -> bool:
     """Whether its values fill one block of memory, in any order of the axes. Adds no guard."""
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return known(reach + 1 == tensor.numel())
+    return statically_known_true(reach + 1 == tensor.numel())
 
 
 def is_view_of(operand: Any, tensor: Any) -> bool:
@@ -112,11 +112,11 @@ def call(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any)
     from torch._dispatch.python import enable_python_dispatcher
 
     node = graph.call_function(target, args, kwargs)
-    values, keywords = fx.node.map_arg((args, kwargs), example)
+    values, keywords = fx.node.map_arg((args, kwargs), fake_value)
     if target is operator.getitem:
         node.meta["val"] = target(*values)
         return node
-    with _fake_mode([example(source) for source in node.all_input_nodes]), enable_python_dispatcher():
+    with _fake_mode([fake_value(source) for source in node.all_input_nodes]), enable_python_dispatcher():
         node.meta["val"] = target(*values, **keywords)
     return node
 

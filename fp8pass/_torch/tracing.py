@@ -28,7 +28,7 @@ def swapped_state(model: nn.Module, stand_in: Callable[[nn.Module, str, Tensor],
             vars(module).update(attributes)
 
 
-def opened(function: Any) -> Callable[..., Any]:
+def with_visible_body(function: Any) -> Callable[..., Any]:
     """A Python function of torch that a TorchFunctionMode sees the inside of, where it would see only the call.
 
     torch.overrides.redispatch_function can replace this once 2.11 is dropped.

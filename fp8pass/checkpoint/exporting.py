@@ -16,7 +16,7 @@ from fp8pass.formats import E4M3, INT8, PER_ROW, PER_TENSOR, Cast
 from fp8pass.frozen.targets import find_targets
 from fp8pass.layers.structure import join
 from fp8pass.recipes import FROZEN, Recipe
-from fp8pass.report import some, warn
+from fp8pass.report import abbreviate, warn
 
 # vLLM runs each of these as one layer.
 _FUSED = (
@@ -134,7 +134,8 @@ def export(root: Any, entries: dict[str, Entry]) -> tuple[dict[str, Entry], dict
         schemes[0]["targets"] = ["Linear"]
     if stacks:
         warn(
-            f"vLLM cannot run weight-only experts, so the export has it quantize the inputs of {some(list(stacks))}. "
+            f"vLLM cannot run weight-only experts, so the export has it quantize the inputs of "
+            f"{abbreviate(list(stacks))}. "
             "Their weights keep their values. To keep the inputs in 16 bits, exclude the experts from quantize_"
         )
     formats = {scheme["format"] for scheme in schemes}

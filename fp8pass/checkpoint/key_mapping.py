@@ -12,7 +12,7 @@ from fp8pass.checkpoint import flux
 from fp8pass.checkpoint.entries import Entry, stack
 from fp8pass.checkpoint.lazy import converted
 from fp8pass.checkpoint.places import Place, walk
-from fp8pass.report import some
+from fp8pass.report import abbreviate
 
 _BUNDLED = "model.diffusion_model."  # beside text encoders and a VAE, or alone
 _WRAPPERS = re.compile(rf"(?<![^.])({'|'.join([*WRAPPER_ATTRIBUTES, 'base_layer'])})\.")
@@ -47,7 +47,7 @@ def drop_cache_scales(entries: dict[str, Entry], places: dict[str, Place]) -> li
     keys = [key for key in entries if _CACHE_SCALE.search(key) and key.rpartition(".")[2] not in own]
     for key in keys:
         del entries[key]
-    return [f"the key-value cache is not quantized, so its scales were left out ({some(keys)})"] if keys else []
+    return [f"the key-value cache is not quantized, so its scales were left out ({abbreviate(keys)})"] if keys else []
 
 
 def refuse_unused_scales(entries: dict[str, Entry], places: dict[str, Place]) -> None:

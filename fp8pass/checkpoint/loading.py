@@ -14,16 +14,16 @@ from fp8pass.checkpoint.entries import Entry, recast
 from fp8pass.checkpoint.files import Checkpoint
 from fp8pass.checkpoint.lazy import Converter, converted
 from fp8pass.checkpoint.places import Place, base_model, find_places, rebuild_buffers, retie, walk
-from fp8pass.checkpoint.planning import REQUANTIZED, Planner, Step, choose_dtypes, fitted, pair
+from fp8pass.checkpoint.planning import REQUANTIZED, LoadAction, Planner, choose_dtypes, fitted, pair
 from fp8pass.frozen.calibration import still_calibrating
-from fp8pass.frozen.freezing import check_placement, device_notes, settle
+from fp8pass.frozen.freezing import check_placement, device_notes, finish_conversion
 from fp8pass.frozen.modules import install, restore
 from fp8pass.frozen.targets import count_bytes, find_targets
 from fp8pass.frozen.weights import FrozenWeight, freeze
 from fp8pass.layers.selection import Filter, Recipes
 from fp8pass.layers.structure import check_model
 from fp8pass.progress import track
-from fp8pass.report import Report, some, warn
+from fp8pass.report import Report, abbreviate, warn
 
 _CPU = torch.device("cpu")
 
@@ -33,7 +33,9 @@ def _entries(checkpoint: Checkpoint, prefix: str) -> dict[str, Entry]:
     entries = {key.removeprefix(prefix): entry for key, entry in found.items() if key.startswith(prefix)}
     if prefix and not entries:
         starts = sorted({key.partition(".")[0] for key in checkpoint.tensors})
-        raise ValueError(f"no key of {checkpoint.path} begins with prefix={prefix!r}; they begin with {some(starts)}")
+        raise ValueError(
+            f"no key of {checkpoint.path} begins with prefix={prefix!r}; they begin with {abbreviate(starts)}"
+        )
     return entries
 
 
@@ -41,7 +43,7 @@ def _device_of(place: Place) -> torch.device:
     return _CPU if place.tensor.is_meta else place.tensor.device
 
 
-def _fill(step: Step, work: torch.device, home: torch.device) -> None:
+def _fill(step: LoadAction, work: torch.device, home: torch.device) -> None:
     place, entry, dtype, target, recipe, _ = step
     if target and recipe:
         if entry.recipe:
@@ -138,22 +140,24 @@ def load_(
             if home is not None:
                 model.to(home)
         finally:
-            settle(model)
+            finish_conversion(model)
 
     reasons = {step.target.layer.name: step.reason for step in steps if step.target}
     warnings += device_notes(targets.values())
     if names := [name for name, reason in reasons.items() if reason.startswith(REQUANTIZED)]:
         warnings.append(
-            f"{len(names)} layers were quantized a second time, which adds to their error ({some(names)}); "
+            f"{len(names)} layers were quantized a second time, which adds to their error ({abbreviate(names)}); "
             "leave recipe= out to run them as stored, or load the 16-bit weights"
         )
     if (recipe is not None or filter is not None) and not any(step.recipe for step in steps):
         why = [f"{name}: {reason}" for name, reason in reasons.items()][:2] or ["the model has no linear layers"]
         warnings.append(f"no layer was frozen ({'; '.join(why)})")
     if names := [step.place.keys[0] for step in steps if step.entry.remark and not step.recipe]:
-        notes.append(f"{len(names)} weights were dequantized ({some(names)})")
+        notes.append(f"{len(names)} weights were dequantized ({abbreviate(names)})")
     if names := still_calibrating(model):
-        notes.append(f"{len(names)} layers will calibrate over their first calls, or in calibrate() ({some(names)})")
+        notes.append(
+            f"{len(names)} layers will calibrate over their first calls, or in calibrate() ({abbreviate(names)})"
+        )
     for warning in warnings:
         warn(warning)
     decisions = [target.decision(reasons.get(name, "not in the file")) for name, target in targets.items()]

@@ -18,12 +18,12 @@ from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.layers.selection import Filter, Recipes
 from fp8pass.layers.structure import Layer
 from fp8pass.recipes import Recipe, get_recipe
-from fp8pass.report import some
+from fp8pass.report import abbreviate
 
 REQUANTIZED = "requantized"
 
 
-class Step(NamedTuple):
+class LoadAction(NamedTuple):
     place: Place
     entry: Entry
     dtype: torch.dtype
@@ -62,22 +62,23 @@ def pair(
     extra, missing = [key for key in extra if key not in stale], [place for place in wanted if place not in sources]
     needed = [p.keys[0] for p in missing if p.tensor.is_meta or not sources or (strict and not p.adapter)]
     if needed:
-        spare = f", and holds {len(extra)} that the model lacks ({some(extra)})" if extra else ""
+        spare = f", and holds {len(extra)} that the model lacks ({abbreviate(extra)})" if extra else ""
         raise ValueError(
-            f"{path} lacks {len(needed)} of the model's tensors ({some(needed)}){spare}. Build the model from the "
+            f"{path} lacks {len(needed)} of the model's tensors ({abbreviate(needed)}){spare}. "
+            "Build the model from the "
             "checkpoint's config, or map the names with prefix= or convert=. With strict=False, tensors that are not "
             "on the meta device keep their values"
         )
     if extra and strict:
         raise ValueError(
-            f"{entries[extra[0]].origin} has no place in the model ({len(extra)} in all: {some(extra)}); "
+            f"{entries[extra[0]].origin} has no place in the model ({len(extra)} in all: {abbreviate(extra)}); "
             "build the model from the checkpoint's config, or pass strict=False to leave them out"
         )
     notes = {
         "not in the file, and left as they were": [place.keys[0] for place in missing],
         "not in the model, and left out": [*extra, *sorted(stale)],
     }
-    return sources, [f"{len(keys)} tensors are {what} ({some(keys)})" for what, keys in notes.items() if keys]
+    return sources, [f"{len(keys)} tensors are {what} ({abbreviate(keys)})" for what, keys in notes.items() if keys]
 
 
 def fitted(place: Place, entry: Entry, target: Target | None) -> Entry:
@@ -137,10 +138,10 @@ class Planner:
 
     def step(
         self, place: Place, entry: Entry, dtype: torch.dtype, target: Target | None, ours: bool, quantized: bool
-    ) -> Step:
+    ) -> LoadAction:
         """`quantized` tells whether any weight of the file is."""
         if target is None:
-            return Step(place, entry.dequantized("it is not a linear layer"), dtype)
+            return LoadAction(place, entry.dequantized("it is not a linear layer"), dtype)
         tied = "its weight is tied to another module's" if len(place.holders) > 1 else None
         thawed = target._replace(layer=_Thawed(*target.layer), obstacle=target.obstacle or tied)
         recipe, reason = self.asked.choose(thawed) if self.asked else (None, "")
@@ -149,10 +150,10 @@ class Planner:
             unlike = None if entry.laid_out == target.shape else "the file has it transposed"
             if why := refusal or thawed.obstacle or unlike:
                 entry = entry.dequantized(why)
-                return Step(place, entry, dtype, target, None, entry.remark)
+                return LoadAction(place, entry, dtype, target, None, entry.remark)
             if recipe is None and (why := stored.why_not_storable()):
                 entry = entry.dequantized(f"{why}; pass recipe= to requantize it")
-                return Step(place, entry, dtype, target, None, entry.remark)
+                return LoadAction(place, entry, dtype, target, None, entry.remark)
             if recipe is None:
                 recipe, reason = (stored, "") if ours else self._as_stored(stored, thawed)
             elif not keeps_values(stored.forward.rhs, recipe.forward.rhs):
@@ -167,7 +168,7 @@ class Planner:
             reason = entry.remark or "not quantized in the file; pass recipe= to quantize it"
         if recipe and entry.dtype == E5M2.dtype and (not self.asked or recipe.forward.rhs.scaling == "unit"):
             recipe = get_recipe(recipe, weight_format=E5M2)
-        return Step(place, entry, dtype, target, recipe, reason)
+        return LoadAction(place, entry, dtype, target, recipe, reason)
 
     def _as_stored(self, recipe: Recipe, target: Target) -> tuple[Recipe, str]:
         """Another library's recipe, with the exceptions that `quantize_` makes, unless it calibrated the layer."""

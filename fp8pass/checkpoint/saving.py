@@ -24,7 +24,7 @@ from fp8pass.frozen.weights import layout, stored_bytes
 from fp8pass.layers.selection import check_option
 from fp8pass.layers.structure import check_model
 from fp8pass.progress import track
-from fp8pass.report import some, warn
+from fp8pass.report import abbreviate, warn
 
 
 def _entry(place: Place) -> Entry:
@@ -107,16 +107,18 @@ def save(
     entries = {place.keys[0]: _entry(place) for place in places}
     if names := still_calibrating(root):
         raise ValueError(
-            f"{len(names)} layers are still calibrating ({some(names)}); "
+            f"{len(names)} layers are still calibrating ({abbreviate(names)}); "
             "run inputs that reach them inside fp8pass.calibrate(model), and save after that block"
         )
     aliases, quantization = {alias: place.keys[0] for place in places for alias in place.keys[1:]}, None
     if not ours:
         if adapters := [place.keys[0] for place in places if place.adapter]:
-            raise ValueError(f"the export cannot hold adapters ({some(adapters)}); save them apart and unload them")
+            raise ValueError(
+                f"the export cannot hold adapters ({abbreviate(adapters)}); save them apart and unload them"
+            )
         entries, quantization = exporting.export(root, entries)
     if extra := [key for key in root.state_dict() if key.endswith("_extra_state")]:
-        warn(f"only parameters and buffers are saved, not {some(extra)}; store these yourself")
+        warn(f"only parameters and buffers are saved, not {abbreviate(extra)}; store these yourself")
 
     # Under the usual name, from_pretrained would read our weights without their scales.
     stem, tensors_of = ("fp8pass", native.tensors_of) if ours else ("model", exporting.exported_tensors)

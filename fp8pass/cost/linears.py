@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fp8pass.cost.cards import Rates
 from fp8pass.formats import PER_TENSOR
-from fp8pass.kernels.expert_wgrad import BLOCK
+from fp8pass.kernels.expert_wgrad import TOKEN_BLOCK
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.recipes import Recipe
 
@@ -21,7 +21,7 @@ RATES = {"fp8": 1.85, "fp8_block": 1.55, "int8": 1.65}
 GROUPED_RATE, GROUPED_SHARE = 1.75, 0.82  # times the grouped bf16 matmul's, and that one's share of the dense rate
 BANDWIDTH_SHARE = 0.8  # of the data sheet's, for a quantize kernel
 # A matmul that sums over this many terms reaches half the rate, as the rest goes on its prologue and epilogue.
-HALF_RATE_DEPTH, HALF_RATE_DEPTH_FP8 = 140, 300
+HALF_RATE_K, HALF_RATE_K_FP8 = 140, 300
 # Quantizing an activation reads two bytes and writes one, unless it fuses with its producer. About half do.
 _QUANTIZE_BYTES = 1.5
 KERNEL_SECONDS = 3e-6  # the GPU's time for a kernel that does next to nothing
@@ -49,10 +49,10 @@ class _Clock:
     def __init__(self, card: Rates, rate: float) -> None:
         self.card, self.rate, self.gpu, self.host = card, rate, 0.0, 0.0
 
-    def matmul(self, rows: int, depth: int, columns: int, fp8: bool, groups: int = 1) -> None:
+    def matmul(self, rows: int, k: int, columns: int, fp8: bool, groups: int = 1) -> None:
         rate = self.card.flops * (self.rate if fp8 else 1)
-        arithmetic = 2 * rows * columns * (depth + (HALF_RATE_DEPTH_FP8 if fp8 else HALF_RATE_DEPTH)) / rate
-        traffic = ((rows + columns) * depth * (1 if fp8 else 2) + 2 * rows * columns) / self.card.bandwidth
+        arithmetic = 2 * rows * columns * (k + (HALF_RATE_K_FP8 if fp8 else HALF_RATE_K)) / rate
+        traffic = ((rows + columns) * k * (1 if fp8 else 2) + 2 * rows * columns) / self.card.bandwidth
         self.gpu += groups * max(arithmetic, traffic) + KERNEL_SECONDS
         self.host += FP8_MATMUL_LAUNCH_SECONDS if fp8 else MATMUL_LAUNCH_SECONDS
 
@@ -65,7 +65,7 @@ def _time_experts(card: Rates, work: Work, experts: int, tokens: int, fp8: bool)
     """Every expert's weight is cast twice a step however few tokens it gets, which is why small experts lose."""
     clock = _Clock(card._replace(flops=card.flops * GROUPED_SHARE), GROUPED_RATE)
     inputs, (outputs,) = work.inputs, work.outputs
-    rows, weights = tokens // experts + BLOCK // 2, 3 * experts * inputs * outputs  # the last tile is half empty
+    rows, weights = tokens // experts + TOKEN_BLOCK // 2, 3 * experts * inputs * outputs  # the last tile is half empty
     fp8_input = fp8 and work.grad_input and work.recipe.grad_input is not None
     fp8_weight = fp8 and work.grad_weight and work.recipe.grad_weight is not None
     clock.matmul(rows, inputs, outputs, fp8, experts)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from fp8pass._torch.tensors import example
+from fp8pass._torch.tensors import fake_value
 from fp8pass.backend import fp8_backend
 from fp8pass.diagnosis.recording import Recording
 from fp8pass.frozen.targets import Chooser, count_bytes, find_targets
@@ -69,7 +69,7 @@ class Verdicts(NamedTuple):
 
 class _Namer:
     def origin(self, node: fx.Node) -> Origin | None:
-        return stored_origin(node, example(node), node.meta["layer"] is not None)
+        return stored_origin(node, fake_value(node), node.meta["layer"] is not None)
 
     def identify(self, node: fx.Node, matrix: fx.Node) -> tuple[Owner, Layer]:
         layer = matrix.meta["layer"] or Layer(matrix.name)
@@ -102,7 +102,7 @@ def _freeze(site: Site, layer: Layer, recipe: Recipe, fake_mode: Any) -> None:
     calibration = stored.get("input_scale", stored.get("input_amax"))
     operands = (site.x, stored["data"], stored["scale"], stored.get("offset"), site.bias, calibration)
     with graph.inserting_before(site.node):
-        call = graph.call_function(FROZEN_LINEAR, (*operands, example(site.node).dtype, encode_recipe(recipe)))
+        call = graph.call_function(FROZEN_LINEAR, (*operands, fake_value(site.node).dtype, encode_recipe(recipe)))
     call.meta = site.node.meta
     site.node.replace_all_uses_with(call)
     graph.erase_node(site.node)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8pass._torch import require_supported_version
-from fp8pass._torch.tensors import example
+from fp8pass._torch.tensors import fake_value
 from fp8pass.cost.cards import local_gpu, named_gpu, rates_of
 from fp8pass.diagnosis.budget import Adviser, pattern_for
 from fp8pass.diagnosis.deciding import Options, Verdicts, take_decisions
@@ -24,9 +24,11 @@ from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values
 from fp8pass.frozen.targets import count_bytes
 from fp8pass.layers.selection import Filter, Recipes
 from fp8pass.layers.structure import check_model
+from fp8pass.ops.linear_experts import GROUPED_LINEAR
 from fp8pass.ops.support import CPU
+from fp8pass.passes.pipeline import with_passes
 from fp8pass.progress import track
-from fp8pass.report import Finding, Report, Totals, first_line, some
+from fp8pass.report import Finding, Report, Totals, abbreviate, first_line
 
 _LEAST_GAIN = 0.01  # a layer that gains no speed is still worth its size, which it saves when frozen
 
@@ -72,7 +74,7 @@ class _Study:
         layers = self._trial.sandbox.structure.layers
         recipes = {n: r for n, r in self.verdicts.selected.items() if n not in layers or not layers[n].frozen_recipe}
         inputs = [node for node in self._recording.graph.find_nodes(op="placeholder") if node.meta["layer"]]
-        trained = {n.meta["layer"].name for n in inputs if example(n).dim() > 1 and example(n).requires_grad}
+        trained = {n.meta["layer"].name for n in inputs if fake_value(n).dim() > 1 and fake_value(n).requires_grad}
         measure = functools.partial(self._trial.findings, recipes, trained if self._backward else None)
         try:
             self.findings, self._want = measure()
@@ -81,7 +83,7 @@ class _Study:
             self.findings, self._want = measure(differentiate=False)
         if missed := [name for name in self.verdicts.converted if name in recipes and name not in self.findings]:
             self.notes.append(
-                f"The errors leave out {len(missed)} converted layers that no linear op read ({some(missed)})."
+                f"The errors leave out {len(missed)} converted layers that no linear op read ({abbreviate(missed)})."
             )
 
     def measure_output(self) -> None:
@@ -97,13 +99,14 @@ class _Study:
     def forecast(self) -> None:
         options, names = self._options, {decision.name for decision in self.verdicts.decisions}
         floats = [
-            v for v in map(example, self._recording.graph.nodes) if isinstance(v, Tensor) and v.is_floating_point()
+            v for v in map(fake_value, self._recording.graph.nodes) if isinstance(v, Tensor) and v.is_floating_point()
         ]
         narrow = all(value.dtype.itemsize > 2 for value in floats)
         before, after = (
             Forecast(rates_of(options.gpu or CPU), narrow, self._backward, options.cuda_graphs) for _ in range(2)
         )
-        settings = options.backend().with_passes({}, False)
+        sharded = any(node.target == GROUPED_LINEAR for node in self.verdicts.graph.nodes)
+        settings = with_passes({}, options.backend().features._replace(sharded=sharded))
         known: dict[Any, Any] = {}
         try:
             before.add_graph(self._recording.graph, names, {}, known)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8pass._torch import tracing
-from fp8pass._torch.tensors import example, is_plain
+from fp8pass._torch.tensors import fake_value, is_plain
 from fp8pass.diagnosis.recording import add_call
 from fp8pass.diagnosis.sandbox import Sandbox, tensors_in
 from fp8pass.frozen.weights import freeze
@@ -125,15 +125,15 @@ class Interceptor(TorchFunctionMode):
         node.meta["example_value"] = next(tensors_in((args, kwargs)))  # only its type matters
         if function in SPELLINGS and (spelled := SPELLINGS[function](node, origins)):
             with self:
-                return (tracing.opened(function) if spelled is function else spelled)(*args, **kwargs)
+                return (tracing.with_visible_body(function) if spelled is function else spelled)(*args, **kwargs)
         site = match(node, origins)
-        source = self._source(example(site.weight)) if site else None
+        source = self._source(fake_value(site.weight)) if site else None
         if site and source and source.name is not None and source.name in self._names:
-            x, weight, device = example(site.x), example(site.weight), example(site.x).device.type
+            x, weight, device = fake_value(site.x), fake_value(site.weight), fake_value(site.x).device.type
             if x.numel() and all(is_plain(tensor) and tensor.dtype in MODEL_DTYPES for tensor in (x, weight)):
                 autocast = site.offsets is None and torch.is_autocast_enabled(device)
                 dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
                 weight = weight.mT if site.transposed else weight
-                call = Call(source.name, x, weight, example(site.bias), dtype, example(site.offsets))
+                call = Call(source.name, x, weight, fake_value(site.bias), dtype, fake_value(site.offsets))
                 return self._compute(call, lambda: function(*args, **kwargs))
         return function(*args, **kwargs)

@@ -144,7 +144,7 @@ class _Probe:
         pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
         self.wanted = wanted
         if pairs:  # opened, so that a checkpoint's recomputation is intercepted as its forward was
-            tracing.opened(torch.autograd.backward)(*zip(*pairs, strict=True), True, inputs=[self.anchor])
+            tracing.with_visible_body(torch.autograd.backward)(*zip(*pairs, strict=True), True, inputs=[self.anchor])
 
 
 def _random_gradients(outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8pass._torch import tracing
-from fp8pass._torch.tensors import example, is_plain
+from fp8pass._torch.tensors import fake_value, is_plain
 from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values, split_outputs, tensors_in
 from fp8pass.layers.structure import outermost_blocks
 from fp8pass.passes.editing import copy_graph
@@ -112,7 +112,7 @@ class _Recorder(TorchFunctionMode):
             autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
             node.meta = {"block": self.block, "autocast": torch.get_autocast_dtype(device) if autocast else None}
             for tensor in written:
-                torch.autograd.graph.increment_version(example(self._nodes[tensor]))
+                torch.autograd.graph.increment_version(fake_value(self._nodes[tensor]))
             self._note(node, result)
         return result
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8pass._torch.distributed import Carrier, GatheredWeight, local_part
+from fp8pass._torch.distributed import GatheredWeight, TaggedTensor, local_part
 from fp8pass.kernels.launch import ceil_div
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops.library import QUANTIZE_ROWS
@@ -23,7 +23,7 @@ class Whole(NamedTuple):
     dtype: torch.dtype
 
 
-class ShardForFp8Gather(Carrier):
+class ShardForFp8Gather(TaggedTensor):
     """The optimizer and checkpoints see its values in their own precision."""
 
     label: Whole

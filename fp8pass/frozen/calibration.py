@@ -12,7 +12,7 @@ from torch import nn
 
 from fp8pass.frozen.modules import FrozenLinear
 from fp8pass.layers.structure import check_model, named_modules
-from fp8pass.report import some, warn
+from fp8pass.report import abbreviate, warn
 
 
 def _calibrated_layers(model: nn.Module) -> dict[str, Any]:
@@ -53,6 +53,6 @@ def calibrate(model: nn.Module) -> Iterator[None]:
                     layer.calibration.copy_(values)
     if missed := [name for name in layers if name not in called]:
         warn(
-            f"{len(missed)} layers were not called inside calibrate() and are as they were ({some(missed)}); "
+            f"{len(missed)} layers were not called inside calibrate() and are as they were ({abbreviate(missed)}); "
             "run inputs that reach them, or freeze them with a dynamic recipe"
         )

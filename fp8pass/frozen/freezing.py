@@ -50,7 +50,7 @@ def _no_fast_path(module: nn.Module, inputs: Any) -> None:
     """In eval mode nn.TransformerEncoderLayer reads its layers' weights rather than call them, unless it has a hook."""
 
 
-def settle(model: nn.Module) -> None:
+def finish_conversion(model: nn.Module) -> None:
     """What must follow any freezing or thawing of a model's layers."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
@@ -105,7 +105,7 @@ def quantize_(
             weight = weight if home is None else weight.to(home)
             install(target.module, target.layer.attribute, target.shape, weight, dtype if is_fp8(stored) else stored)
     finally:
-        settle(model)
+        finish_conversion(model)
     for parameter in model.parameters():
         if is_fp8(parameter.dtype):
             parameter.data = parameter.data.to(dtype)
@@ -141,5 +141,5 @@ def dequantize_(model: Model) -> Model:
                     matrix = module.frozen_weight(attribute).dequantize(module.compute_dtype)
                     restore(module, attribute, slot.shape.from_matrix(matrix))
     finally:
-        settle(model)
+        finish_conversion(model)
     return model

@@ -74,16 +74,16 @@ class Frozen(Adapting):
         offset = getattr(self, names["offset"]) if "offset" in names else None
         return getattr(self, names["data"]), getattr(self, names["scale"]), offset
 
-    def _widened(self, attribute: str) -> Tensor:
+    def _dequantized(self, attribute: str) -> Tensor:
         slot = self.frozen_slots[attribute]
         matrix = FROZEN_WEIGHT(*self.stored(attribute), slot.shape.matrix[1], self.compute_dtype, slot.encoded_recipe)
         return slot.shape.from_matrix(matrix)
 
     def _read(self, attribute: str) -> Tensor:
         if torch.compiler.is_compiling():
-            return self._widened(attribute)
+            return self._dequantized(attribute)
         sizes, device = self.frozen_slots[attribute].shape.sizes, self.stored(attribute)[0].device
-        return Computed(sizes, self.compute_dtype, device, functools.partial(self._widened, attribute), _READ_ONLY)
+        return Computed(sizes, self.compute_dtype, device, functools.partial(self._dequantized, attribute), _READ_ONLY)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("frozen_slots", ()):
@@ -217,7 +217,7 @@ def _set_class(module: Any) -> None:
 def install(module: Any, attribute: str, shape: Shape, weight: FrozenWeight, dtype: torch.dtype) -> None:
     """Put a frozen weight in place of a module's plain or frozen one. `dtype` is what the model computes in.
 
-    The caller must then call `freezing.settle`.
+    The caller must then call `freezing.finish_conversion`.
     """
     assert weight.shape == shape.matrix
     names = {field: f"{attribute}_{field}_bits" for field in weight.tensors}

@@ -55,6 +55,6 @@ def cast_strided(x: Any, scale: Any, dtype: torch.dtype, runtime: Runtime = EAGE
     data = runtime.empty((rows, width), dtype, x.device)
     strides = zip(("row_stride", "column_stride", "scale_stride"), (*x.stride(), scale.stride()[0]), strict=True)
     arguments = {"data": data, "x": x, "scale": scale, "rows": rows, "width": width, **dict(strides)}
-    programs = ceil_div(rows, _ROWS) * ceil_div(width, _COLUMNS)
-    runtime.launch(fp8pass_cast_strided, programs, _WARPS, {**arguments, "ROWS": _ROWS, "COLUMNS": _COLUMNS})
+    grid = ceil_div(rows, _ROWS) * ceil_div(width, _COLUMNS)
+    runtime.launch(fp8pass_cast_strided, grid, _WARPS, {**arguments, "ROWS": _ROWS, "COLUMNS": _COLUMNS})
     return data

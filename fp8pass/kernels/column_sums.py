@@ -50,6 +50,6 @@ def add_partials(partials: Sequence[Any], dtype: torch.dtype, runtime: Runtime =
     for index, (partial, total) in enumerate(zip(partials, totals, strict=True)):
         arguments |= {f"in{index}": partial, f"out{index}": total}
     arguments["rows"] = partials[0].shape[0]
-    programs = sum(ceil_div(width, COLUMNS) for width in widths)
-    runtime.launch(_kernel(widths, tuple(arguments)), programs, WARPS, arguments)
+    grid = sum(ceil_div(width, COLUMNS) for width in widths)
+    runtime.launch(_kernel(widths, tuple(arguments)), grid, WARPS, arguments)
     return totals

@@ -16,7 +16,7 @@ from torch import Tensor
 from fp8pass.kernels.codegen.emit import build_kernel
 from fp8pass.kernels.launch import EAGER, Runtime
 
-BLOCK = 8192
+LANES = 8192
 WARPS = 16
 
 
@@ -27,14 +27,14 @@ def common_scale_reference(scales: Sequence[Tensor], length: int) -> list[Tensor
 
 @functools.cache
 def _kernel(count: int, parameters: tuple[str, ...]) -> Any:
-    lines = [f"lane = tl.arange(0, {BLOCK})", f"top = tl.zeros(({BLOCK},), tl.int32)"]
+    lines = [f"lane = tl.arange(0, {LANES})", f"top = tl.zeros(({LANES},), tl.int32)"]
     for index in range(count):
         load = f"tl.load(in{index} + (start + lane) * stride{index}, mask=start + lane < size{index}, other=0.0)"
-        lines += [f"for start in range(0, size{index}, {BLOCK}):", f"    top = tl.maximum(top, magnitude({load}))"]
+        lines += [f"for start in range(0, size{index}, {LANES}):", f"    top = tl.maximum(top, magnitude({load}))"]
     lines += [
         "scale, inverse = scale_and_inverse(tl.max(top, 0), 0)",
         "tl.store(inverse_out, inverse)",
-        f"for start in range(0, length, {BLOCK}):",
+        f"for start in range(0, length, {LANES}):",
         "    tl.store(scale_out + start + lane, scale, mask=start + lane < length)",
     ]
     return build_kernel("fp8pass_common_scale", parameters, lines)

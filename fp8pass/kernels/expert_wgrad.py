@@ -18,7 +18,7 @@ from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div, next_power_of_two
 from fp8pass.kernels.wgrad_scales import balance_reference, largest_product, store_factors
 
-BLOCK = 128  # the matmul sums over this many tokens a step, so a smaller block would save it nothing
+TOKEN_BLOCK = 128  # the matmul sums over this many tokens a step, so a smaller block would save it nothing
 _LANES, _PLAN_WARPS = 2048, 8
 _TILE_ROWS, _TILE_COLUMNS, _TILE_WARPS = 64, 128, 4  # as in transpose_cast.py
 
@@ -28,7 +28,7 @@ def plan_specs(rows: Any, experts: int, g_width: int, x_width: int) -> list[tupl
     the end row of each block, and where each expert's blocks end. Rows past the last offset are in no block.
     """
     floats = [(rows, 1), (rows, 1), (experts, g_width), (experts, x_width)]
-    integers = [(rows // BLOCK + experts, 2), (experts,)]
+    integers = [(rows // TOKEN_BLOCK + experts, 2), (experts,)]
     return [*((shape, torch.float32) for shape in floats), *((shape, torch.int32) for shape in integers)]
 
 
@@ -42,10 +42,10 @@ def plan_groups_reference(
     for expert, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
         balanced = balance_reference(g_scale[start:end], x_scale[start:end])
         g_factor[start:end], x_factor[start:end], first[expert], second[expert] = balanced
-        for top in range(start, max(end, start + 1), BLOCK):
+        for top in range(start, max(end, start + 1), TOKEN_BLOCK):
             spans[block, 0], spans[block, 1] = top, end
             block += 1
-        ends[expert] = block * BLOCK
+        ends[expert] = block * TOKEN_BLOCK
     return results
 
 
@@ -65,22 +65,22 @@ def fp8pass_plan_groups(
     G_WIDTH: tl.constexpr,
     X_WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     expert, lane, other = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, EXPERTS)
     stops = tl.minimum(tl.load(offsets + other, mask=other <= expert, other=0), rows).to(tl.int32)
     starts = tl.maximum(tl.load(offsets + other - 1, mask=(other > 0) & (other <= expert), other=0), 0)
-    sizes = tl.maximum((stops - starts + BLOCK - 1) // BLOCK, 1)
+    sizes = tl.maximum((stops - starts + TOKEN_BLOCK - 1) // TOKEN_BLOCK, 1)
     start, end = tl.sum(tl.where(other == expert, starts, 0), 0), tl.sum(tl.where(other == expert, stops, 0), 0)
     first_block = tl.sum(tl.where(other < expert, sizes, 0), 0)
     end_block = tl.sum(tl.where(other <= expert, sizes, 0), 0)
-    tl.store(ends + expert, end_block * BLOCK)
+    tl.store(ends + expert, end_block * TOKEN_BLOCK)
     last = tl.minimum(tl.where(expert == tl.num_programs(0) - 1, blocks, end_block), blocks).to(tl.int32)
     for at in range(first_block, last, LANES):  # the last expert marks the spare blocks as empty
         block = at + lane
         used = block < end_block
-        tl.store(spans + 2 * block, tl.where(used, start + (block - first_block) * BLOCK, 0), mask=block < last)
+        tl.store(spans + 2 * block, tl.where(used, start + (block - first_block) * TOKEN_BLOCK, 0), mask=block < last)
         tl.store(spans + 2 * block + 1, tl.where(used, end, 0), mask=block < last)
 
     top = largest_product(g_scale, x_scale, 1, 1, start, end, lane)
@@ -108,7 +108,7 @@ def plan_groups(
         "G_WIDTH": g_width,
         "X_WIDTH": x_width,
         "EXPERTS": next_power_of_two(max(experts, 2)),
-        "BLOCK": BLOCK,
+        "TOKEN_BLOCK": TOKEN_BLOCK,
         "LANES": _LANES,
     }
     runtime.launch(fp8pass_plan_groups, experts, _PLAN_WARPS, arguments)
@@ -116,9 +116,9 @@ def plan_groups(
 
 
 def transpose_groups_reference(x: Tensor, factor: Tensor, spans: Tensor) -> Tensor:
-    values = x.new_zeros((len(spans), BLOCK, x.shape[1]), dtype=torch.float32)
+    values = x.new_zeros((len(spans), TOKEN_BLOCK, x.shape[1]), dtype=torch.float32)
     for block, (start, end) in zip(values, spans.tolist(), strict=True):
-        rows = slice(start, min(end, start + BLOCK))
+        rows = slice(start, min(end, start + TOKEN_BLOCK))
         block[: len(x[rows])] = x[rows].float() * factor[rows]
     return cast_reference(values.flatten(0, 1), torch.float8_e4m3fn).t().contiguous()
 
@@ -131,28 +131,28 @@ def fp8pass_transpose_groups(
     out: tl.tensor,
     blocks: tl.tensor,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     top = (tl.program_id(0) // across).to(tl.int64) * ROWS
-    span, lane = spans + top // BLOCK * 2, tl.arange(0, ROWS)[:, None]
-    row = tl.load(span) + top % BLOCK + lane
+    span, lane = spans + top // TOKEN_BLOCK * 2, tl.arange(0, ROWS)[:, None]
+    row = tl.load(span) + top % TOKEN_BLOCK + lane
     live = row < tl.load(span + 1)
     columns = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     value = tl.load(x + row * WIDTH + columns, mask=live & (columns < WIDTH)).to(tl.float32)
     value = tl.where(live, value * tl.load(factor + row, mask=live), 0.0)
-    address = out + columns.to(tl.int64) * blocks * BLOCK + top + lane
+    address = out + columns.to(tl.int64) * blocks * TOKEN_BLOCK + top + lane
     tl.store(address, inf_to_nan(value).to(tl.float8e4nv), mask=columns < WIDTH)
 
 
 def transpose_groups(x: Any, factor: Any, spans: Any, runtime: Runtime = EAGER) -> Any:
     """`(x * factor).T` in e4m3, block by block. Takes contiguous tensors."""
     blocks, width = spans.shape[0], int(x.shape[1])
-    out = runtime.empty((width, blocks * BLOCK), torch.float8_e4m3fn, x.device)
+    out = runtime.empty((width, blocks * TOKEN_BLOCK), torch.float8_e4m3fn, x.device)
     arguments = {"x": x, "factor": factor, "spans": spans, "out": out, "blocks": blocks}
-    arguments |= {"WIDTH": width, "BLOCK": BLOCK, "ROWS": _TILE_ROWS, "COLUMNS": _TILE_COLUMNS}
-    programs = blocks * (BLOCK // _TILE_ROWS) * ceil_div(width, _TILE_COLUMNS)
-    runtime.launch(fp8pass_transpose_groups, programs, _TILE_WARPS, arguments)
+    arguments |= {"WIDTH": width, "TOKEN_BLOCK": TOKEN_BLOCK, "ROWS": _TILE_ROWS, "COLUMNS": _TILE_COLUMNS}
+    grid = blocks * (TOKEN_BLOCK // _TILE_ROWS) * ceil_div(width, _TILE_COLUMNS)
+    runtime.launch(fp8pass_transpose_groups, grid, _TILE_WARPS, arguments)
     return out

@@ -13,17 +13,17 @@ class Runtime(Protocol):
 
     def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any: ...
 
-    def launch(self, kernel: Any, programs: Any, warps: int, arguments: dict[str, Any]) -> None: ...
+    def launch(self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any]) -> None: ...
 
 
 class _Eager:
     def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any:
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def launch(self, kernel: Any, programs: Any, warps: int, arguments: dict[str, Any]) -> None:
-        if programs > 0:
+    def launch(self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any]) -> None:
+        if grid > 0:
             with torch.cuda.device_of(next(iter(arguments.values()))):
-                kernel[(programs,)](**arguments, num_warps=warps)
+                kernel[(grid,)](**arguments, num_warps=warps)
 
 
 EAGER: Runtime = _Eager()

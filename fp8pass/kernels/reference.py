@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8pass._torch.tensors import known
+from fp8pass._torch.tensors import statically_known_true
 from fp8pass.formats import INT4, PER_TENSOR, Cast, Format
 from fp8pass.kernels._scaling import SMALLEST_SCALE, power_of_two_reference, power_scale_reference
 from fp8pass.kernels.launch import ceil_div, next_power_of_two
@@ -30,14 +30,16 @@ def _blocked(x: Tensor, block: Block, repeat_edge: bool = False) -> Tensor:
     counts = scale_shape(x.shape, block) or (1, 1)
     sizes = [size or length for length, size in zip(x.shape, block, strict=True)]
     rows, columns = (count * size - length for count, size, length in zip(counts, sizes, x.shape, strict=True))
-    if not (known(rows == 0) and known(columns == 0)):
+    if not (statically_known_true(rows == 0) and statically_known_true(columns == 0)):
         x = F.pad(x[None], (0, columns, 0, rows), "replicate" if repeat_edge else "constant")[0]
     return x.reshape(counts[0], sizes[0], counts[1], sizes[1])
 
 
 def _lined_up(x: Tensor, scale: Tensor, offset: Tensor | None, block: Block) -> tuple[Tensor, Tensor, Tensor | None]:
     """The three in fp32, in shapes that broadcast. Nothing is padded: cropping would guard on a dynamic size."""
-    whole = all(size is None or known(length % size == 0) for length, size in zip(x.shape, block, strict=True))
+    whole = all(
+        size is None or statically_known_true(length % size == 0) for length, size in zip(x.shape, block, strict=True)
+    )
 
     def spread(values: Tensor) -> Tensor:
         if whole:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8pass._torch.tensors import current_value
+from fp8pass._torch.tensors import size_hint
 from fp8pass.kernels._scaling import cast_reference
 from fp8pass.kernels.codegen.emit import Writer, all_of, converted, describe_inputs
 from fp8pass.kernels.codegen.program import Output, Program, Step, evaluate, input_step
@@ -27,9 +27,9 @@ class Tile(NamedTuple):
     warps: int
 
 
-def count_groups(rows: Any) -> Any:
+def count_aligned_units(rows: Any) -> Any:
     """The padded row count, in units of ALIGNMENT. A count that depends on data may be zero, which no matmul takes."""
-    return rows // ALIGNMENT + 1 if current_value(rows) is None else ceil_div(rows, ALIGNMENT)
+    return rows // ALIGNMENT + 1 if size_hint(rows) is None else ceil_div(rows, ALIGNMENT)
 
 
 def _plain_casts(parts: Sequence[Any], factors: Sequence[Any], dtype: torch.dtype) -> list[tuple[Program, list[Any]]]:
@@ -86,17 +86,17 @@ def _row_count(rows: Any, depths: tuple[int, ...]) -> dict[str, Any]:
 def _launch_side_by_side(casts: Sequence[tuple[Program, Sequence[Any]]], runtime: Runtime, tile: Tile | None) -> Any:
     program, inputs = casts[0]
     width, dtype = program.width(program.outputs[0]), program.outputs[0].dtype
-    total_groups = sum(count_groups(program.rows(inputs)) for program, inputs in casts)
+    total_groups = sum(count_aligned_units(program.rows(inputs)) for program, inputs in casts)
     out = runtime.empty((width, total_groups * ALIGNMENT), dtype, inputs[0].device)
     first_group = 0
     for program, inputs in casts:
         rows, shape = program.rows(inputs), tile or choose_tile(program)
-        groups = count_groups(rows)
+        groups = count_aligned_units(rows)
         depths, arguments = describe_inputs(program, inputs)
         arguments |= {"out": out, **_row_count(rows, depths)}
         arguments.update(groups=groups, first_group=first_group, total_groups=total_groups)
-        programs = ceil_div(groups * ALIGNMENT, shape.rows) * ceil_div(width, shape.columns)
-        runtime.launch(_kernel(program, depths, shape, tuple(arguments)), programs, shape.warps, arguments)
+        grid = ceil_div(groups * ALIGNMENT, shape.rows) * ceil_div(width, shape.columns)
+        runtime.launch(_kernel(program, depths, shape, tuple(arguments)), grid, shape.warps, arguments)
         first_group += groups
     return out
 

@@ -21,7 +21,7 @@ from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
 
 # Every program finds max(c) for itself from L2, which is cheaper than a second launch.
-BLOCK = 8192
+LANES = 8192
 WARPS = 16
 
 
@@ -94,11 +94,11 @@ def fp8pass_balance(
     first_half: tl.tensor,
     second_half: tl.tensor,
     rows: tl.tensor,
-    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
-    lane = tl.arange(0, BLOCK).to(tl.int64)
+    lane = tl.arange(0, LANES).to(tl.int64)
     top = largest_product(g_scale, x_scale, g_stride, x_stride, 0, rows, lane)
-    row = tl.program_id(0).to(tl.int64) * BLOCK + lane
+    row = tl.program_id(0).to(tl.int64) * LANES + lane
     store_factors(g_scale, x_scale, g_stride, x_stride, g_factor, x_factor, row, rows, top)
     if tl.program_id(0) == 0:
         tl.store(first_half, power_of_two(top >> 1))
@@ -120,7 +120,7 @@ def balance(g_scale: Any, x_scale: Any, runtime: Runtime = EAGER) -> list[Any]:
         "x_stride": x_scale.stride()[0],
         **dict(zip(("g_factor", "x_factor", "first_half", "second_half"), results, strict=True)),
         "rows": rows,
-        "BLOCK": BLOCK,
+        "LANES": LANES,
     }
-    runtime.launch(fp8pass_balance, torch.sym_max(ceil_div(rows, BLOCK), 1), WARPS, arguments)
+    runtime.launch(fp8pass_balance, torch.sym_max(ceil_div(rows, LANES), 1), WARPS, arguments)
     return results

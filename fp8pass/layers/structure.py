@@ -45,7 +45,7 @@ def check_model(function: str, model: object) -> None:
         )
 
 
-class _Weight(NamedTuple):
+class _Matrix(NamedTuple):
     name: str
     module: nn.Module
     inputs: int
@@ -128,20 +128,20 @@ def outermost_blocks(module: nn.Module) -> list[nn.Module]:
     return found
 
 
-def _weights(names: dict[nn.Module, str]) -> Iterator[_Weight]:
+def _weights(names: dict[nn.Module, str]) -> Iterator[_Matrix]:
     for module, name in names.items():
         own = own_weights(module)
         if isinstance(module, nn.Linear):
-            yield _Weight(name, module, module.in_features, module.out_features)
+            yield _Matrix(name, module, module.in_features, module.out_features)
         elif isinstance(module, nn.MultiheadAttention):
             for key in _ATTENTION_WEIGHTS:
                 if key in own:
-                    yield _Weight(layer_name(name, key), module, own[key].shape[1], own[key].shape[0], key)
+                    yield _Matrix(layer_name(name, key), module, own[key].shape[1], own[key].shape[0], key)
         elif "weight" in own and own["weight"].dim() == 2:
             if hasattr(module, "nf"):  # GPT-2's Conv1D
-                yield _Weight(name, module, *own["weight"].shape)
+                yield _Matrix(name, module, *own["weight"].shape)
             elif type(module) is nn.Module or _declared_experts(module) is not None:  # the former in exported graphs
-                yield _Weight(name, module, own["weight"].shape[1], own["weight"].shape[0])
+                yield _Matrix(name, module, own["weight"].shape[1], own["weight"].shape[0])
 
 
 def _stacked_experts(names: dict[nn.Module, str]) -> Iterator[Layer]:
@@ -189,9 +189,9 @@ class Structure:
             return Layer(name, module, "head")
         if weight is None or weight.dim() != 2:
             return Layer(name, module)
-        return Layer(name, module, self._protected_role(_Weight(name, module, max(weight.shape), min(weight.shape))))
+        return Layer(name, module, self._protected_role(_Matrix(name, module, max(weight.shape), min(weight.shape))))
 
-    def _position(self, weight: _Weight) -> int:
+    def _position(self, weight: _Matrix) -> int:
         return self._positions[self.names[weight.module]]
 
     def _ancestors(self, name: str) -> Iterator[tuple[nn.Module, str]]:
@@ -201,7 +201,7 @@ class Structure:
             if name in self._modules:
                 yield self._modules[name], key
 
-    def _protected_role(self, weight: _Weight) -> Role | None:
+    def _protected_role(self, weight: _Matrix) -> Role | None:
         ancestors = list(self._ancestors(weight.name))
         if any(
             key in _ADAPTERS or key in getattr(type(parent), "adapter_layer_names", ()) for parent, key in ancestors
@@ -217,7 +217,7 @@ class Structure:
             return "router" if any(map(_declared_experts, siblings)) else None
         return None
 
-    def _role(self, weight: _Weight) -> Role | None:
+    def _role(self, weight: _Matrix) -> Role | None:
         if role := self._protected_role(weight):
             return role
         if in_block(weight.name):

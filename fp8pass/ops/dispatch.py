@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8pass._torch.tensors import GROUPED_MM, SCALED_MM, constant, current_value, known
+from fp8pass._torch.tensors import GROUPED_MM, SCALED_MM, size_hint, static_size, statically_known_true
 from fp8pass.formats import E4M3, PER_TENSOR, Cast, Matmul
 from fp8pass.kernels import reference
 from fp8pass.kernels.launch import ceil_div, next_power_of_two
@@ -21,7 +21,7 @@ from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
 from fp8pass.ops.block_matmul import BLOCK_MATMUL
 from fp8pass.ops.grouped_matmul import GROUPED_MATMUL
-from fp8pass.ops.library import PACKED_MATMUL, WIDEN, WIDEN_SLOWLY
+from fp8pass.ops.library import DEQUANTIZE, DEQUANTIZE_REFERENCE, PACKED_MATMUL
 from fp8pass.ops.quantize import Quantized, quantize_matrix
 from fp8pass.ops.scaled_mm import scaled_matmul
 
@@ -77,21 +77,21 @@ def matmul(
     return scaled_matmul(a, b, dtype, step.fast_accumulation, bias)
 
 
-def _as_stored(w: Quantized, cast: Cast) -> packed.Weight:
+def _as_stored(w: Quantized, cast: Cast) -> packed.PackedWeight:
     offset = None if w.offset is None else w.offset.contiguous()
     block = [size or 0 for size in cast.block]
     data = w.data.view(torch.uint8) if cast.format.is_fp8 else w.data
-    return packed.Weight(data.contiguous(), w.scale.contiguous(), offset, str(cast.format), block)
+    return packed.PackedWeight(data.contiguous(), w.scale.contiguous(), offset, str(cast.format), block)
 
 
-def widen(w: Quantized, cast: Cast, width: Any, dtype: torch.dtype, stage: str = "forward") -> Tensor:
-    op = WIDEN_SLOWLY if support.describe(w.data.device).why_no_kernels else WIDEN
+def dequantize(w: Quantized, cast: Cast, width: Any, dtype: torch.dtype, stage: str = "forward") -> Tensor:
+    op = DEQUANTIZE_REFERENCE if support.describe(w.data.device).why_no_kernels else DEQUANTIZE
     return op(*_as_stored(w, cast), stage, width, dtype)
 
 
 def _is_few(rows: Any) -> bool:
     """With dynamic shapes this is a guard, the only one that these ops add on the token count."""
-    return current_value(rows) is not None and bool(rows <= FEW_TOKENS)
+    return size_hint(rows) is not None and bool(rows <= FEW_TOKENS)
 
 
 def _packed_matmul(
@@ -105,9 +105,9 @@ def _packed_matmul(
 ) -> Tensor:
     (rows, width), tokens, splits = x.shape, 128, 1
     if _is_few(rows):
-        tokens = min(64 if x.dtype.itemsize == 1 else 128, max(8, next_power_of_two(constant(rows) or 32)))
-        tile = configs.choose_tile(tokens, x.dtype, str(cast.format))
-        splits = configs.count_splits(tile, int(w.data.shape[0]), current_value(width))
+        tokens = min(64 if x.dtype.itemsize == 1 else 128, max(8, next_power_of_two(static_size(rows) or 32)))
+        tile = configs.choose_config(tokens, x.dtype, str(cast.format))
+        splits = configs.count_splits(tile, int(w.data.shape[0]), size_hint(width))
     if x.dtype == torch.int8:
         splits = max(splits, int(ceil_div(width, packed.MOST_INT32_TERMS)))
     x_scale, bias = (None if tensor is None else tensor.contiguous() for tensor in (x_scale, bias))
@@ -124,7 +124,7 @@ def _packed_matmul(
 def _weight_only(x: Tensor, w: Quantized, cast: Cast, bias: Tensor | None) -> Tensor:
     if not support.describe(x.device).why_no_kernels and _is_few(x.shape[0]):
         return _packed_matmul(x, None, w, cast, x.dtype, bias)
-    return F.linear(x, widen(w, cast, x.shape[1], x.dtype), None if bias is None else bias.to(x.dtype))
+    return F.linear(x, dequantize(w, cast, x.shape[1], x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 def _int8(
@@ -145,10 +145,14 @@ def _int8(
 
 def _fp8(x: Quantized, w: Quantized, step: Matmul, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
     rows = x.data.shape[0]
-    if known(rows <= DECODED_TOKENS) and step.fast_accumulation and all(cast.format == E4M3 for cast in step.casts):
+    if (
+        statically_known_true(rows <= DECODED_TOKENS)
+        and step.fast_accumulation
+        and all(cast.format == E4M3 for cast in step.casts)
+    ):
         return _packed_matmul(x.data, x.scale.expand(rows, 1), w, step.rhs, dtype, bias)
     # For few tokens the row-wise kernel takes a quarter longer than the per-tensor one.
-    after = any(cast.block != PER_TENSOR for cast in step.casts) and known(rows <= FEW_TOKENS)
+    after = any(cast.block != PER_TENSOR for cast in step.casts) and statically_known_true(rows <= FEW_TOKENS)
     return scaled_matmul(x, w, dtype, step.fast_accumulation, bias, after)
 
 
@@ -166,8 +170,12 @@ def multiply(
         return _weight_only(x.to(dtype), w, step.rhs, bias)
     if kernel == "int8":
         return _int8(x, w, step, dtype, bias, calibration)
-    if kernel == "fp8" and all(known(size % ALIGNMENT == 0) for size in w.data.shape):
+    if kernel == "fp8" and all(statically_known_true(size % ALIGNMENT == 0) for size in w.data.shape):
         return _fp8(quantize_matrix(x, lhs, calibration), w, step, dtype, bias)
-    if kernel == "fp8_block" and not known(x.shape[0] <= DECODED_TOKENS) and not device.why_no_block_matmul:
+    if (
+        kernel == "fp8_block"
+        and not statically_known_true(x.shape[0] <= DECODED_TOKENS)
+        and not device.why_no_block_matmul
+    ):
         return matmul(quantize_matrix(x, lhs), w, step, dtype, bias)
     return _weight_only(reference.simulate(x, lhs, calibration).to(dtype), w, step.rhs, bias)

@@ -72,6 +72,8 @@ TRANSPOSE_GROUPS = define(
     "transpose_groups(Tensor x, Tensor factor, Tensor spans) -> Tensor",
     expert_wgrad.transpose_groups_reference,
     expert_wgrad.transpose_groups,
-    lambda x, factor, spans: x.new_empty((x.shape[1], spans.shape[0] * expert_wgrad.BLOCK), dtype=torch.float8_e4m3fn),
+    lambda x, factor, spans: x.new_empty(
+        (x.shape[1], spans.shape[0] * expert_wgrad.TOKEN_BLOCK), dtype=torch.float8_e4m3fn
+    ),
     torch.Tag.needs_contiguous_strides,
 )

@@ -86,7 +86,7 @@ def _fake_rows(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def _fake_transposed(like: Tensor, heights: Iterable[Any], width: int, dtype: torch.dtype) -> Tensor:
     return like.new_empty(
-        (width, sum(map(transpose_cast.count_groups, heights)) * transpose_cast.ALIGNMENT), dtype=dtype
+        (width, sum(map(transpose_cast.count_aligned_units, heights)) * transpose_cast.ALIGNMENT), dtype=dtype
     )
 
 
@@ -170,24 +170,26 @@ def _packed_matmul(function: Callable[..., Any]) -> Callable[..., Any]:
     """The op's last argument holds each sibling's data, scale, offset and bias in turn."""
 
     def spread(*args: Any) -> Any:
-        weight, flat = packed.Weight(*args[:5]), args[12]
-        siblings = [(packed.Weight._make([*flat[i : i + 3], *weight[3:]]), flat[i + 3]) for i in range(0, len(flat), 4)]
+        weight, flat = packed.PackedWeight(*args[:5]), args[12]
+        siblings = [
+            (packed.PackedWeight._make([*flat[i : i + 3], *weight[3:]]), flat[i + 3]) for i in range(0, len(flat), 4)
+        ]
         return function(weight, *args[5:12], *args[13:], siblings=siblings)
 
     return spread
 
 
-def _widen(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: function(packed.Weight(*args[:5]), *args[6:])
+def _dequantize(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: function(packed.PackedWeight(*args[:5]), *args[6:])
 
 
-def _fake_packed_matmul(weight: packed.Weight, x: Tensor, *args: Any, siblings: list[packed.Sibling]) -> Tensor:
+def _fake_packed_matmul(weight: packed.PackedWeight, x: Tensor, *args: Any, siblings: list[packed.Sibling]) -> Tensor:
     *_, dtype, _, splits = args
     outputs = weight.data.shape[0] + sum(other.data.shape[0] for other, _ in siblings)
     return x.new_empty((splits, x.shape[0], outputs), dtype=dtype)
 
 
-def _fake_widen(weight: packed.Weight, width: int, dtype: torch.dtype) -> Tensor:
+def _fake_dequantize(weight: packed.PackedWeight, width: int, dtype: torch.dtype) -> Tensor:
     return weight.data.new_empty((weight.data.shape[0], width), dtype=dtype)
 
 
@@ -200,18 +202,20 @@ PACKED_MATMUL = define(
     torch.Tag.needs_contiguous_strides,
 )
 # `stage` keeps the backward's call apart from the forward's, whose result would otherwise be saved for it.
-_WIDEN = f"({_WEIGHT}, str stage, SymInt width, ScalarType dtype) -> Tensor"
-WIDEN = define(
-    f"widen{_WIDEN}",
-    _widen(packed.widen_reference),
-    _widen(packed.widen),
-    _widen(_fake_widen),
+_DEQUANTIZE = f"({_WEIGHT}, str stage, SymInt width, ScalarType dtype) -> Tensor"
+DEQUANTIZE = define(
+    f"widen{_DEQUANTIZE}",
+    _dequantize(packed.dequantize_reference),
+    _dequantize(packed.dequantize),
+    _dequantize(_fake_dequantize),
     torch.Tag.needs_contiguous_strides,
 )
 # The reference on any device. It is an op so that Inductor writes no FP8 cast for a card that has none.
-LIBRARY.impl(LIBRARY.define(f"widen_slowly{_WIDEN}"), _widen(packed.widen_reference), "CompositeExplicitAutograd")
-torch.library.register_fake("fp8pass::widen_slowly", _widen(_fake_widen), lib=LIBRARY)
-WIDEN_SLOWLY = torch.ops.fp8pass.widen_slowly.default
+LIBRARY.impl(
+    LIBRARY.define(f"widen_slowly{_DEQUANTIZE}"), _dequantize(packed.dequantize_reference), "CompositeExplicitAutograd"
+)
+torch.library.register_fake("fp8pass::widen_slowly", _dequantize(_fake_dequantize), lib=LIBRARY)
+DEQUANTIZE_REFERENCE = torch.ops.fp8pass.widen_slowly.default
 # The partitioner may move any node that the forward does not need into the backward. So until it has run, the quantize
 # of an activation and those of its inputs are one op, which exists only as a node.
 LIBRARY.define("quantize_each(Tensor[] matrices, ScalarType[] dtypes) -> Tensor[]")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8pass._torch.distributed import is_dtensor
-from fp8pass._torch.tensors import known
+from fp8pass._torch.tensors import statically_known_true
 from fp8pass.formats import Matmul
 from fp8pass.kernels.codegen.program import count_rows
 from fp8pass.kernels.transpose_cast import ALIGNMENT
@@ -20,7 +20,7 @@ from fp8pass.ops import support
 from fp8pass.ops.dispatch import matmul
 from fp8pass.ops.gathered import gathered_rows, transpose_gathered
 from fp8pass.ops.library import BALANCE, COMMON_SCALE, LIBRARY, decode_recipe
-from fp8pass.ops.linear_generic import Requantizing
+from fp8pass.ops.linear_generic import GenericLinear
 from fp8pass.ops.quantize import Quantized, quantize, transpose
 from fp8pass.ops.sharding import on_shards
 from fp8pass.ops.support import MODEL_DTYPES
@@ -29,7 +29,7 @@ from fp8pass.recipes import Recipe
 
 def _by_rows(weight: Tensor) -> Tensor:
     """A weight stored as (in, out) is copied, since the row kernel would touch a cache line per value."""
-    return weight if known(weight.stride(1) == 1) else weight.contiguous()
+    return weight if statically_known_true(weight.stride(1) == 1) else weight.contiguous()
 
 
 def grad_input(
@@ -51,12 +51,12 @@ def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, step: Matmul, dtype: t
     g_factor, x_factor, first, second = BALANCE(g.scale.expand(rows, 1), x_scale.expand(rows, 1))
     g_t = Quantized(transpose([g.data], g_factor, g_cast), first[0])
     x_t = Quantized(transpose([x], x_factor, x_cast), second[0])
-    if known(like.stride(0) == 1):
+    if statically_known_true(like.stride(0) == 1):
         return matmul(x_t, g_t, step, dtype).t()
     return matmul(g_t, x_t, step, dtype)
 
 
-class _Linears(torch.autograd.Function):
+class _RowScaledLinears(torch.autograd.Function):
     """Takes a 2-D input, then the weights, then the biases. Every width is a multiple of 16."""
 
     @staticmethod
@@ -131,15 +131,15 @@ def _linear(
     if is_dtensor(x) or any(map(is_dtensor, weights)):
         return on_shards(functools.partial(_linear, dtype=dtype, recipe=recipe), x, weights, biases)
     rows, pairs = count_rows(x), list(zip(weights, biases, strict=True))
-    empty = known(rows == 0) or any(known(weight.numel() == 0) for weight in weights)
+    empty = statically_known_true(rows == 0) or any(statically_known_true(weight.numel() == 0) for weight in weights)
     decoded = decode_recipe(recipe)
     if empty or dtype not in MODEL_DTYPES or support.describe(x.device).why_not(decoded):
         return [F.linear(x, weight, bias) for weight, bias in pairs]
     with torch.autocast(x.device.type, enabled=False):
         if not decoded.reuses_rows:
             flat = x.reshape(rows, x.shape[-1])
-            return [Requantizing.apply(decoded, dtype, flat, w, b).view(*x.shape[:-1], w.shape[0]) for w, b in pairs]
-        results = _Linears.apply(
+            return [GenericLinear.apply(decoded, dtype, flat, w, b).view(*x.shape[:-1], w.shape[0]) for w, b in pairs]
+        results = _RowScaledLinears.apply(
             decoded,
             dtype,
             _aligned(x.reshape(rows, x.shape[-1]), 1),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8pass._torch.tensors import grouped_mm, known, outside_tracing
+from fp8pass._torch.tensors import grouped_mm, outside_tracing, statically_known_true
 from fp8pass.formats import Matmul
 from fp8pass.kernels._scaling import cast_reference
 from fp8pass.kernels.transpose_cast import ALIGNMENT
@@ -23,7 +23,7 @@ from fp8pass.report import first_line
 
 def _stored_by_rows(stack: Tensor) -> bool:
     """A stack is (experts, in, out), which is usually a view of (experts, out, in)."""
-    return known(stack.stride(1) == 1)
+    return statically_known_true(stack.stride(1) == 1)
 
 
 def forward(x: Tensor, stack: Tensor, offsets: Tensor, step: Matmul) -> tuple[Tensor, Tensor, Tensor]:
@@ -59,7 +59,7 @@ def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, offsets: Tensor, step:
     return matmul(x_t, g_t, step, torch.bfloat16, offsets=ends)
 
 
-class _Experts(torch.autograd.Function):
+class _ExpertLinears(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, x: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
         result, x_scale, scale = forward(x, stack, offsets, recipe.forward)
@@ -146,10 +146,10 @@ def why_not_grouped(stack: Tensor, recipe: Recipe, device: support.Device | None
 def _grouped_linear(x: Tensor, stack: Tensor, offsets: Tensor, recipe: str) -> Tensor:
     """`F.grouped_mm(x, stack, offs=offsets)` for a 2-D input and a 3-D stack."""
     decoded = decode_recipe(recipe)
-    if known(x.shape[0] == 0) or why_not_grouped(stack, decoded):
+    if statically_known_true(x.shape[0] == 0) or why_not_grouped(stack, decoded):
         return grouped_mm(x, stack, offsets)
     with torch.autocast(x.device.type, enabled=False):
-        return _Experts.apply(decoded, x, stack, offsets.int().contiguous())
+        return _ExpertLinears.apply(decoded, x, stack, offsets.int().contiguous())
 
 
 LIBRARY.define("grouped_linear(Tensor x, Tensor stack, Tensor offsets, str recipe) -> Tensor")

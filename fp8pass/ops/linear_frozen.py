@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8pass._torch.tensors import known
+from fp8pass._torch.tensors import statically_known_true
 from fp8pass.formats import Cast, Matmul
 from fp8pass.kernels.codegen.program import count_rows
-from fp8pass.ops.dispatch import multiply, widen
+from fp8pass.ops.dispatch import dequantize, multiply
 from fp8pass.ops.library import LIBRARY, decode_recipe
 from fp8pass.ops.quantize import Quantized
 from fp8pass.ops.support import MODEL_DTYPES
 
 
-class _FrozenLinear(torch.autograd.Function):
+class _FrozenMatmul(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, step: Matmul, dtype: torch.dtype, calibration: Tensor | None, *w: Any
@@ -32,7 +32,7 @@ class _FrozenLinear(torch.autograd.Function):
         d_input = d_bias = None
         with torch.autocast(grad.device.type, enabled=False):
             if ctx.needs_input_grad[0]:
-                weight = widen(Quantized(*ctx.saved_tensors), ctx.cast, ctx.width, grad.dtype, "backward")
+                weight = dequantize(Quantized(*ctx.saved_tensors), ctx.cast, ctx.width, grad.dtype, "backward")
                 d_input = (grad @ weight).to(ctx.dtypes[0])
             if ctx.needs_input_grad[1]:
                 d_bias = grad.sum(0, dtype=torch.float32).to(ctx.dtypes[1])
@@ -50,7 +50,7 @@ def _frozen_weight(
 ) -> Tensor:
     cast = decode_recipe(recipe).forward.rhs
     native = dtype if dtype in MODEL_DTYPES else torch.float32
-    return widen(_typed(data, scale, offset, cast), cast, width, native).to(dtype)
+    return dequantize(_typed(data, scale, offset, cast), cast, width, native).to(dtype)
 
 
 def _frozen_linear(
@@ -66,12 +66,12 @@ def _frozen_linear(
     rows, width, step = count_rows(x), int(x.shape[-1]), decode_recipe(recipe).forward
     if x.is_meta:
         return x.new_empty((*x.shape[:-1], data.shape[0]), dtype=dtype)
-    if known(rows == 0) or dtype not in MODEL_DTYPES:
+    if statically_known_true(rows == 0) or dtype not in MODEL_DTYPES:
         return F.linear(x.to(dtype), _frozen_weight(data, scale, offset, width, dtype, recipe), bias)
     flat, w = x.reshape(rows, width), _typed(data, scale, offset, step.rhs)
     calibration = None if calibration is None else calibration.view(torch.float32)
     with torch.autocast(x.device.type, enabled=False):
-        result = _FrozenLinear.apply(flat, bias, step, dtype, calibration, *w)
+        result = _FrozenMatmul.apply(flat, bias, step, dtype, calibration, *w)
     return result.view(*x.shape[:-1], data.shape[0])
 
 

@@ -28,7 +28,7 @@ def _matmul(recipe: Recipe, role: str, a: Tensor, b: Tensor, dtype: torch.dtype,
     return multiply(a, rhs._replace(data=reference.pack(rhs.data, along_rows.rhs.format)), along_rows, dtype, bias)
 
 
-class Requantizing(torch.autograd.Function):
+class GenericLinear(torch.autograd.Function):
     """Takes a 2-D input. No scale passes from the forward to the backward, so either may be recomputed."""
 
     @staticmethod

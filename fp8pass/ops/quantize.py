@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8pass._torch.tensors import constant, known
+from fp8pass._torch.tensors import static_size, statically_known_true
 from fp8pass.formats import INT8, Cast
 from fp8pass.kernels import reference
 from fp8pass.kernels._scaling import cast_reference, scale_reference
@@ -39,7 +39,7 @@ def quantize(parts: Sequence[Tensor], cast: Cast) -> Quantized:
 def quantize_matrix(x: Tensor, cast: Cast, scale: Tensor | None = None) -> Quantized:
     """Under any Cast, and with a given scale if there is one. Integers are not packed."""
     has_kernel = cast.per_row and cast.levels == "symmetric" and (cast.format.is_fp8 or cast.format == INT8)
-    if has_kernel and known(x.stride(1) == 1) and constant(x.shape[1]) is not None:
+    if has_kernel and statically_known_true(x.stride(1) == 1) and static_size(x.shape[1]) is not None:
         return Quantized(*(QUANTIZE_ROWS if cast.power_of_two else QUANTIZE_ROWS_EXACT)([x], cast.format.dtype))
     if has_kernel:
         scale = reference.scale_for(x.abs().amax(1, keepdim=True), cast)

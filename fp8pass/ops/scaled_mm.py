@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp8pass._torch.tensors import current_value, scaled_mm
+from fp8pass._torch.tensors import scaled_mm, size_hint
 from fp8pass.ops import support
 from fp8pass.ops.library import LIBRARY
 from fp8pass.ops.quantize import Quantized
@@ -33,7 +33,7 @@ def scaled_matmul(
     """
     a_scale, b_scale, device = a.scale, b.scale.t(), a.data.device
     # torch cannot trace row scales either when the number of rows depends on the data, as an MoE expert's does.
-    if device.type == "cpu" or scale_after or current_value(a.data.shape[0]) is None:
+    if device.type == "cpu" or scale_after or size_hint(a.data.shape[0]) is None:
         one = a_scale.new_ones(())
         product = scaled_mm(a.data, b.data.t(), one, one, None, torch.float32, fast and device.type != "cpu")
         return (RESCALE if device.type == "cpu" else _rescale)(product, a_scale, b_scale, bias, dtype)

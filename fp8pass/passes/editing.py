@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp8pass._torch.tensors import call, constant, example, known
+from fp8pass._torch.tensors import call, fake_value, static_size, statically_known_true
 
 aten = torch.ops.aten
 
@@ -39,26 +39,26 @@ def copy_graph(graph: fx.Graph) -> fx.Graph:
 
 
 def items(graph: fx.Graph, node: fx.Node) -> list[fx.Node]:
-    return [call(graph, operator.getitem, node, index) for index in range(len(example(node)))]
+    return [call(graph, operator.getitem, node, index) for index in range(len(fake_value(node)))]
 
 
 def _size_source(size: Any, graph: fx.Graph, tensors: Iterable[fx.Node]) -> Any:
     """An int, a symbolic input of the graph, or a (tensor, axis) that has this size; else None."""
-    if constant(size) is not None:
-        return constant(size)
+    if static_size(size) is not None:
+        return static_size(size)
     for node in [*tensors, *graph.find_nodes(op="placeholder")]:
-        value = example(node)
-        if isinstance(value, torch.SymInt) and known(value == size):
+        value = fake_value(node)
+        if isinstance(value, torch.SymInt) and statically_known_true(value == size):
             return node
         for axis, length in enumerate(value.shape if isinstance(value, Tensor) else ()):
-            if known(length == size):
+            if statically_known_true(length == size):
                 return node, axis
     return None
 
 
 def shape_sources(like: fx.Node, tensors: Iterable[fx.Node]) -> list[Any] | None:
     """Where `reshape` can find each size of `like` without depending on it, or None if it cannot."""
-    sources = [_size_source(size, like.graph, tensors) for size in example(like).shape]
+    sources = [_size_source(size, like.graph, tensors) for size in fake_value(like).shape]
     return [-1 if source is None else source for source in sources] if sources.count(None) <= 1 else None
 
 

@@ -1,7 +1,7 @@
 """Read the ATen nodes that produce a matrix as a kernel Program.
 
 After autograd, every spelling of a norm or an activation is the same few pointwise ops and row sums, so there are no
-patterns here: a Region takes in whatever it can compute from one token's values, and the rest become its inputs.
+patterns here: `Producers` takes in whatever it can compute from one token's values, and the rest become its inputs.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp8pass._torch.tensors import UNSAFE_VIEW, constant, example, known
+from fp8pass._torch.tensors import UNSAFE_VIEW, fake_value, static_size, statically_known_true
 from fp8pass.kernels.codegen.emit import TRITON_TYPES
 from fp8pass.kernels.codegen.program import Output, Program, Step, count_rows, is_fp8
 from fp8pass.kernels.quantize_rows import WIDEST_ROW_SUM
@@ -40,8 +40,8 @@ Lead = tuple[Any, ...]  # the leading dimensions that a value is broadcast to; t
 
 
 def width_of(node: fx.Node) -> int | None:
-    value = example(node)
-    return constant(value.shape[-1]) if value.dim() else 1
+    value = fake_value(node)
+    return static_size(value.shape[-1]) if value.dim() else 1
 
 
 def is_elementwise(node: fx.Node) -> bool:
@@ -70,17 +70,19 @@ def side_by_side(node: fx.Node) -> list[Any]:
     source = without_views(node)
     if source.target == aten.cat.default and len(source.args) == 2 and len(readers(source)) == 1:
         pieces: Any = source.args[0]
-        along_columns = source.args[1] in (-1, example(source).dim() - 1)
-        if along_columns and all((width_of(p) or 0) > 1 and example(p).dtype == example(source).dtype for p in pieces):
+        along_columns = source.args[1] in (-1, fake_value(source).dim() - 1)
+        if along_columns and all(
+            (width_of(p) or 0) > 1 and fake_value(p).dtype == fake_value(source).dtype for p in pieces
+        ):
             return list(pieces)
     return [node]
 
 
-class Region:
+class Producers:
     """The steps that compute some nodes. Nodes in `barrier` are read from memory, never computed."""
 
     def __init__(self, like: fx.Node, barrier: Collection[fx.Node] = (), row_sums: bool = True) -> None:
-        self.rows, self.device = count_rows(example(like)), example(like).device
+        self.rows, self.device = count_rows(fake_value(like)), fake_value(like).device
         self.barrier, self.row_sums = barrier, row_sums
         self.steps: list[Step] = []
         self.inputs: dict[int, fx.Node] = {}
@@ -91,7 +93,7 @@ class Region:
 
     def add(self, node: fx.Node) -> int:
         """The step that holds the value of a node with all the region's rows."""
-        return self._visit(node, tuple(example(node).shape[:-1]))
+        return self._visit(node, tuple(fake_value(node).shape[:-1]))
 
     def step(
         self, op: str, args: Iterable[int], width: int, dtype: torch.dtype = torch.float32, value: float = 0
@@ -100,7 +102,7 @@ class Region:
         return len(self.steps) - 1
 
     def has_all_rows(self, node: fx.Node) -> bool:
-        return example(node).dim() > 0 and known(count_rows(example(node)) == self.rows)
+        return fake_value(node).dim() > 0 and statically_known_true(count_rows(fake_value(node)) == self.rows)
 
     def matrices(self) -> dict[fx.Node, int]:
         """The inputs that cost memory traffic, with their bytes per row."""
@@ -115,7 +117,7 @@ class Region:
 
     def cheapest_sources(self) -> list[frozenset[int]]:
         """For each step, the steps from which another kernel gets its value by reading the fewest bytes."""
-        storable = {index for node, index in self.computed.items() if example(node).is_contiguous()}
+        storable = {index for node, index in self.computed.items() if fake_value(node).is_contiguous()}
         sources: list[frozenset[int]] = []
         for index, step in enumerate(self.steps):
             if index in self.inputs:
@@ -135,7 +137,7 @@ class Region:
             inlined = (is_elementwise(node) or str(node.target) in GENERATORS) and self.absorbed.issuperset(
                 readers(node)
             )
-            if inlined and example(node).dtype.itemsize == 4 and node not in self.barrier:
+            if inlined and fake_value(node).dtype.itemsize == 4 and node not in self.barrier:
                 wide |= {index for index, source in self.inputs.items() if without_views(source) is node}
         for index, step in enumerate(self.steps):
             if step.dtype.itemsize == 4 and not wide.isdisjoint(step.args):
@@ -153,10 +155,12 @@ class Region:
         """How a kernel finds a node's row for each of its own, if it can."""
         if self.has_all_rows(node):
             return "input"
-        own = example(node).shape[:-1]
+        own = fake_value(node).shape[:-1]
         own = (1,) * (len(lead) - len(own)) + tuple(own)
         pattern = "".join(
-            "b" if known(mine == 1) else "x" for mine, all_ in zip(own, lead, strict=True) if not known(all_ == 1)
+            "b" if statically_known_true(mine == 1) else "x"
+            for mine, all_ in zip(own, lead, strict=True)
+            if not statically_known_true(all_ == 1)
         )
         return "tile" if "xb" not in pattern else "repeat" if "bx" not in pattern else None
 
@@ -165,14 +169,14 @@ class Region:
             return self.step("constant", (), 1, value=node)
         full = self.has_all_rows(node)
         if full:
-            lead = tuple(example(node).shape[:-1])
+            lead = tuple(fake_value(node).shape[:-1])
         key = (node, "" if full else str(lead))
         if key not in self._visited:
             self._depth += 1
             index = self._compute(node, lead) if self._can_compute(node) else None
             self._depth -= 1
             if index is None:
-                index = self.step(self._load(node, lead) or "", (), width_of(node) or 0, example(node).dtype)
+                index = self.step(self._load(node, lead) or "", (), width_of(node) or 0, fake_value(node).dtype)
                 self.inputs[index] = node
             else:
                 self.absorbed.add(node)
@@ -184,10 +188,10 @@ class Region:
     def _can_read(self, arg: Any, lead: Lead) -> bool:
         if not isinstance(arg, fx.Node):
             return isinstance(arg, int | float)
-        value = example(arg)
+        value = fake_value(arg)
         if not isinstance(value, Tensor) or value.dtype not in TRITON_TYPES or value.device != self.device:
             return False
-        coalesced = width_of(arg) == 1 or known(value.stride(-1) <= 1)
+        coalesced = width_of(arg) == 1 or statically_known_true(value.stride(-1) <= 1)
         return bool(width_of(arg)) and coalesced and self._load(arg, lead) is not None
 
     def _can_compute(self, node: fx.Node) -> bool:
@@ -195,11 +199,11 @@ class Region:
             node.op == "call_function"
             and node not in self.barrier
             and self._depth < DEEPEST
-            and not is_fp8(example(node).dtype)
+            and not is_fp8(fake_value(node).dtype)
         )
 
     def _compute(self, node: Any, lead: Lead) -> int | None:
-        target, args, width, dtype = node.target, node.args, width_of(node) or 0, example(node).dtype
+        target, args, width, dtype = node.target, node.args, width_of(node) or 0, fake_value(node).dtype
         if target in CONSTANTS:
             value = args[CONSTANTS[target]]
             return self.step("constant", (), 1, dtype, value) if width == 1 and isinstance(value, int | float) else None
@@ -231,13 +235,13 @@ class Region:
         ):
             return None
         width = width_of(source) or 0
-        last_axis = len(reduction.args) > 1 and list(reduction.args[1] or ()) in ([-1], [example(source).dim() - 1])
-        if not last_axis or example(node).dim() != example(source).dim() or not 1 < width <= WIDEST_ROW_SUM:
+        last_axis = len(reduction.args) > 1 and list(reduction.args[1] or ()) in ([-1], [fake_value(source).dim() - 1])
+        if not last_axis or fake_value(node).dim() != fake_value(source).dim() or not 1 < width <= WIDEST_ROW_SUM:
             return None
         if reduction.kwargs.get("dtype") not in (None, torch.float32):
             return None
         self.absorbed.add(reduction)
-        dtype, values = example(node).dtype, self._visit(source, lead)
+        dtype, values = fake_value(node).dtype, self._visit(source, lead)
         if reduction.target == aten.sum.dim_IntList:
             return self.step("sum", [values], 1, dtype)
         if not variance:

@@ -1,7 +1,10 @@
-"""Warnings, and the parts of messages."""
+"""Warnings, the logger, and the parts of messages."""
 
+import logging
 import warnings
 from collections.abc import Sequence
+
+log = logging.getLogger("fp8pass")  # at debug level: what each pass did, and why
 
 
 class Fp8Warning(UserWarning):
@@ -12,7 +15,7 @@ def warn(message: str) -> None:
     warnings.warn(f"fp8pass: {message}", Fp8Warning, stacklevel=3)
 
 
-def some(names: Sequence[str]) -> str:
+def abbreviate(names: Sequence[str]) -> str:
     """The first few names, for a message."""
     return ", ".join([*names[:4], "..."] if len(names) > 4 else names)
 

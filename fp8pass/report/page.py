@@ -8,7 +8,7 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from fp8pass.report import prose
-from fp8pass.report.rows import METRICS, Entry, Metric, entries, rows
+from fp8pass.report.rows import METRICS, LayerRow, Metric, entries, rows
 
 if TYPE_CHECKING:
     from fp8pass.report.reports import Report
@@ -42,11 +42,13 @@ _RULES = {
 }
 _STYLE = "<style>" + "".join(f".fp8pass {selector}{{{rule}}}" for selector, rule in _RULES.items()) + "</style>"
 
-Stacks = dict[str, dict[str, dict[str, Entry]]]  # by the name of a list of blocks, the name inside a block, the index
-Paint = Callable[[Entry], tuple[str, str]]  # a cell's text and class
+Stacks = dict[
+    str, dict[str, dict[str, LayerRow]]
+]  # by the name of a list of blocks, the name inside a block, the index
+Paint = Callable[[LayerRow], tuple[str, str]]  # a cell's text and class
 
 
-def _stacks(layers: Iterable[Entry]) -> Stacks:
+def _stacks(layers: Iterable[LayerRow]) -> Stacks:
     stacks: Stacks = {}
     for entry in layers:
         parts = entry.name.split(".")
@@ -61,7 +63,7 @@ def _stacks(layers: Iterable[Entry]) -> Stacks:
     return dict(sorted(stacks.items(), key=lambda item: item[0] == "outside the blocks"))
 
 
-def _cell(entry: Entry | None, paint: Paint) -> str:
+def _cell(entry: LayerRow | None, paint: Paint) -> str:
     if entry is None:
         return "<td></td>"
     (text, shade), decision = paint(entry), entry.decision
@@ -93,7 +95,7 @@ def _shade(metric: Metric, value: float) -> str:
 
 
 def _heat_map(stacks: Stacks, metric: Metric) -> str:
-    def paint(entry: Entry) -> tuple[str, str]:
+    def paint(entry: LayerRow) -> tuple[str, str]:
         value = metric.read(entry)
         return ("", "") if value is None else (metric.show(value), _shade(metric, value))
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fp8pass.report.reports import Report
 
 
-class Entry(NamedTuple):
+class LayerRow(NamedTuple):
     decision: Decision
     finding: Finding
 
@@ -32,7 +32,7 @@ class Metric(NamedTuple):
 
     title: str
     meaning: str
-    read: Callable[[Entry], float | None]
+    read: Callable[[LayerRow], float | None]
     show: Callable[[float], str]
     combine: Callable[[Sequence[float]], float]
     ends: tuple[float, float]  # what the heat map draws palest and darkest
@@ -102,13 +102,13 @@ METRICS = (
 )
 
 
-def entries(report: Report) -> list[Entry]:
+def entries(report: Report) -> list[LayerRow]:
     """In natural order."""
 
     def natural(decision: Decision) -> list[str]:
         return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", decision.name)]
 
-    return [Entry(d, report.findings.get(d.name, Finding())) for d in sorted(report.decisions, key=natural)]
+    return [LayerRow(d, report.findings.get(d.name, Finding())) for d in sorted(report.decisions, key=natural)]
 
 
 def _spans(indices: Iterable[str]) -> str:
@@ -123,7 +123,7 @@ def _spans(indices: Iterable[str]) -> str:
     return "{" + ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) + "}"
 
 
-def _cells(group: Sequence[Entry]) -> dict[str, str]:
+def _cells(group: Sequence[LayerRow]) -> dict[str, str]:
     parts = zip(*(entry.name.split(".") for entry in group), strict=True)
     decision, finding = group[0]
     cells = {
@@ -142,7 +142,7 @@ def rows(report: Report, fold: bool) -> list[dict[str, str]]:
 
     Layers fold if their names differ only in indices and they have the same verdict.
     """
-    groups: dict[object, list[Entry]] = {}
+    groups: dict[object, list[LayerRow]] = {}
     for entry in entries(report):
         decision = entry.decision
         pattern = tuple(None if fold and part.isdecimal() else part for part in entry.name.split("."))

@@ -11,8 +11,8 @@ from torch import nn
 from fp8pass._torch import dynamo
 from fp8pass.layers.selection import Selection
 from fp8pass.layers.structure import Structure
-from fp8pass.report import Decision, Report, some, warn
-from fp8pass.tracking.names import Names, holds, method_frames
+from fp8pass.report import Decision, Report, abbreviate, warn
+from fp8pass.tracking.names import Names, contains, method_frames
 from fp8pass.tracking.returns import Returns
 
 _UNREACHED = "never reached the backend: "
@@ -95,7 +95,7 @@ class Coverage:
         missed = [d for d in self._unreached(root) if d.recipe is not None and not d.frozen and d.reason != _UNCALLED]
         message = None
         if missed:
-            names = some([decision.name for decision in missed])
+            names = abbreviate([decision.name for decision in missed])
             causes = " Or: ".join(dict.fromkeys(d.reason.removeprefix(_UNREACHED) + "." for d in missed))
             message = f"{len(missed)} selected layers never reached the backend and are not in FP8 ({names}): {causes}"
         if first and warns:
@@ -168,7 +168,7 @@ class Coverage:
     def _audit_after_this_call(self, root: nn.Module, traced: bool) -> bool:
         """The backend may not hook a module, so it watches the model's outermost frame, if there is one."""
         frames = list(method_frames())
-        calls: list[FrameType] = [frame for frame, module in frames if module is not None and holds(module, root)]
+        calls: list[FrameType] = [frame for frame, module in frames if module is not None and contains(module, root)]
         if not calls and traced:
             calls = [frame for frame, _ in frames if dynamo.is_compile_wrapper(frame)]
         if not calls:

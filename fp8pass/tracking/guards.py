@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from fp8pass._torch import dynamo
-from fp8pass._torch.tensors import example
+from fp8pass._torch.tensors import fake_value
 from fp8pass.layers.selection import Selection
 from fp8pass.layers.structure import Layer, Owner
-from fp8pass.passes.pre_grad.decide import Candidate
+from fp8pass.passes.pre_grad.group import Candidate
 from fp8pass.passes.pre_grad.match import Origin, stored_origin
 from fp8pass.report import Decision
 from fp8pass.tracking.coverage import Coverage
@@ -30,7 +30,7 @@ class FrameNamer:
         self.traced = dynamo.traced_modules()
 
     def origin(self, node: fx.Node) -> Origin | None:
-        value = example(node)
+        value = fake_value(node)
         if node.op == "get_attr":
             return Origin()
         is_state = isinstance(value, Tensor) and any(
@@ -47,13 +47,13 @@ class FrameNamer:
         inputs = [
             node
             for node in graph.find_nodes(op="placeholder")
-            if node.users and isinstance(example(node), nn.Parameter)
+            if node.users and isinstance(fake_value(node), nn.Parameter)
         ]
         found = [self.names.layer(find_owner(node, node), self.traced) for node in inputs]
         return {layer.name: root for layer, root in found if root is not None}
 
 
-class _Slot:
+class _LayerGuard:
     """One linear of a compiled graph. As a guard, it lets in any module whose verdict is the compiled one."""
 
     def __init__(self, graph: GuardedGraph, candidate: Candidate, decision: Decision) -> None:
@@ -100,7 +100,7 @@ class GuardedGraph:
     def guard(self, verdicts: list[tuple[Candidate, Decision]], namer: FrameNamer) -> None:
         self._traced.update(namer.traced)
         for candidate, decision in verdicts:
-            slot, (holder, _, source) = _Slot(self, candidate, decision), candidate.owner
+            slot, (holder, _, source) = _LayerGuard(self, candidate, decision), candidate.owner
             root = self.names.layer(candidate.owner, namer.traced)[1]
             self.arriving[slot] = (decision, None if root is None else weakref.ref(root), None)
             # A Parameter that only tracing could place cannot be placed by a guard, so it is pinned.

@@ -57,7 +57,7 @@ def method_frames() -> Iterator[tuple[FrameType, nn.Module | None]]:
         yield frame, instance if isinstance(instance, nn.Module) and hasattr(instance, "training") else None
 
 
-def holds(root: nn.Module, holder: nn.Module | Tensor) -> bool:
+def contains(root: nn.Module, holder: nn.Module | Tensor) -> bool:
     return any(item is holder for item in (root.modules() if isinstance(holder, nn.Module) else root.parameters()))
 
 
@@ -94,15 +94,15 @@ class Names:
         name, root = layer_name(place.name, attribute), place.root()
         assert root is not None
         if name not in place.roles:
-            place.roles[name] = Structure(root).layer(holder, attribute).role if holds(root, holder) else None
+            place.roles[name] = Structure(root).layer(holder, attribute).role if contains(root, holder) else None
         return Layer(name, holder, place.roles[name]), root
 
     def _find_root(self, holder: nn.Module | Tensor, traced: Sequence[nn.Module]) -> nn.Module | None:
         running = dict.fromkeys(module for _, module in method_frames() if module is not None)
         for root in [self.model, *running]:
-            if root is not None and holds(root, holder):
+            if root is not None and contains(root, holder):
                 return unwrapped(root)
-        holders = [module for module in traced if holds(module, holder)]
+        holders = [module for module in traced if contains(module, holder)]
         return unwrapped(max(holders, key=lambda module: len(list(module.modules())))) if holders else None
 
     def _module_of(self, weight: Tensor, traced: Sequence[nn.Module]) -> tuple[nn.Module, str] | None:

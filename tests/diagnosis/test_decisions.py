@@ -1,6 +1,7 @@
 """explain's decisions are the backend's, and quantize_'s."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,6 @@ from fp8pass import explain
 from fp8pass._torch import inductor
 from fp8pass.cost.cards import CARDS, named_gpu
 from fp8pass.demo.llama import Shape, Stack
-from fp8pass.ops import support
 from tests.experts import Mixture
 from tests.harness import Module, Net, block_layers, error
 
@@ -92,7 +92,7 @@ def test_the_cost_model_decides_as_it_would_on_the_named_card(compiled, monkeypa
     with torch.device("meta"):
         model, x = Stack(Shape(1024, 8192, 8, 2, 1, 8, 2048)).bfloat16(), torch.empty(8, 2048, 1024).bfloat16()
     report = explain(model, x.requires_grad_(), backward=True, gpu="H100")
-    monkeypatch.setattr(support, "describe", lambda device: named_gpu("H100"))
+    monkeypatch.setattr("fp8pass.passes.pre_grad.decide.support", SimpleNamespace(describe=lambda _: named_gpu("H100")))
     assert set(report.decisions) == set(compiled(model, x, backward=True)[1].decisions)
     assert "blocks.0.up_proj" in report.converted and "only from" in report.skipped["blocks.0.o_proj"]
     assert report.totals.output_error is None and any("No error is measured" in note for note in report.notes)

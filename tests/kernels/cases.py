@@ -112,7 +112,7 @@ def stored_weight(cast, outputs, width, device):
     tensors = freeze(matrix, Recipe(formats.Matmul(None, cast))).to(device).tensors
     data = tensors["data"].view(torch.uint8) if cast.format.is_fp8 else tensors["data"]
     block = [size or 0 for size in cast.block]
-    return packed.Weight(data, tensors["scale"], tensors.get("offset"), str(cast.format), block)
+    return packed.PackedWeight(data, tensors["scale"], tensors.get("offset"), str(cast.format), block)
 
 
 def int8_input(rows, width, device):

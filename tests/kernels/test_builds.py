@@ -61,7 +61,7 @@ def launch_packed_kernels(device, *runtime):
     cast_strided(x.t(), x[:1].t(), torch.int8, *runtime)
     for name, dtype in (("e4m3 squares", torch.float32), ("int4 groups", BF16)):
         weight = stored_weight(WEIGHT_CASTS[name], 150, 301, device)
-        packed.widen(weight, 301, dtype, *runtime)
+        packed.dequantize(weight, 301, dtype, *runtime)
         for tokens in (8, 64, 128):
             packed.packed_matmul(weight, x.to(dtype), None, x[0], [], torch.float32, tokens, 2, *runtime)
     weight, outliers = stored_weight(WEIGHT_CASTS["int8 rows"], 150, 304, device), outliers_of(37, 304, 3, device)
@@ -76,7 +76,7 @@ class AheadOfTime:
     def empty(self, shape, dtype, device):
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def launch(self, kernel, programs, warps, arguments):
+    def launch(self, kernel, grid, warps, arguments):
         ones = {name for name, value in arguments.items() if type(value) is int and value == 1}  # as Triton's launcher
         constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr or p.name in ones}
         signature = {

@@ -24,7 +24,7 @@ def test_plans_match_the_reference(kernel_device, rows, ends):
     got[:2], want[:2] = ([factor[: ends[-1]] for factor in found[:2]] for found in (got, want))
     assert_same_bits([tensor.cpu() for tensor in got], want)
     sizes = want[-1].diff(prepend=torch.zeros(1, dtype=torch.int32))
-    assert (sizes > 0).all() and not (sizes % 16).any() and want[-1][-1] <= len(want[-2]) * expert_wgrad.BLOCK
+    assert (sizes > 0).all() and not (sizes % 16).any() and want[-1][-1] <= len(want[-2]) * expert_wgrad.TOKEN_BLOCK
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(BF16, 144), (E4M3, 16), (torch.float32, 128)])

@@ -17,15 +17,15 @@ def any_card(request, monkeypatch):
 def test_every_byte_decodes_exactly(kernel_device, any_card, format):
     data = torch.arange(256, dtype=torch.uint8, device=kernel_device).view(8, 32)
     data = data.view(torch.int8) if format == INT8 else data
-    weight = packed.Weight(data, torch.ones((), device=kernel_device), None, str(format), [0, 0])
+    weight = packed.PackedWeight(data, torch.ones((), device=kernel_device), None, str(format), [0, 0])
     width = 64 if format == INT4 else 32
-    assert_same_bits([packed.widen(weight, width, BF16)], [packed.widen_reference(weight, width, BF16)])
+    assert_same_bits([packed.dequantize(weight, width, BF16)], [packed.dequantize_reference(weight, width, BF16)])
 
 
 @pytest.mark.parametrize("name", WEIGHT_CASTS)
 def test_widening_matches_the_reference(kernel_device, name):
     weight = stored_weight(WEIGHT_CASTS[name], 131, 601, kernel_device)
-    assert error(packed.widen(weight, 601, F32), packed.widen_reference(weight, 601, F32)) < 1e-6
+    assert error(packed.dequantize(weight, 601, F32), packed.dequantize_reference(weight, 601, F32)) < 1e-6
 
 
 @pytest.mark.parametrize("name", WEIGHT_CASTS)
@@ -66,7 +66,7 @@ def test_every_tile_with_weights_side_by_side(kernel_device, name, tokens):
     layers = [(stored_weight(WEIGHT_CASTS[name], n, 1024, kernel_device), torch.randn(n).to(x)) for n in sizes]
     arguments = (layers[0][0], x, None, layers[0][1], [], F32, tokens, 2)
     got = packed.packed_matmul(*arguments, siblings=layers[1:]).sum(0)
-    want = torch.cat([x.float() @ packed.widen_reference(w, 1024, F32).t() + bias for w, bias in layers], 1)
+    want = torch.cat([x.float() @ packed.dequantize_reference(w, 1024, F32).t() + bias for w, bias in layers], 1)
     assert error(got, want) < 4e-3
     assert error(packed.packed_matmul_reference(*arguments, siblings=layers[1:]).sum(0), want) < 1e-5
 

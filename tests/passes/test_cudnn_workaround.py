@@ -3,7 +3,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fp8pass import backend
+from fp8pass.passes import pipeline
 from fp8pass.passes.post_grad.cudnn_workaround import copy_sliced_attention_gradients
 from tests.harness import Net, compile_and_run, count_ops
 
@@ -32,6 +32,7 @@ def test_cudnn_gets_the_same_strides_from_a_slice_as_from_a_dense_gradient(width
 @pytest.mark.parametrize("fuse", [True, False])
 def test_the_backend_runs_that_pass_both_ways(graphs, fuse, monkeypatch):
     seen = []
-    monkeypatch.setattr(backend, "copy_sliced_attention_gradients", seen.append)
+    table = [p._replace(run=seen.append) if p.run is copy_sliced_attention_gradients else p for p in pipeline.PIPELINE]
+    monkeypatch.setattr(pipeline, "PIPELINE", table)
     compile_and_run(Net(), torch.randn(4, 32), fuse=fuse)
     assert len(seen) == 2

@@ -12,14 +12,14 @@ from torch import Tensor, fx
 from torch.fx import traceback
 
 from fp8pass._torch import inductor, tracing
-from fp8pass._torch.tensors import UNSAFE_VIEW, example
+from fp8pass._torch.tensors import UNSAFE_VIEW, fake_value
 from fp8pass.diagnosis.sandbox import tensors_in
 
 _MOST_WEIGHTS = 24  # a model without blocks is cut after this many matrices, so that its pieces repeat too
 _DROPOUT_POSITION = 4
 
 
-class Segment(NamedTuple):
+class Subgraph(NamedTuple):
     inputs: list[fx.Node]
     nodes: list[fx.Node]
     outputs: list[fx.Node]
@@ -27,7 +27,7 @@ class Segment(NamedTuple):
     def fingerprint(self) -> str:
         """Equal for segments that lower alike."""
         places = {node: f"%{index}" for index, node in enumerate([*self.inputs, *self.nodes])}
-        values = [(*_layout(example(node)), example(node).requires_grad) for node in self.inputs]
+        values = [(*_layout(fake_value(node)), fake_value(node).requires_grad) for node in self.inputs]
         calls = [
             (node.target, fx.node.map_arg((node.args, node.kwargs), places.__getitem__), node.meta.get("autocast"))
             for node in self.nodes
@@ -47,16 +47,16 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _is_weight(node: fx.Node) -> bool:
-    return node.op == "placeholder" and node.meta["layer"] is not None and example(node).dim() > 1
+    return node.op == "placeholder" and node.meta["layer"] is not None and fake_value(node).dim() > 1
 
 
-def _segment(nodes: list[fx.Node]) -> Segment:
+def _segment(nodes: list[fx.Node]) -> Subgraph:
     inside = set(nodes)
     inputs = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside)
-    return Segment(list(inputs), nodes, [node for node in nodes if not inside.issuperset(node.users)])
+    return Subgraph(list(inputs), nodes, [node for node in nodes if not inside.issuperset(node.users)])
 
 
-def segments(graph: fx.Graph) -> Iterator[Segment]:
+def segments(graph: fx.Graph) -> Iterator[Subgraph]:
     nodes: list[fx.Node] = []
     weights: set[Any] = set()
     for node in graph.nodes:
@@ -74,7 +74,7 @@ def segments(graph: fx.Graph) -> Iterator[Segment]:
 class _Replay:
     """Runs a segment on the CPU, whatever it was recorded on. With `narrow`, bf16 stands for every fp32."""
 
-    def __init__(self, segment: Segment, narrow: bool) -> None:
+    def __init__(self, segment: Subgraph, narrow: bool) -> None:
         self._segment, self._narrow = segment, narrow
 
     def _argument(self, value: Any) -> Any:
@@ -101,7 +101,7 @@ class _Replay:
             try:
                 return (getattr(Tensor, node.target) if node.op == "call_method" else node.target)(*args, **kwargs)
             except tracing.needs_values():  # such as an expert's tokens: take the sizes that this batch gave
-                return fx.node.map_aggregate(example(node), self.blank)
+                return fx.node.map_aggregate(fake_value(node), self.blank)
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         values: dict[fx.Node, Any] = dict(zip(self._segment.inputs, inputs, strict=True))
@@ -118,21 +118,21 @@ def _passes(settings: dict[str, Any], stage: str) -> Callable[[fx.Graph], None]:
     return settings.get(stage, lambda graph: None)
 
 
-def lower(segment: Segment, settings: dict[str, Any], narrow: bool, backward: bool) -> Lowered:
+def lower(segment: Subgraph, settings: dict[str, Any], narrow: bool, backward: bool) -> Lowered:
     """`settings` are the Inductor settings of the backend, or empty for plain torch.compile."""
     replay = _Replay(segment, narrow)
     inputs: Sequence[Tensor]
     with tracing.new_fake_mode(), torch.enable_grad():
-        inputs = [replay.blank(example(node), node.meta.get("keeps_dtype", False)) for node in segment.inputs]
+        inputs = [replay.blank(fake_value(node), node.meta.get("keeps_dtype", False)) for node in segment.inputs]
         inputs = [  # a leaf could not be written to
-            value.requires_grad_().clone() if backward and example(node).requires_grad else value
+            value.requires_grad_().clone() if backward and fake_value(node).requires_grad else value
             for node, value in zip(segment.inputs, inputs, strict=True)
         ]
     weights = [index for index, node in enumerate(segment.inputs) if node.meta.get("layer") is not None]
-    lowered = Lowered(*tracing.lower(replay, inputs, weights, _passes(settings, inductor.BEFORE_PARTITION)))
+    lowered = Lowered(*tracing.lower(replay, inputs, weights, _passes(settings, inductor.JOINT)))
     saved = list(map(base_of, lowered.saved))
     for graph in filter(None, lowered[:2]):
-        _passes(settings, inductor.AFTER_PARTITION)(graph)
+        _passes(settings, inductor.POST_GRAD)(graph)
     return lowered._replace(saved=saved)
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fp8pass._torch.tensors import example
+from fp8pass._torch.tensors import fake_value
 from fp8pass.cost import linears
 from fp8pass.cost.cards import Rates
 from fp8pass.diagnosis.forecast.lowering import base_of, is_view
@@ -68,7 +68,7 @@ def count_bytes(value: Any) -> int:
 
 
 def _operand_bytes(node: fx.Node) -> int:
-    return count_bytes([example(source) for source in node.all_input_nodes])
+    return count_bytes([fake_value(source) for source in node.all_input_nodes])
 
 
 def _unpacking(node: Any, kernel: str | None) -> tuple[float, float] | None:
@@ -77,13 +77,13 @@ def _unpacking(node: Any, kernel: str | None) -> tuple[float, float] | None:
 
 
 def _matmul(node: Any, card: Rates) -> Time:
-    result = example(node)
-    left = example(node.args[MATMUL_OPS[node.target].lhs if node.target in MATMUL_OPS else _MATMULS[_name(node)]])
+    result = fake_value(node)
+    left = fake_value(node.args[MATMUL_OPS[node.target].lhs if node.target in MATMUL_OPS else _MATMULS[_name(node)]])
     if node.target == PACKED_MATMUL:
         kernel = "int8" if left.dtype == torch.int8 else "fp8" if is_fp8(left.dtype) else None
     else:
         kernel = "fp8_block" if node.target == BLOCK_MATMUL else "fp8" if is_fp8(left.dtype) else None
-    ramp = linears.HALF_RATE_DEPTH_FP8 if kernel else linears.HALF_RATE_DEPTH
+    ramp = linears.HALF_RATE_K_FP8 if kernel else linears.HALF_RATE_K
     operations = 2 * math.prod(left.shape[:-1]) * result.shape[-1] * (left.shape[-1] + ramp)
     rate = linears.RATES[kernel] if kernel else 1
     if "grouped" in _name(node):
@@ -102,16 +102,16 @@ def _arithmetic(node: Any) -> float:
     """The matmul FLOPs that take as long as an attention or a convolution does; zero for other ops."""
     name, backward = _name(node), "backward" in _name(node)
     if name.startswith("scaled_dot_product"):
-        query, key = map(example, node.args[backward : backward + 2])
+        query, key = map(fake_value, node.args[backward : backward + 2])
         causal = any(arg is True for arg in (*node.args, node.kwargs.get("is_causal")))
         scores = math.prod(query.shape[:-1]) * key.shape[-2] / (2 if causal else 1)
         return 4 * scores * (query.shape[-1] + _HALF_RATE_HEAD) * (_ATTENTION_BACKWARD if backward else 1)
     if name.startswith("convolution"):
         result, weight = (
-            (example(node.args[0]), example(node.args[2])) if backward else map(example, (node, node.args[1]))
+            (fake_value(node.args[0]), fake_value(node.args[2])) if backward else map(fake_value, (node, node.args[1]))
         )
         passes = sum(node.args[-1][:2]) if backward else 1
-        return 2 * result.numel() * (math.prod(weight.shape[1:]) + linears.HALF_RATE_DEPTH) * passes
+        return 2 * result.numel() * (math.prod(weight.shape[1:]) + linears.HALF_RATE_K) * passes
     return 0
 
 
@@ -146,11 +146,13 @@ def _generated(graph: fx.Graph, card: Rates) -> dict[fx.Node, Time]:
             continue
         needs[node] = {}
         for source in node.all_input_nodes:
-            base, value = base_of(source), example(source)
+            base, value = base_of(source), fake_value(source)
             if base in needs and base not in written:
                 needs[node] |= needs[base]
             elif isinstance(value, Tensor):
-                gathered = count_bytes(example(node)) if _name(node) in ("embedding", "index", "gather") else math.inf
+                gathered = (
+                    count_bytes(fake_value(node)) if _name(node) in ("embedding", "index", "gather") else math.inf
+                )
                 needs[node][base, value.storage_offset()] = int(min(count_bytes(value), gathered))
         if node in written:
             stages[level[node]].append(node)
@@ -158,8 +160,8 @@ def _generated(graph: fx.Graph, card: Rates) -> dict[fx.Node, Time]:
     for stage in stages.values():
         reads: dict[fx.Node, int] = defaultdict(int)
         for (base, _), size in {key: size for node in stage for key, size in needs[node].items()}.items():
-            reads[base] = 0 if base in stage else min(reads[base] + size, count_bytes(example(base)))
-        results = [example(node) for node in stage]
+            reads[base] = 0 if base in stage else min(reads[base] + size, count_bytes(fake_value(base)))
+        results = [fake_value(node) for node in stage]
         sizes = {value.shape[-1:] and value.numel() for value in tensors_in(results) if value.shape[-1:] != (1,)}
         times[stage[0]] = _kernels(card, max(1, len(sizes)), sum(reads.values()) + count_bytes(results))
     return times
@@ -167,24 +169,24 @@ def _generated(graph: fx.Graph, card: Rates) -> dict[fx.Node, Time]:
 
 def _own_pass(node: Any, card: Rates) -> Time:
     """A maximum, a scan or a search must finish before the kernel that reads it starts."""
-    values = example(node.args[0]).numel()
-    single = _name(node) == "amax" and values <= _ONE_PROGRAM_VALUES * example(node).numel()
+    values = fake_value(node.args[0]).numel()
+    single = _name(node) == "amax" and values <= _ONE_PROGRAM_VALUES * fake_value(node).numel()
     return _kernels(card, 1 if single else 2, values)  # half of its 16-bit input is still in L2, or read anyway
 
 
 def _rescaling(node: Any, card: Rates) -> Time:
     """A GPU's matmul includes it, except for few tokens with row scales. Their product is written in fp32."""
-    product, scale = map(example, node.args[:2])
+    product, scale = map(fake_value, node.args[:2])
     apart = len(product) <= FEW_TOKENS and scale.dim() > 0
     return _kernels(card, 0, count_bytes(product) if apart else 0)
 
 
 def _opaque_kernel(node: fx.Node, card: Rates) -> Time:
-    traffic = _operand_bytes(node) + count_bytes(example(node))
+    traffic = _operand_bytes(node) + count_bytes(fake_value(node))
     time = _kernels(card, 1, traffic, _arithmetic(node))
     if node.target != FUSED_ROWS:
         return time
-    one_row = traffic / max(1, example(node)[0].shape[0]) / _ROW_BANDWIDTH
+    one_row = traffic / max(1, fake_value(node)[0].shape[0]) / _ROW_BANDWIDTH
     return time._replace(gpu=max(time.gpu, _SMALL_KERNEL_SECONDS + one_row))
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import fx
 
-from fp8pass._torch.tensors import example
+from fp8pass._torch.tensors import fake_value
 from fp8pass.cost.cards import Rates
 from fp8pass.diagnosis.forecast import roofline
-from fp8pass.diagnosis.forecast.lowering import Lowered, Segment, base_of, lower, segments
+from fp8pass.diagnosis.forecast.lowering import Lowered, Subgraph, base_of, lower, segments
 from fp8pass.kernels.codegen.program import decode
 from fp8pass.ops.library import FUSED_ROWS, QUANTIZE_ROWS
 from fp8pass.ops.scaled_mm import RESCALE
@@ -53,7 +53,9 @@ class _Reading:
 
     def __init__(self, lowered: Lowered, weights: set[int], card: Rates | None) -> None:
         inputs = {node: index for index, node in enumerate(lowered.forward.find_nodes(op="placeholder"))}
-        self.saved = [(inputs.get(node), roofline.count_bytes(example(node))) for node in dict.fromkeys(lowered.saved)]
+        self.saved = [
+            (inputs.get(node), roofline.count_bytes(fake_value(node))) for node in dict.fromkeys(lowered.saved)
+        ]
         self.gpu = self.host = 0.0
         self.seconds: list[tuple[frozenset[int], float]] = []
         self.fusions: list[tuple[frozenset[int], str]] = []
@@ -122,7 +124,7 @@ class Forecast:
                 known[key] = _Reading(lower(segment, settings, self._narrow, self._backward), set(weights), self._card)
             self._add(segment, known[key], lambda own, weights=weights: sorted({weights[index] for index in own}))  # type: ignore[misc]
 
-    def _add(self, segment: Segment, reading: _Reading, named: Callable[[Any], list[str]]) -> None:
+    def _add(self, segment: Subgraph, reading: _Reading, named: Callable[[Any], list[str]]) -> None:
         self._gpu += reading.gpu
         self._host += reading.host
         for index, size in reading.saved:

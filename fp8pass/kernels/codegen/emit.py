@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8pass._torch.tensors import known
+from fp8pass._torch.tensors import statically_known_true
 from fp8pass.kernels import _scaling
 from fp8pass.kernels._triton import jit
 from fp8pass.kernels.codegen.program import LOADS, OPERATIONS, Program, Step, count_rows, is_fp8
@@ -46,13 +46,13 @@ def describe_inputs(program: Program, inputs: Sequence[Any]) -> tuple[tuple[int,
             copies = (program.rows(inputs) // torch.sym_max(count_rows(tensor), 1), 0)
             axes = [*axes, copies] if load == "repeat" else [copies, *axes]
         for size, stride in reversed(axes):
-            if known(size == 1):
+            if statically_known_true(size == 1):
                 continue
-            if levels and known(stride == levels[-1][0] * levels[-1][1]):
+            if levels and statically_known_true(stride == levels[-1][0] * levels[-1][1]):
                 levels[-1] = (levels[-1][0] * size, levels[-1][1])
             else:
                 levels.append((size, stride))
-        if all(known(stride == 0) for _, stride in levels):
+        if all(statically_known_true(stride == 0) for _, stride in levels):
             levels = []
         arguments[name] = tensor
         arguments[f"{name}_step"] = column_stride

@@ -15,10 +15,10 @@ _MULTIPROCESSORS = 132  # of a Hopper card
 MOST_SPLITS = 8
 
 
-class Tile(NamedTuple):
+class MatmulConfig(NamedTuple):
     tokens: int
     outputs: int
-    depth: int
+    block_k: int
     warps: int
     stages: int
     resident: int = 0  # the summed axis is split until each multiprocessor has up to this many programs
@@ -27,31 +27,31 @@ class Tile(NamedTuple):
 # For a 16-bit input. With two warps Triton takes Ampere's matmul instruction, which is the faster one for
 # few tokens: Hopper's needs up to twice the instructions to feed it.
 _BYTE_TILES = (
-    Tile(8, 64, 128, 2, 5, 2),
-    Tile(16, 64, 128, 2, 5, 2),
-    Tile(32, 64, 128, 2, 4, 4),
-    Tile(64, 128, 128, 8, 3, 1),
-    Tile(128, 128, 64, 8, 4, 1),
+    MatmulConfig(8, 64, 128, 2, 5, 2),
+    MatmulConfig(16, 64, 128, 2, 5, 2),
+    MatmulConfig(32, 64, 128, 2, 4, 4),
+    MatmulConfig(64, 128, 128, 8, 3, 1),
+    MatmulConfig(128, 128, 64, 8, 4, 1),
 )
 _INT4_TILES = (
-    Tile(8, 64, 256, 2, 3, 4),
-    Tile(16, 64, 256, 2, 3, 4),
-    Tile(32, 128, 128, 4, 3, 2),
-    Tile(64, 64, 64, 2, 4, 4),
-    Tile(128, 128, 64, 4, 4, 2),
+    MatmulConfig(8, 64, 256, 2, 3, 4),
+    MatmulConfig(16, 64, 256, 2, 3, 4),
+    MatmulConfig(32, 128, 128, 4, 3, 2),
+    MatmulConfig(64, 64, 64, 2, 4, 4),
+    MatmulConfig(128, 128, 64, 4, 4, 2),
 )
 
 
-def choose_tile(tokens: int, dtype: torch.dtype, format: str) -> Tile:
+def choose_config(tokens: int, dtype: torch.dtype, format: str) -> MatmulConfig:
     """`tokens` is a power of two from 8 to 128. For an 8-bit input, 128 stands for any number."""
     if dtype.itemsize == 1:
         # Two of the large tile fit a multiprocessor, which is 15% faster than one of 128 x 256.
-        return Tile(128, 128, 128, 4, 3) if tokens == 128 else Tile(max(tokens, 16), 64, 256, 4, 3, 2)
+        return MatmulConfig(128, 128, 128, 4, 3) if tokens == 128 else MatmulConfig(max(tokens, 16), 64, 256, 4, 3, 2)
     tile = next(tile for tile in (_INT4_TILES if format == "int4" else _BYTE_TILES) if tile.tokens >= tokens)
-    return tile._replace(depth=tile.depth * 2 // dtype.itemsize)
+    return tile._replace(block_k=tile.block_k * 2 // dtype.itemsize)
 
 
-def count_splits(tile: Tile, outputs: int, depth: int) -> int:
+def count_splits(tile: MatmulConfig, outputs: int, block_k: int) -> int:
     """For a single tile of tokens. Powers of two load the multiprocessors most evenly."""
-    most = min(tile.resident * _MULTIPROCESSORS // ceil_div(outputs, tile.outputs), depth // (2 * tile.depth))
+    most = min(tile.resident * _MULTIPROCESSORS // ceil_div(outputs, tile.outputs), block_k // (2 * tile.block_k))
     return 1 << (max(1, min(most, MOST_SPLITS)).bit_length() - 1)

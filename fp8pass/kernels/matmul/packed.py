@@ -15,7 +15,7 @@ from fp8pass.formats import E4M3, E5M2, INT4, INT8
 from fp8pass.kernels import reference
 from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
-from fp8pass.kernels.matmul.configs import Tile, choose_tile
+from fp8pass.kernels.matmul.configs import MatmulConfig, choose_config
 from fp8pass.kernels.matmul.unpack import load_weights
 
 _FORMATS = {str(format): format for format in (E4M3, E5M2, INT8, INT4)}
@@ -23,7 +23,7 @@ MOST_INT32_TERMS = 1 << 17  # of int8 products, before their sum can overflow
 MOST_SIBLINGS = 2
 
 
-class Weight(NamedTuple):
+class PackedWeight(NamedTuple):
     """As an op can take it: int8 or else raw bytes, the format's name, and the block with 0 for a whole axis."""
 
     data: Any
@@ -33,17 +33,17 @@ class Weight(NamedTuple):
     block: Sequence[int]
 
 
-Sibling = tuple[Weight, Any]  # another weight in the same format, and its bias
+Sibling = tuple[PackedWeight, Any]  # another weight in the same format, and its bias
 
 
-def widen_reference(weight: Weight, width: int, dtype: torch.dtype) -> Tensor:
+def dequantize_reference(weight: PackedWeight, width: int, dtype: torch.dtype) -> Tensor:
     values = reference.unpack(weight.data.view(_FORMATS[weight.format].dtype), width)
     block = (weight.block[0] or None, weight.block[1] or None)
     return reference.decode(values, weight.scale, weight.offset, block).to(dtype).contiguous()
 
 
 def packed_matmul_reference(
-    weight: Weight,
+    weight: PackedWeight,
     x: Tensor,
     x_scale: Tensor | None,
     bias: Tensor | None,
@@ -57,7 +57,7 @@ def packed_matmul_reference(
         layers = [(weight, bias), *siblings]
         return torch.cat([packed_matmul_reference(w, x, x_scale, b, [], dtype, tokens, splits) for w, b in layers], 2)
     with torch.autocast(x.device.type, enabled=False):
-        wide = widen_reference(weight, x.shape[1], torch.float32)
+        wide = dequantize_reference(weight, x.shape[1], torch.float32)
         result = (x.float() if x_scale is None else x.float() * x_scale) @ wide.t()
         if outliers:
             unquantized, columns, count = outliers
@@ -112,7 +112,7 @@ def fp8pass_packed_matmul(
     SIBLINGS: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = x.dtype.element_ty
@@ -136,13 +136,13 @@ def fp8pass_packed_matmul(
 
     # The result is computed transposed: only a tensor core's left operand can come from registers.
     total = tl.zeros((OUTPUTS, TOKENS), SUM)
-    steps = tl.cdiv(width, DEPTH)
+    steps = tl.cdiv(width, BLOCK_K)
     for step in tl.range(steps * split // splits, steps * (split + 1) // splits, num_stages=STAGES):
-        k = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
+        k = (step * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
         values = tl.load(x + token[:, None] * width + k, mask=(token[:, None] < rows) & (k < width), other=0.0)
         weights = load_weights(
             data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, row_scales,
-            FORMAT, GROUP, SCALED, OFFSET, DTYPE, DEPTH, HAS_FP8,
+            FORMAT, GROUP, SCALED, OFFSET, DTYPE, BLOCK_K, HAS_FP8,
         )  # fmt: skip
         total = tl.dot(weights, tl.trans(values), total, out_dtype=SUM)
     result = total.to(tl.float32)
@@ -181,18 +181,18 @@ def fp8pass_widen(
     OFFSET: tl.constexpr,
     HAS_FP8: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    steps = tl.cdiv(width, DEPTH)
+    steps = tl.cdiv(width, BLOCK_K)
     step = tl.program_id(0) % steps
     output = ((tl.program_id(0) // steps).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS))[:, None]
     n = tl.minimum(output, outputs - 1)
     first_scale = n * 0 if BLOCK_ROWS == 0 else n // BLOCK_ROWS * row_scales
     weights = load_weights(
         data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, row_scales,
-        FORMAT, GROUP, True, OFFSET, out.dtype.element_ty, DEPTH, HAS_FP8,
+        FORMAT, GROUP, True, OFFSET, out.dtype.element_ty, BLOCK_K, HAS_FP8,
     )  # fmt: skip
-    k = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
+    k = (step * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
     tl.store(out + output * width + k, weights, mask=(output < outputs) & (k < width))
 
 
@@ -200,7 +200,7 @@ def has_e4m3(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def _pointers(weight: Weight) -> dict[str, Any]:
+def _pointers(weight: PackedWeight) -> dict[str, Any]:
     """The data stands in for what a variant never reads. A scale would cost the host a dtype view at each launch."""
     return {
         "data": weight.data,
@@ -209,7 +209,7 @@ def _pointers(weight: Weight) -> dict[str, Any]:
     }
 
 
-def _describe(weight: Weight, width: Any) -> dict[str, Any]:
+def _describe(weight: PackedWeight, width: Any) -> dict[str, Any]:
     return {
         **_pointers(weight),
         "outputs": weight.data.shape[0],
@@ -224,16 +224,16 @@ def _describe(weight: Weight, width: Any) -> dict[str, Any]:
     }
 
 
-def widen(weight: Weight, width: int, dtype: torch.dtype, runtime: Runtime = EAGER) -> Any:
-    outputs, rows, depth = weight.data.shape[0], 8, 512
+def dequantize(weight: PackedWeight, width: int, dtype: torch.dtype, runtime: Runtime = EAGER) -> Any:
+    outputs, rows, block_k = weight.data.shape[0], 8, 512
     out = runtime.empty((outputs, width), dtype, weight.data.device)
-    arguments = {"out": out, **_describe(weight, width), "OUTPUTS": rows, "DEPTH": depth}
-    runtime.launch(fp8pass_widen, ceil_div(outputs, rows) * ceil_div(width, depth), 4, arguments)
+    arguments = {"out": out, **_describe(weight, width), "OUTPUTS": rows, "BLOCK_K": block_k}
+    runtime.launch(fp8pass_widen, ceil_div(outputs, rows) * ceil_div(width, block_k), 4, arguments)
     return out
 
 
 def packed_matmul(
-    weight: Weight,
+    weight: PackedWeight,
     x: Any,
     x_scale: Any,
     bias: Any,
@@ -242,7 +242,7 @@ def packed_matmul(
     tokens: int,
     splits: int,
     runtime: Runtime = EAGER,
-    tile: Tile | None = None,
+    tile: MatmulConfig | None = None,
     siblings: Sequence[Sibling] = (),
 ) -> Any:
     """`splits` partial sums of x @ weight.T + bias. x is a float matrix, or 8-bit with a column of scales.
@@ -250,7 +250,7 @@ def packed_matmul(
     `outliers` is empty, or holds the unquantized x, the indices of the columns left out of x, and their count.
     The results of `siblings` follow on the right. Every weight but the last must then fill its tiles.
     """
-    tile = tile or choose_tile(tokens, x.dtype, weight.format)
+    tile = tile or choose_config(tokens, x.dtype, weight.format)
     (rows, width), outputs = x.shape, weight.data.shape[0]
     others: dict[str, Any] = {}
     unread = weight if siblings else weight._replace(scale=weight.data, offset=None)  # siblings' types must agree
@@ -277,9 +277,9 @@ def packed_matmul(
         "SIBLINGS": bool(siblings),
         "TOKENS": tile.tokens,
         "OUTPUTS": tile.outputs,
-        "DEPTH": tile.depth,
+        "BLOCK_K": tile.block_k,
         "STAGES": tile.stages,
     }
-    programs = splits * ceil_div(rows, tile.tokens) * ceil_div(outputs, tile.outputs)
-    runtime.launch(fp8pass_packed_matmul, programs, tile.warps, arguments)
+    grid = splits * ceil_div(rows, tile.tokens) * ceil_div(outputs, tile.outputs)
+    runtime.launch(fp8pass_packed_matmul, grid, tile.warps, arguments)
     return out

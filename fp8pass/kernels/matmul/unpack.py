@@ -57,18 +57,18 @@ def _decoded(raw: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8:
 
 @jit
 def _per_group(
-    pointer: tl.tensor, step: tl.tensor, row_scales: tl.tensor, GROUP: tl.constexpr, DEPTH: tl.constexpr
+    pointer: tl.tensor, step: tl.tensor, row_scales: tl.tensor, GROUP: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
     """The scales or offsets of one step of DEPTH columns, given a column of pointers to each row's first."""
     if GROUP == 0:
         result = tl.load(pointer)
-    elif GROUP >= DEPTH:
-        result = tl.load(pointer + step // (GROUP // DEPTH))
+    elif GROUP >= BLOCK_K:
+        result = tl.load(pointer + step // (GROUP // BLOCK_K))
     else:
-        group = (step * (DEPTH // GROUP) + tl.arange(0, DEPTH // GROUP))[None, :]
+        group = (step * (BLOCK_K // GROUP) + tl.arange(0, BLOCK_K // GROUP))[None, :]
         found = tl.load(pointer + group, mask=group < row_scales, other=0.0)
-        result = tl.broadcast_to(found[:, :, None], (found.shape[0], DEPTH // GROUP, GROUP))
-        result = tl.reshape(result, (found.shape[0], DEPTH))
+        result = tl.broadcast_to(found[:, :, None], (found.shape[0], BLOCK_K // GROUP, GROUP))
+        result = tl.reshape(result, (found.shape[0], BLOCK_K))
     return result
 
 
@@ -85,18 +85,18 @@ def load_weights(
     SCALED: tl.constexpr,
     OFFSET: tl.constexpr,
     DTYPE: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     HAS_FP8: tl.constexpr,
 ) -> tl.tensor:
     """One step of DEPTH columns of the rows that the pointers lead to. Those past the width are finite."""
     PER_BYTE: tl.constexpr = 2 if FORMAT == "int4" else 1
-    byte = (step * (DEPTH // PER_BYTE) + tl.arange(0, DEPTH // PER_BYTE))[None, :]
+    byte = (step * (BLOCK_K // PER_BYTE) + tl.arange(0, BLOCK_K // PER_BYTE))[None, :]
     raw = tl.load(data + byte, mask=byte < row_bytes, other=0)
     if SCALED:
         WIDE: tl.constexpr = DTYPE if scale.dtype.element_ty == DTYPE else tl.float32
-        value = _decoded(raw, FORMAT, WIDE, HAS_FP8) * _per_group(scale, step, row_scales, GROUP, DEPTH)
+        value = _decoded(raw, FORMAT, WIDE, HAS_FP8) * _per_group(scale, step, row_scales, GROUP, BLOCK_K)
         if OFFSET:
-            value += _per_group(offset, step, row_scales, GROUP, DEPTH)
+            value += _per_group(offset, step, row_scales, GROUP, BLOCK_K)
         result = value.to(DTYPE)
     else:
         result = _decoded(raw, FORMAT, DTYPE, HAS_FP8)

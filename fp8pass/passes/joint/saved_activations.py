@@ -9,12 +9,12 @@ import torch
 from torch import fx
 
 from fp8pass._torch import inductor
-from fp8pass._torch.tensors import call, example
+from fp8pass._torch.tensors import call, fake_value
 from fp8pass.ops.dispatch import MATMUL_OPS
 from fp8pass.ops.library import BALANCE, QUANTIZE_EACH, QUANTIZE_ROWS, TRANSPOSE_CAST
 from fp8pass.ops.scaled_mm import RESCALE
 from fp8pass.passes import editing
-from fp8pass.passes.producers import CONVERT, VIEWS, Region, aten, keeps_rows, readers
+from fp8pass.passes.producers import CONVERT, VIEWS, Producers, aten, keeps_rows, readers
 
 SLICES = (operator.getitem, aten.split.Tensor, aten.split_with_sizes.default, aten.slice.Tensor, *VIEWS)
 
@@ -36,27 +36,27 @@ def expose_cast_factors(graph: fx.Graph) -> None:
                 cast.args = ([call(graph, aten.mul.Tensor, parts[0], factor)], [], dtype)
 
 
-def _forward_regions(graph: fx.Graph) -> tuple[set[fx.Node], list[tuple[fx.Node, Region]]]:
+def _forward_producers(graph: fx.Graph) -> tuple[set[fx.Node], list[tuple[fx.Node, Producers]]]:
     """The forward's nodes, and the producers of each activation that it quantizes outside a checkpoint."""
     forward = editing.ancestors(inductor.forward_outputs(graph))
-    regions = []
+    found = []
     if not forward.issuperset(graph.output_node().all_input_nodes):  # otherwise there is no backward
         quantize: Any
         for quantize in graph.find_nodes(op="call_function", target=QUANTIZE_ROWS):
             if quantize in forward and not inductor.is_checkpointed(quantize):
                 (operand,) = quantize.args[0]
-                regions.append((quantize, Region(operand)))
-                regions[-1][1].add(operand)
-    return forward, regions
+                found.append((quantize, Producers(operand)))
+                found[-1][1].add(operand)
+    return forward, found
 
 
 def keep_norm_inputs(graph: fx.Graph) -> None:
     """Save the residual stream itself. Saving its addends takes as much memory, and backward reads them all."""
-    for _, region in _forward_regions(graph)[1]:
-        sources = region.cheapest_sources()
-        summed = {source for step in region.steps if step.op == "sum" for source in sources[step.args[0]]}
-        for node, index in region.computed.items():
-            sixteen_bits = region.steps[index].width > 1 and example(node).dtype.itemsize == 2
+    for _, producers in _forward_producers(graph)[1]:
+        sources = producers.cheapest_sources()
+        summed = {source for step in producers.steps if step.op == "sum" for source in sources[step.args[0]]}
+        for node, index in producers.computed.items():
+            sixteen_bits = producers.steps[index].width > 1 and fake_value(node).dtype.itemsize == 2
             if index in summed and sixteen_bits and not keeps_rows(node) and not inductor.is_checkpointed(node):
                 inductor.forbid_recompute(node)
 
@@ -77,16 +77,16 @@ def _replace_items(node: fx.Node, results: list[fx.Node]) -> None:
 
 def store_activations_in_fp8(graph: fx.Graph) -> None:
     """Between two converted linears, let the backward see the activation function's inputs through FP8."""
-    forward, regions = _forward_regions(graph)
+    forward, found = _forward_producers(graph)
     quantize: Any
-    for quantize, region in regions:
-        if any(step.op == "sum" for step in region.steps) or all(map(keeps_rows, region.absorbed)):
+    for quantize, producers in found:
+        if any(step.op == "sum" for step in producers.steps) or all(map(keeps_rows, producers.absorbed)):
             continue
         shapes = {
             node: shape
-            for node in region.matrices()
+            for node in producers.matrices()
             if _comes_from_fp8_matmul(node)
-            and all(reader in region.absorbed for reader in readers(node) if reader in forward)
+            and all(reader in producers.absorbed for reader in readers(node) if reader in forward)
             and (shape := editing.shape_sources(node, []))
         }
         if not shapes:
@@ -98,8 +98,8 @@ def store_activations_in_fp8(graph: fx.Graph) -> None:
             results = editing.items(graph, together)
             for (node, shape), data, scale in zip(shapes.items(), results[2::2], results[3::2], strict=True):
                 value = call(graph, aten.mul.Tensor, call(graph, CONVERT, data, torch.float32), scale)
-                copies[node] = editing.reshape(graph, call(graph, CONVERT, value, example(node).dtype), shape)
-            for node in sorted(region.absorbed):
+                copies[node] = editing.reshape(graph, call(graph, CONVERT, value, fake_value(node).dtype), shape)
+            for node in sorted(producers.absorbed):
                 if not copies.keys().isdisjoint(node.all_input_nodes):
                     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg, new=copies: new.get(arg, arg))  # type: ignore[misc]
                     copies[node] = call(graph, node.target, *args, **kwargs)  # type: ignore[arg-type]

@@ -10,16 +10,16 @@ import torch
 from torch import fx
 
 from fp8pass._torch import inductor
-from fp8pass._torch.tensors import call, constant, current_value, example, known
+from fp8pass._torch.tensors import call, fake_value, size_hint, static_size, statically_known_true
 from fp8pass.kernels.matmul import configs, packed
 from fp8pass.ops.dispatch import FEW_TOKENS, MATMUL_OPS
-from fp8pass.ops.library import PACKED_MATMUL, WIDEN, WIDEN_SLOWLY
+from fp8pass.ops.library import DEQUANTIZE, DEQUANTIZE_REFERENCE, PACKED_MATMUL
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
 from fp8pass.passes import editing
 from fp8pass.passes.producers import CONVERT, aten
 
 # A widened weight would live from a layer's first call to its last, and two results must not become one tensor.
-_NEVER = (WIDEN, WIDEN_SLOWLY, *MATMUL_OPS)
+_NEVER = (DEQUANTIZE, DEQUANTIZE_REFERENCE, *MATMUL_OPS)
 
 
 def _has_backward(graph: fx.Graph) -> bool:
@@ -63,29 +63,29 @@ class _Product(NamedTuple):
 
     @property
     def outputs(self) -> Any:
-        return constant(example(self.data).shape[0])
+        return static_size(fake_value(self.data).shape[0])
 
     @property
-    def tile(self) -> configs.Tile:
-        return configs.choose_tile(self.tokens, example(self.x).dtype, self.format)
+    def tile(self) -> configs.MatmulConfig:
+        return configs.choose_config(self.tokens, fake_value(self.x).dtype, self.format)
 
 
 def _may_share(node: Any) -> bool:
     """For few tokens a launch costs as much as reading 12 MB of weights. For many it does not count."""
     product = _Product(*node.args)
-    few = known(example(product.x).shape[0] <= FEW_TOKENS)
+    few = statically_known_true(fake_value(product.x).shape[0] <= FEW_TOKENS)
     if not few or product.outliers or product.siblings or not product.outputs or not node.users:
         return False
     sources = editing.ancestors(filter(None, product.tensors))
     stored = not any(source.target == PACKED_MATMUL for source in sources)
-    short = known(example(product.x).shape[1] <= packed.MOST_INT32_TERMS)
+    short = statically_known_true(fake_value(product.x).shape[1] <= packed.MOST_INT32_TERMS)
     return stored and short and product.outputs % product.tile.outputs == 0
 
 
 def _up_to_total(node: Any) -> list[fx.Node]:
     """A matmul, and the nodes that add up its partial sums if it has several."""
     chain = [node]
-    while _Product(*node.args).splits > 1 and example(chain[-1]).dim() > 2:
+    while _Product(*node.args).splits > 1 and fake_value(chain[-1]).dim() > 2:
         (user,) = chain[-1].users
         chain.append(user)
     return chain
@@ -94,7 +94,7 @@ def _up_to_total(node: Any) -> list[fx.Node]:
 def _launch_together(graph: fx.Graph, nodes: list[Any]) -> None:
     first, *others = products = [_Product(*node.args) for node in nodes]
     bounds = list(itertools.accumulate((product.outputs for product in products), initial=0))
-    splits = configs.count_splits(first.tile, bounds[-1], current_value(example(first.x).shape[1]))
+    splits = configs.count_splits(first.tile, bounds[-1], size_hint(fake_value(first.x).shape[1]))
     dtype = first.dtype if splits == 1 and all(other.dtype == first.dtype for other in others) else torch.float32
     with graph.inserting_before(nodes[0]):
         siblings = [tensor for other in others for tensor in other.tensors]
@@ -104,8 +104,8 @@ def _launch_together(graph: fx.Graph, nodes: list[Any]) -> None:
             columns = call(graph, aten.slice.Tensor, parts, 2, start, end)
             if splits > 1 or replaced:
                 columns = call(graph, aten.sum.dim_IntList, columns, [0], not replaced)
-            if example(total).dtype != dtype:
-                columns = call(graph, CONVERT, columns, example(total).dtype)
+            if fake_value(total).dtype != dtype:
+                columns = call(graph, CONVERT, columns, fake_value(total).dtype)
             total.replace_all_uses_with(call(graph, aten.clone.default, columns, memory_format=torch.contiguous_format))
     editing.erase_unused(graph, [step for node in nodes for step in _up_to_total(node)])
 
@@ -118,7 +118,7 @@ def share_launches(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=PACKED_MATMUL):
         if _may_share(node):
             product = _Product(*node.args)
-            dtypes = [tensor and example(tensor).dtype for tensor in product.tensors]
+            dtypes = [tensor and fake_value(tensor).dtype for tensor in product.tensors]
             groups[repr((product.x, product.x_scale, product.format, product.block, dtypes))].append(node)
     for group in groups.values():
         for start in range(0, len(group) - 1, packed.MOST_SIBLINGS + 1):

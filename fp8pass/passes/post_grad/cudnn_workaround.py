@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8pass._torch.tensors import CUDNN_ATTENTION_BACKWARD, call, example, is_dense
+from fp8pass._torch.tensors import CUDNN_ATTENTION_BACKWARD, call, fake_value, is_dense
 
 
 def copy_sliced_attention_gradients(graph: fx.Graph) -> None:
     backward: Any
     for backward in graph.find_nodes(op="call_function", target=CUDNN_ATTENTION_BACKWARD):
-        if not is_dense(example(backward.args[0])):
+        if not is_dense(fake_value(backward.args[0])):
             with graph.inserting_before(backward):
                 backward.update_arg(0, call(graph, torch.ops.aten.clone.default, backward.args[0]))

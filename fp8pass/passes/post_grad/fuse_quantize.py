@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8pass._torch.tensors import call, example
+from fp8pass._torch.tensors import call, fake_value
 from fp8pass.kernels.codegen.program import Output, is_fp8
 from fp8pass.kernels.quantize_rows import MOST_HELD, WIDEST_COLUMN_SUM, held_width
 from fp8pass.ops.library import (
@@ -26,7 +26,7 @@ from fp8pass.passes.producers import (
     CONVERT,
     ROW_SUMS,
     VIEWS,
-    Region,
+    Producers,
     aten,
     is_elementwise,
     keeps_rows,
@@ -47,18 +47,18 @@ def _is_column_sum(node: Any) -> bool:
     """A sum over all tokens: the gradient of a bias or of a norm's weight."""
     if node.target != aten.sum.dim_IntList or not node.args[1] or node.kwargs.get("dtype") not in (None, torch.float32):
         return False
-    source = example(node.args[0])
+    source = fake_value(node.args[0])
     over_rows = source.dim() > 1 and {axis % source.dim() for axis in node.args[1]} == set(range(source.dim() - 1))
     return over_rows and source.is_floating_point() and 1 < (width_of(node.args[0]) or 0) <= WIDEST_COLUMN_SUM
 
 
 def _is_bare_cast(node: Any) -> bool:
     """A transposing cast whose scaling is spelled out in the graph, as `expose_cast_factors` leaves it."""
-    return node.target == TRANSPOSE_CAST and not node.args[1] and not is_fp8(example(node.args[0][0]).dtype)
+    return node.target == TRANSPOSE_CAST and not node.args[1] and not is_fp8(fake_value(node.args[0][0]).dtype)
 
 
-def _is_alias(node: Any, region: Region) -> bool:
-    return keeps_rows(node) or (node.target == aten.expand.default and node.args[0] in region.inputs.values())
+def _is_alias(node: Any, producers: Producers) -> bool:
+    return keeps_rows(node) or (node.target == aten.expand.default and node.args[0] in producers.inputs.values())
 
 
 class _Kernel:
@@ -66,37 +66,37 @@ class _Kernel:
 
     def __init__(self, sinks: Sequence[Any], barrier: Collection[fx.Node], row_sums: bool = True) -> None:
         self.sinks = list(sinks)
-        self.region = region = Region(_operands(sinks[0])[0], barrier, row_sums)
+        self.producers = producers = Producers(_operands(sinks[0])[0], barrier, row_sums)
         self.outputs = [self._output(sink) for sink in sinks]
-        self.inputs = list(region.inputs.values())
+        self.inputs = list(producers.inputs.values())
 
-        nodes = {index: node for node, index in region.computed.items() if not _is_alias(node, region)}
-        sources = region.cheapest_sources()
+        nodes = {index: node for node, index in producers.computed.items() if not _is_alias(node, producers)}
+        sources = producers.cheapest_sources()
         self.materialized: set[fx.Node] = set()  # needed in memory by an op such as a matmul
         wanted: set[int] = set()
         for index, node in nodes.items():
-            outside = [reader for reader in readers(node) if reader not in region.absorbed and reader not in sinks]
-            if not all(map(is_elementwise, outside)) and example(node).is_contiguous():
+            outside = [reader for reader in readers(node) if reader not in producers.absorbed and reader not in sinks]
+            if not all(map(is_elementwise, outside)) and fake_value(node).is_contiguous():
                 self.materialized.add(node)
                 wanted.add(index)
             elif outside:
                 wanted |= sources[index]
         self.stored = [nodes[index] for index in sorted(wanted) if index in nodes]
-        self.outputs += [Output("store", (region.computed[node],), example(node).dtype) for node in self.stored]
-        self.program = region.program(self.outputs)
+        self.outputs += [Output("store", (producers.computed[node],), fake_value(node).dtype) for node in self.stored]
+        self.program = producers.program(self.outputs)
 
     def _output(self, sink: Any) -> Output:
         operands = _operands(sink)
         if sink.target == TRANSPOSE_CAST:
-            return Output("store", (self.region.add(operands[0]),), sink.args[2])
+            return Output("store", (self.producers.add(operands[0]),), sink.args[2])
         if sink.target not in _QUANTIZES:
-            return Output("column_sum", (self.region.add(operands[0]),), torch.float32)
+            return Output("column_sum", (self.producers.add(operands[0]),), torch.float32)
         steps = []
         for operand in operands:
             pieces = side_by_side(operand)
             if pieces != [operand]:
-                self.region.absorbed |= editing.ancestors([operand], without_views(operand))
-            steps += [self.region.add(piece) for piece in pieces]
+                self.producers.absorbed |= editing.ancestors([operand], without_views(operand))
+            steps += [self.producers.add(piece) for piece in pieces]
         return Output("quantize", tuple(steps), sink.args[1], sink.target == QUANTIZE_ROWS_EXACT)
 
     def obstacles(self) -> set[fx.Node]:
@@ -107,44 +107,44 @@ class _Kernel:
 
     def saves_work(self) -> bool:
         return "input" in self.program.loads() and (
-            len(self.outputs) > 1 or not all(map(keeps_rows, self.region.absorbed))
+            len(self.outputs) > 1 or not all(map(keeps_rows, self.producers.absorbed))
         )
 
 
 def _siblings(kernel: _Kernel) -> list[fx.Node]:
     """Other sinks that are computed, value by value, from what the kernel reads."""
-    region = kernel.region
-    start = set(region.matrices())
+    producers = kernel.producers
+    start = set(producers.matrices())
 
     def onward(node: fx.Node) -> Collection[fx.Node]:
         elementwise = is_elementwise(node) and node.target not in ROW_SUMS
-        return node.users if node in start or node in region.absorbed or elementwise or keeps_rows(node) else ()
+        return node.users if node in start or node in producers.absorbed or elementwise or keeps_rows(node) else ()
 
     return [
         node
         for node in sorted(editing.reachable(start, onward))
         if node not in kernel.sinks
         and (node.target in _QUANTIZES or _is_column_sum(node) or _is_bare_cast(node))
-        and all(map(region.has_all_rows, _operands(node)))
+        and all(map(producers.has_all_rows, _operands(node)))
     ]
 
 
 def _pays(kernel: _Kernel, larger: _Kernel, sibling: fx.Node) -> bool:
-    if not larger.region.matrices().keys() <= kernel.region.matrices().keys() or larger.obstacles():
+    if not larger.producers.matrices().keys() <= kernel.producers.matrices().keys() or larger.obstacles():
         return False
     if held_width(larger.program) > MOST_HELD and (larger.program.has("sum") or larger.program.has("column_sum")):
         return False
     if sibling.target != TRANSPOSE_CAST:
         return True
     # Casting here writes a byte per value that the transpose reads back. That must beat reading the inputs again.
-    alone = _Kernel([sibling], larger.region.barrier, row_sums=False)
-    return sum(alone.region.matrices().values()) > 2 * alone.program.width(alone.outputs[0])
+    alone = _Kernel([sibling], larger.producers.barrier, row_sums=False)
+    return sum(alone.producers.matrices().values()) > 2 * alone.program.width(alone.outputs[0])
 
 
 def _plan_rows(quantize: fx.Node) -> _Kernel:
     barrier: set[fx.Node] = set()
     kernel = _Kernel([quantize], barrier)
-    while obstacles := kernel.region.detours() or kernel.obstacles():
+    while obstacles := kernel.producers.detours() or kernel.obstacles():
         barrier |= obstacles
         kernel = _Kernel([quantize], barrier)
     for sibling in _siblings(kernel):
@@ -158,7 +158,10 @@ def _with_final_casts(column_sum: fx.Node) -> list[fx.Node]:
     """A sum, then the views and casts that nothing else reads. Left to Inductor, a cast would be a launch."""
     chain = [column_sum]
     while len(chain[-1].users) == 1 and (user := next(iter(chain[-1].users))).target in (CONVERT, *VIEWS):
-        if example(user).dtype not in MODEL_DTYPES or example(user).dtype.itemsize > example(chain[-1]).dtype.itemsize:
+        if (
+            fake_value(user).dtype not in MODEL_DTYPES
+            or fake_value(user).dtype.itemsize > fake_value(chain[-1]).dtype.itemsize
+        ):
             break
         chain.append(user)
     return chain
@@ -167,11 +170,11 @@ def _with_final_casts(column_sum: fx.Node) -> list[fx.Node]:
 def _add_partials(graph: fx.Graph, partials: dict[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
     """The replacement for each total, from its partial sums."""
     replacements = {}
-    for dtype in dict.fromkeys(example(total).dtype for total in partials):
-        totals = [total for total in partials if example(total).dtype == dtype]
+    for dtype in dict.fromkeys(fake_value(total).dtype for total in partials):
+        totals = [total for total in partials if fake_value(total).dtype == dtype]
         sums = editing.items(graph, call(graph, ADD_PARTIALS, [partials[total] for total in totals], dtype))
         for total, flat in zip(totals, sums, strict=True):
-            replacements[total] = editing.reshape(graph, flat, [int(size) for size in example(total).shape])
+            replacements[total] = editing.reshape(graph, flat, [int(size) for size in fake_value(total).shape])
     return replacements
 
 
@@ -179,7 +182,7 @@ def _emit_rows(graph: fx.Graph, kernel: _Kernel) -> None:
     anchor = max(kernel.sinks[0], *kernel.inputs).next
     replacements: dict[fx.Node, fx.Node] = {}
     partials: dict[fx.Node, fx.Node] = {}
-    replaced = [*kernel.sinks, *kernel.region.absorbed]
+    replaced = [*kernel.sinks, *kernel.producers.absorbed]
     with graph.inserting_before(anchor):
         results = iter(editing.items(graph, call(graph, FUSED_ROWS, kernel.program.encode(), kernel.inputs)))
         for sink in kernel.sinks:
@@ -201,12 +204,12 @@ def _emit_rows(graph: fx.Graph, kernel: _Kernel) -> None:
 
 def _fuse_cast(graph: fx.Graph, cast: fx.Node) -> None:
     kernel = _Kernel([cast], (), row_sums=False)
-    kernel = _Kernel([cast], kernel.materialized | kernel.region.detours(), row_sums=False)
+    kernel = _Kernel([cast], kernel.materialized | kernel.producers.detours(), row_sums=False)
     if kernel.saves_work():
         with graph.inserting_before(cast):
-            program = kernel.region.program(kernel.outputs[:1])
+            program = kernel.producers.program(kernel.outputs[:1])
             cast.replace_all_uses_with(call(graph, FUSED_TRANSPOSE, program.encode(), kernel.inputs))
-        editing.erase_unused(graph, [cast, *kernel.region.absorbed])
+        editing.erase_unused(graph, [cast, *kernel.producers.absorbed])
 
 
 def fuse_producers(graph: fx.Graph) -> None:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, fx
+from torch import Tensor
 
 from fp8pass._torch import tensors
-from fp8pass._torch.distributed import Carrier, GatheredWeight, is_dtensor, is_managed_by_fsdp, local_part
-from fp8pass._torch.tensors import example
+from fp8pass._torch.distributed import GatheredWeight, TaggedTensor, is_dtensor, local_part
+from fp8pass._torch.tensors import fake_value
 from fp8pass.cost import cards, linears
-from fp8pass.layers.selection import Choice
-from fp8pass.layers.structure import Layer, Owner
 from fp8pass.ops import support
 from fp8pass.ops.linear_experts import why_not_grouped
 from fp8pass.ops.sharding import why_not_local
 from fp8pass.ops.support import MODEL_DTYPES, Device
+from fp8pass.passes.pre_grad.group import Candidate, SharedInput, group_by_input
 from fp8pass.passes.pre_grad.match import Site
-from fp8pass.recipes import Recipe
 from fp8pass.report import Decision
 
 # With a dynamic token count, one threshold stands for all: the break-even of this share of the arithmetic. Groups that
@@ -35,37 +33,11 @@ class Policy(NamedTuple):
     bucket: bool = False  # the graph is one of the many pieces that DDP makes of a step
 
     def device_of(self, site: Site) -> Device:
-        return self.device or support.describe(example(site.node).device)
-
-
-class Candidate(NamedTuple):
-    site: Site
-    owner: Owner
-    layer: Layer
-    choice: Choice
-    obstacle: str | None = None  # why the place where it stands rules it out
-
-    @property
-    def recipe(self) -> Recipe | None:
-        return self.site.fixed_recipe or self.choice.recipe
-
-    @property
-    def gathered(self) -> bool:
-        """Its weight arrives in FP8, so there is no higher precision to keep."""
-        return isinstance(local_part(example(self.site.weight)), GatheredWeight)
-
-    @property
-    def sharded(self) -> bool:
-        """Its weight is split among ranks or among experts."""
-        weight, holder = example(self.site.weight), self.owner.holder
-        return self.gathered or is_dtensor(weight) or is_managed_by_fsdp(holder) or self.site.offsets is not None
-
-
-Group = list[Candidate]
+        return self.device or support.describe(fake_value(site.node).device)
 
 
 def _by_outputs(site: Site) -> Tensor:
-    weight = example(site.weight)
+    weight = fake_value(site.weight)
     return weight.t() if site.transposed and is_dtensor(weight) else weight
 
 
@@ -73,74 +45,27 @@ def _why_not(candidate: Candidate, device: Device) -> str | None:
     site = candidate.site
     if candidate.recipe is None or candidate.obstacle:
         return candidate.obstacle if candidate.recipe else candidate.choice.reason
-    for value in map(example, site.operands):
+    for value in map(fake_value, site.operands):
         local = local_part(value)
-        if isinstance(local, Carrier):
+        if isinstance(local, TaggedTensor):
             return "its weight is marked for the FP8 all-gather, but FSDP2 does not manage it; call fully_shard"
         if not (tensors.is_plain(local) or isinstance(local, GatheredWeight)):
             return f"an operand is a {type(local).__name__} that is a subclass, sparse, nested or under torch.func"
         if value.dtype not in MODEL_DTYPES:
             return f"an operand is {value.dtype}; only bfloat16, float16 and float32 are converted"
     if site.offsets is not None:
-        if any(map(is_dtensor, map(example, [*site.operands, site.offsets]))):
+        if any(map(is_dtensor, map(fake_value, [*site.operands, site.offsets]))):
             return "its grouped matmul takes a DTensor; give it each rank's own experts with to_local()"
-        return why_not_grouped(example(site.weight), candidate.recipe, device)
-    if reason := why_not_local(example(site.x), _by_outputs(site), example(site.bias)):
+        return why_not_grouped(fake_value(site.weight), candidate.recipe, device)
+    if reason := why_not_local(fake_value(site.x), _by_outputs(site), fake_value(site.bias)):
         return reason
-    if not candidate.recipe.reuses_rows and tensors.current_value(site.tokens) is None:
+    if not candidate.recipe.reuses_rows and tensors.size_hint(site.tokens) is None:
         return "its token count depends on the data, which only the row-wise and tensor-wise FP8 recipes allow"
     return device.why_not(candidate.recipe)
 
 
-def _may_move_up(site: Site, leader: Site) -> bool:
-    """Whether a site can be computed where an earlier one stands."""
-    if site.x is not leader.x or site.transposed != leader.transposed or site.offsets or leader.offsets:
-        return False
-    operands = [example(node) for node in site.operands]
-    if any(node > leader.node and not _is_view_of_input(node) for node in site.operands):
-        return False
-    node = leader.node.next
-    while node is not site.node:
-        if node.op.startswith("call") and example(node) is None:  # a side effect, such as entering autocast
-            return False
-        if any(tensors.may_overwrite(example(read), value) for read in node.all_input_nodes for value in operands):
-            return False
-        node = node.next
-    return True
-
-
-def _is_view_of_input(node: fx.Node) -> bool:
-    """A stored weight or its transpose, which the rewrite can move up."""
-    if node.op in ("placeholder", "get_attr"):
-        return True
-    sources = node.all_input_nodes
-    return (
-        len(sources) == 1 and _is_view_of_input(sources[0]) and tensors.is_view_of(example(node), example(sources[0]))
-    )
-
-
-def _kind(candidate: Candidate) -> tuple[Any, ...]:
-    site = candidate.site
-    weight: Tensor = example(site.weight)
-    mode = (example(site.node).dtype, site.training, weight.dtype, weight.requires_grad)
-    layout = (getattr(weight, "placements", None), candidate.gathered)
-    return (candidate.recipe, candidate.choice.pinned, site.fixed_recipe, *mode, *layout)
-
-
-def _group(candidates: Sequence[Candidate], share: bool) -> list[Group]:
-    """Only neighbours share: a group's backward waits for all its gradients, which must not span blocks."""
-    groups: list[Group] = []
-    for candidate in candidates:
-        leader = groups[-1][0] if groups and share else None
-        if leader and _kind(leader) == _kind(candidate) and _may_move_up(candidate.site, leader.site):
-            groups[-1].append(candidate)
-        else:
-            groups.append([candidate])
-    return groups
-
-
 class _Estimate:
-    def __init__(self, group: Group, policy: Policy) -> None:
+    def __init__(self, group: SharedInput, policy: Policy) -> None:
         leader = group[0]
         site = leader.site
         assert leader.recipe is not None
@@ -148,13 +73,13 @@ class _Estimate:
         self.work = linears.Work(
             inputs=site.widths[0],
             outputs=tuple(member.site.widths[1] for member in group),
-            grad_input=site.training and example(site.x).requires_grad,
-            grad_weight=site.training and example(site.weight).requires_grad,
+            grad_input=site.training and fake_value(site.x).requires_grad,
+            grad_weight=site.training and fake_value(site.weight).requires_grad,
             recipe=leader.recipe,
             experts=site.experts,
         )
         card = None if leader.recipe.simulated else cards.rates_of(policy.device_of(site))
-        count = tensors.current_value(self.tokens)
+        count = tensors.size_hint(self.tokens)
         self.speedup = round(linears.speedup(card, self.work, count), 2) if card and count else None
         pinned = dict(leader.choice.pinned)
         settled = site.fixed_recipe or leader.gathered
@@ -196,11 +121,11 @@ def _why_slower(estimate: _Estimate, estimates: Sequence[_Estimate], policy: Pol
         return (
             "not converted in the plan" if estimate.planned else f"FP8 is predicted to lose at any token count{remedy}"
         )
-    count, threshold = tensors.current_value(estimate.tokens), estimate.min_tokens
+    count, threshold = tensors.size_hint(estimate.tokens), estimate.min_tokens
     if count is None:
         return f"its token count depends on the data, so a gain cannot be predicted{remedy}"
     enough = count >= threshold
-    if tensors.constant(estimate.tokens) is None:
+    if tensors.static_size(estimate.tokens) is None:
         shared = _shared_threshold(estimate.peers(estimates))
         if threshold > _SLACK * shared:
             return (
@@ -213,7 +138,7 @@ def _why_slower(estimate: _Estimate, estimates: Sequence[_Estimate], policy: Pol
 
 def _decision(candidate: Candidate, reason: str | None, estimate: _Estimate | None = None) -> Decision:
     site = candidate.site
-    tokens, experts = tensors.constant(site.tokens), f" ({site.experts} experts)" if site.experts else ""
+    tokens, experts = tensors.static_size(site.tokens), f" ({site.experts} experts)" if site.experts else ""
     return Decision(
         name=candidate.layer.name,
         converted=reason is None,
@@ -227,15 +152,15 @@ def _decision(candidate: Candidate, reason: str | None, estimate: _Estimate | No
 
 
 def device_notices(candidates: Iterable[Candidate]) -> list[str]:
-    uses = {(example(c.site.node).device, c.recipe): None for c in candidates if c.recipe is not None}
+    uses = {(fake_value(c.site.node).device, c.recipe): None for c in candidates if c.recipe is not None}
     return list(dict.fromkeys(notice for at, recipe in uses if (notice := support.describe(at).notice(recipe))))
 
 
-def decide(candidates: Sequence[Candidate], policy: Policy) -> tuple[list[Group], list[Decision]]:
+def decide(candidates: Sequence[Candidate], policy: Policy) -> tuple[list[SharedInput], list[Decision]]:
     """The groups to convert, and each candidate's Decision. Candidates of one graph are consecutive and in order."""
     reasons = {candidate.site: _why_not(candidate, policy.device_of(candidate.site)) for candidate in candidates}
     decisions = {c.site: _decision(c, reasons[c.site]) for c in candidates if reasons[c.site] is not None}
-    groups = _group([candidate for candidate in candidates if reasons[candidate.site] is None], policy.share)
+    groups = group_by_input([candidate for candidate in candidates if reasons[candidate.site] is None], policy.share)
     estimates = [_Estimate(group, policy) for group in groups]
     if not policy.cuda_graphs:
         for estimate in estimates:

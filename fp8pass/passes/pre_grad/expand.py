@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fp8pass._torch import tensors
-from fp8pass._torch.tensors import example
+from fp8pass._torch.tensors import fake_value
 from fp8pass.passes.pre_grad.match import Origins, is_applied_parameter
 
 _KEY_PADDING_MASK = 1
@@ -80,7 +80,7 @@ def _linear_einsum(node: Any, origins: Origins) -> Callable[..., Tensor] | None:
     x_labels, w_labels = inputs.split(",")[first], inputs.split(",")[1 - first]
     if not is_applied_parameter(operands[first], operands[1 - first], origins) or "..." in w_labels:
         return None
-    x_value, w_value = example(operands[first]), example(operands[1 - first])
+    x_value, w_value = fake_value(operands[first]), fake_value(operands[1 - first])
     spare = "".join(label for label in string.ascii_letters if label not in equation)
     hidden = spare[: x_value.dim() - len(x_labels.replace("...", ""))]
     x_labels, result = x_labels.replace("...", hidden), result.replace("...", hidden)
@@ -90,7 +90,10 @@ def _linear_einsum(node: Any, origins: Origins) -> Callable[..., Tensor] | None:
     plain = len(set(x_labels)) == len(x_labels) and sorted(w_labels) == sorted(set(summed + features))
     if not (plain and summed and features and sorted(result) == sorted(tokens + features)) or set(summed) & set(result):
         return None
-    if not all(tensors.known(x_value.shape[x_labels.index(a)] == w_value.shape[w_labels.index(a)]) for a in summed):
+    if not all(
+        tensors.statically_known_true(x_value.shape[x_labels.index(a)] == w_value.shape[w_labels.index(a)])
+        for a in summed
+    ):
         return None  # einsum broadcasts, and a linear does not
 
     def spelled(equation: str, *pair: Any, **options: Any) -> Tensor:
@@ -140,8 +143,8 @@ def expand(node: fx.Node, origins: Origins) -> Expansion | None:
     function = (
         SPELLINGS[node.target](node, origins) if node.op == "call_function" and node.target in SPELLINGS else None
     )
-    inputs, value = node.all_input_nodes, example(node)
-    if function is None or not all(tensors.is_plain(v) for v in map(example, inputs) if isinstance(v, Tensor)):
+    inputs, value = node.all_input_nodes, fake_value(node)
+    if function is None or not all(tensors.is_plain(v) for v in map(fake_value, inputs) if isinstance(v, Tensor)):
         return None
     if not isinstance(value, Tensor) and any(user.target is not operator.getitem for user in node.users):
         return None
@@ -152,11 +155,11 @@ def expand(node: fx.Node, origins: Origins) -> Expansion | None:
 
     # The graph may switch autocast and grad mode as it runs; the node's own result shows how they stood.
     output = value if isinstance(value, Tensor) else value[0]
-    dtypes = {v.dtype for v in map(example, inputs) if isinstance(v, Tensor) and v.is_floating_point()}
+    dtypes = {v.dtype for v in map(fake_value, inputs) if isinstance(v, Tensor) and v.is_floating_point()}
     narrowed = output.dtype.itemsize == 2 and dtypes != {output.dtype}
     autocast = torch.autocast(output.device.type, output.dtype if narrowed else None, narrowed, cache_enabled=False)
     with autocast, torch.set_grad_enabled(output.requires_grad):
-        traced = tensors.trace_before_autograd(run, [example(source) for source in inputs])
+        traced = tensors.trace_before_autograd(run, [fake_value(source) for source in inputs])
 
     copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
     with node.graph.inserting_before(node):

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fp8pass._torch.tensors import GROUPED_MM_SPELLINGS, example
+from fp8pass._torch.tensors import GROUPED_MM_SPELLINGS, fake_value
 from fp8pass.ops.library import decode_recipe
 from fp8pass.ops.linear import LINEAR
 from fp8pass.ops.sharding import shard_shape
@@ -49,21 +49,21 @@ class Site:
 
     @property
     def tokens(self) -> Any:
-        return math.prod(shard_shape(example(self.x))[:-1])
+        return math.prod(shard_shape(fake_value(self.x))[:-1])
 
     @property
     def widths(self) -> tuple[int, int]:
         """Input and output features."""
-        rows, columns = map(int, shard_shape(example(self.weight))[-2:])
+        rows, columns = map(int, shard_shape(fake_value(self.weight))[-2:])
         return (rows, columns) if self.transposed else (columns, rows)
 
     @property
     def experts(self) -> int | None:
-        return None if self.offsets is None else int(example(self.weight).shape[0])
+        return None if self.offsets is None else int(fake_value(self.weight).shape[0])
 
     @property
     def training(self) -> bool:
-        return bool(example(self.node).requires_grad)
+        return bool(fake_value(self.node).requires_grad)
 
     @property
     def operands(self) -> list[fx.Node]:
@@ -94,16 +94,18 @@ def _operands(node: fx.Node, *names: str) -> list[Any] | None:
 
 
 def _is_tensor(node: Any, dimensions: Callable[[int], bool]) -> bool:
-    return isinstance(node, fx.Node) and isinstance(example(node), Tensor) and dimensions(example(node).dim())
+    return isinstance(node, fx.Node) and isinstance(fake_value(node), Tensor) and dimensions(fake_value(node).dim())
 
 
 def _site(node: fx.Node, x: Any, weight: Any, bias: Any, transposed: bool, recipe: Recipe | None = None) -> Site | None:
     if not (_is_tensor(x, lambda rank: rank >= 1) and _is_tensor(weight, lambda rank: rank == 2)):
         return None
     site = Site(node, x, weight, bias, transposed, recipe)
-    outputs = int(example(weight).shape[transposed])
-    plain_bias = bias is None or (_is_tensor(bias, lambda rank: rank == 1) and int(example(bias).shape[0]) == outputs)
-    return site if plain_bias and isinstance(example(node), Tensor) else None
+    outputs = int(fake_value(weight).shape[transposed])
+    plain_bias = bias is None or (
+        _is_tensor(bias, lambda rank: rank == 1) and int(fake_value(bias).shape[0]) == outputs
+    )
+    return site if plain_bias and isinstance(fake_value(node), Tensor) else None
 
 
 def is_applied_parameter(x: Any, weight: Any, origins: Origins) -> bool:
@@ -138,7 +140,7 @@ def match_grouped(node: fx.Node, origins: Origins) -> Site | None:
     shaped = all(_is_tensor(arg, rank.__eq__) for arg, rank in ((x, 2), (stack, 3), (offsets, 1)))
     if not shaped or any(extra is not None for extra in extras) or not is_applied_parameter(x, stack, origins):
         return None
-    frozen = not example(origins[stack].matrix).is_floating_point()  # quantize_ stores integers
+    frozen = not fake_value(origins[stack].matrix).is_floating_point()  # quantize_ stores integers
     return None if frozen else Site(node, x, stack, transposed=True, offsets=offsets)
 
 

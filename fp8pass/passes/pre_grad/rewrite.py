@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fp8pass._torch import dynamo
-from fp8pass._torch.tensors import example
+from fp8pass._torch.tensors import fake_value
 from fp8pass.layers.selection import Selection
 from fp8pass.layers.structure import Layer, Owner
 from fp8pass.ops.dispatch import plain_calls
@@ -18,8 +18,9 @@ from fp8pass.ops.library import encode_recipe
 from fp8pass.ops.linear import LINEAR
 from fp8pass.ops.linear_experts import GROUPED_LINEAR
 from fp8pass.passes.editing import ancestors, copy_graph
-from fp8pass.passes.pre_grad.decide import Candidate, Group, Policy, decide
+from fp8pass.passes.pre_grad.decide import Policy, decide
 from fp8pass.passes.pre_grad.expand import Expansion, expand
+from fp8pass.passes.pre_grad.group import Candidate, SharedInput
 from fp8pass.passes.pre_grad.match import Origin, Origins, match, propagate
 from fp8pass.report import Decision
 
@@ -90,7 +91,7 @@ class _Survey:
         origins: Origins,
         obstacle: str | None,
     ) -> None:
-        operands = {id(example(node)): outer.get(node, node) for node in call.all_input_nodes}
+        operands = {id(fake_value(node)): outer.get(node, node) for node in call.all_input_nodes}
         for position, arg in enumerate(call.args):
             body = getattr(gm, str(arg.target), None) if isinstance(arg, fx.Node) and arg.op == "get_attr" else None
             if not isinstance(body, fx.GraphModule):
@@ -109,7 +110,7 @@ class _Survey:
                 self.bodies.append(_Body(gm, call, position, body))
             else:
                 inputs = body.graph.find_nodes(op="placeholder")
-                bound = {node: operands[id(example(node))] for node in inputs if id(example(node)) in operands}
+                bound = {node: operands[id(fake_value(node))] for node in inputs if id(fake_value(node)) in operands}
                 self.visit(
                     body, bound, origins, obstacle or f"it is inside {name}, which has its own backward; move it out"
                 )
@@ -146,7 +147,7 @@ def _install(body: _Body, installed: dict[Any, str]) -> None:
             delattr(parent, original.target)
 
 
-def _replace_experts(group: Group) -> None:
+def _replace_experts(group: SharedInput) -> None:
     site, recipe, graph = group[0].site, group[0].recipe, group[0].site.node.graph
     assert recipe is not None
     with graph.inserting_before(site.node):
@@ -156,7 +157,7 @@ def _replace_experts(group: Group) -> None:
     graph.erase_node(site.node)
 
 
-def _replace(group: Group) -> None:
+def _replace(group: SharedInput) -> None:
     sites = [member.site for member in group]
     leader, recipe = sites[0].node, group[0].recipe
     graph, key = leader.graph, "example_value" if "example_value" in leader.meta else "val"
@@ -172,12 +173,12 @@ def _replace(group: Group) -> None:
             leader.prepend(node)
     with graph.inserting_before(leader):
         weights = [
-            add(leader, example(site.weight).t(), torch.ops.aten.t.default, site.weight)
+            add(leader, fake_value(site.weight).t(), torch.ops.aten.t.default, site.weight)
             if site.transposed
             else site.weight
             for site in sites
         ]
-        values = [example(site.node) for site in sites]
+        values = [fake_value(site.node) for site in sites]
         call = add(
             leader,
             values,

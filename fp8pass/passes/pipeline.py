@@ -1,0 +1,73 @@
+"""The passes that run inside Inductor, in order. The backend and `explain` both take them from this table."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from fp8pass._torch import inductor
+from fp8pass._torch.inductor import JOINT, POST_GRAD
+from fp8pass.ops.library import register_with_inductor, source_hash
+from fp8pass.passes.joint import saved_activations
+from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward
+from fp8pass.passes.joint.share_frozen import share_launches, share_quantizes
+from fp8pass.passes.post_grad.cudnn_workaround import copy_sliced_attention_gradients
+from fp8pass.passes.post_grad.fuse_quantize import fuse_producers
+from fp8pass.report import log
+
+
+class Features(NamedTuple):
+    """What decides which passes a graph gets: the user's options, then what the graph holds."""
+
+    fuse: bool = True
+    share: bool = True
+    fp8_activations: bool = False
+    checkpointed: bool = False
+    sharded: bool = False
+
+
+class Pass(NamedTuple):
+    stage: str
+    run: Callable[[fx.Graph], None]
+    applies: Callable[[Features], bool]
+
+
+PIPELINE = (
+    Pass(JOINT, share_quantizes, lambda has: has.fuse and has.share),
+    Pass(JOINT, share_launches, lambda has: has.fuse and has.share),
+    Pass(JOINT, saved_activations.expose_cast_factors, lambda has: has.fuse),
+    Pass(JOINT, saved_activations.keep_norm_inputs, lambda has: has.fuse),
+    Pass(JOINT, saved_activations.store_activations_in_fp8, lambda has: has.fp8_activations),
+    Pass(JOINT, cast_weights_in_backward, lambda has: has.sharded),
+    Pass(POST_GRAD, copy_sliced_attention_gradients, lambda has: True),
+    Pass(POST_GRAD, saved_activations.separate_quantizes, lambda has: has.fp8_activations),
+    Pass(POST_GRAD, fuse_producers, lambda has: has.fuse),
+)
+
+
+def _logged(run: Callable[[fx.Graph], None]) -> Callable[[fx.Graph], None]:
+    @functools.wraps(run)
+    def logged(graph: fx.Graph) -> None:
+        before, start = len(graph.nodes), time.perf_counter()
+        run(graph)
+        log.debug("%s: %d nodes to %d in %.3f s", run.__name__, before, len(graph.nodes), time.perf_counter() - start)
+
+    return logged
+
+
+def with_passes(user_settings: dict[str, Any], features: Features) -> dict[str, Any]:
+    """Return Inductor's settings for a graph that has converted or frozen layers."""
+    register_with_inductor()
+    settings: dict[str, Any] = {inductor.STATIC_LAUNCH: True}
+    if features.checkpointed:
+        # FP8 turns a last-bit difference between a forward and its recomputation into a 6% one.
+        settings[inductor.EMULATE_CASTS] = True
+    settings.update(user_settings)
+    for stage in (JOINT, POST_GRAD):
+        if passes := [_logged(entry.run) for entry in PIPELINE if entry.stage == stage and entry.applies(features)]:
+            inductor.add_passes(settings, stage, passes, source_hash())
+    return settings
