@@ -17,6 +17,7 @@ from fp8pass.formats import Matmul
 from fp8pass.kernels.codegen.program import count_rows
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
+from fp8pass.ops.autograd import backward_recipe
 from fp8pass.ops.dispatch import matmul
 from fp8pass.ops.gathered import gathered_rows, transpose_gathered
 from fp8pass.ops.library import BALANCE, COMMON_SCALE, LIBRARY, decode_recipe
@@ -75,9 +76,8 @@ class _RowScaledLinears(torch.autograd.Function):
         return tuple(matmul(x_q, weight, step, dtype, bias) for weight, bias in pairs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        recipe, dtype, count = ctx.recipe, ctx.dtype, len(grads)
+        recipe, dtype, count = backward_recipe(ctx.recipe), ctx.dtype, len(grads)
         x, x_scale, *saved = ctx.saved_tensors
         weights, scales = saved[:count], saved[count:]
         _, _, needs_input, *needs = ctx.needs_input_grad

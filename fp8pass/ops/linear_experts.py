@@ -13,6 +13,7 @@ from fp8pass.formats import Matmul
 from fp8pass.kernels._scaling import cast_reference
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
+from fp8pass.ops.autograd import backward_recipe
 from fp8pass.ops.dispatch import matmul
 from fp8pass.ops.grouped_matmul import MOST_EXPERTS, PLAN_GROUPS, TRANSPOSE_GROUPS
 from fp8pass.ops.library import LIBRARY, decode_recipe
@@ -68,18 +69,17 @@ class _ExpertLinears(torch.autograd.Function):
         return result.to(x.dtype)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, x_scale, stack, scale, offsets), (_, needs_input, needs_weight, _) = ctx.saved_tensors, ctx.needs_input_grad
         quantized = functools.cache(lambda: quantize([grad], ROW))
         narrowed = functools.cache(lambda: grad.bfloat16().contiguous())  # compiled grouped matmuls take only bf16
-        d_input = d_stack = None
+        recipe, d_input, d_stack = backward_recipe(ctx.recipe), None, None
         with torch.autocast(grad.device.type, enabled=False):
-            if needs_input and (step := ctx.recipe.grad_input):
+            if needs_input and (step := recipe.grad_input):
                 d_input = grad_input(quantized(), stack, scale, offsets, step)
             elif needs_input:
                 d_input = grouped_mm(narrowed(), stack.mT.bfloat16(), offsets)
-            if needs_weight and (step := ctx.recipe.grad_weight):
+            if needs_weight and (step := recipe.grad_weight):
                 d_stack = grad_weight(quantized(), x, x_scale, offsets, step, stack)
             elif needs_weight and _stored_by_rows(stack):
                 d_stack = grouped_mm(narrowed().t(), x.bfloat16(), offsets).mT

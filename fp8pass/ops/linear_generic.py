@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8pass.kernels import reference
+from fp8pass.ops.autograd import backward_recipe
 from fp8pass.ops.dispatch import multiply
 from fp8pass.ops.quantize import quantize_matrix
 from fp8pass.recipes import Recipe
@@ -35,17 +36,18 @@ class GenericLinear(torch.autograd.Function):
     def forward(ctx: Any, recipe: Recipe, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.recipe, ctx.dtype, ctx.x_dtype, ctx.bias_dtype = recipe, dtype, x.dtype, getattr(bias, "dtype", None)
         ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weight)
-        return _matmul(recipe, "forward", x, weight, dtype, bias)
+        # Autograd forbids changing a view in place if a custom function made it, and some kernels return one.
+        return _matmul(recipe, "forward", x, weight, dtype, bias).detach()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (_, _, needs_input, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        recipe = backward_recipe(ctx.recipe)
         with torch.autocast(grad.device.type, enabled=False):
             return (
                 None,
                 None,
-                _matmul(ctx.recipe, "grad_input", grad, weight, ctx.dtype).to(ctx.x_dtype) if needs_input else None,
-                _matmul(ctx.recipe, "grad_weight", grad, x, ctx.dtype).to(weight.dtype) if needs_weight else None,
+                _matmul(recipe, "grad_input", grad, weight, ctx.dtype).to(ctx.x_dtype) if needs_input else None,
+                _matmul(recipe, "grad_weight", grad, x, ctx.dtype).to(weight.dtype) if needs_weight else None,
                 grad.sum(0, dtype=torch.float32).to(ctx.bias_dtype) if needs_bias else None,
             )
