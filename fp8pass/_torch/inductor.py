@@ -1,19 +1,18 @@
-"""Private APIs of Inductor and AOTAutograd: compiling, adding passes, and launching Triton from the wrapper."""
+"""Private APIs of Inductor and AOTAutograd: compiling, and adding passes."""
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8pass._torch import dynamo
+from fp8pass._torch.wrapper import launch_from_wrapper as launch_from_wrapper
 
 Pass = Callable[[fx.Graph], None]
 # A cache entry that bundles its Triton kernels crashes multi_kernel when it is loaded (JITFunction._hash_lock is None).
@@ -127,97 +126,3 @@ def traced_from(node: fx.Node) -> Any:
 
 def forbid_recompute(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-class _Buffer:
-    """An Inductor buffer with its layout fixed, seen as a tensor by a kernel launcher."""
-
-    def __init__(self, box: Any) -> None:
-        from torch._inductor import ir
-        from torch._inductor.utils import convert_shape_to_symint
-
-        realized = ir.ExternKernel.realize_input(box)
-        ir.as_storage_and_layout(realized, freeze=True)
-        self.box = ir.TensorBox(realized)
-        self.dtype, self.device = box.get_dtype(), box.get_device()
-        self.shape = tuple(convert_shape_to_symint(realized.get_size()))
-        self._stride = tuple(convert_shape_to_symint(realized.get_stride()))
-
-    def stride(self) -> tuple[Any, ...]:
-        return self._stride
-
-
-def _lowered(value: Any) -> Any:
-    if isinstance(value, _Buffer):
-        return value.box
-    return value.node.expr if isinstance(value, torch.SymInt) else value
-
-
-@functools.cache
-def _with_warps(kernel: Any, warps: int) -> Any:
-    import triton
-
-    return triton.autotune([triton.Config({}, num_warps=warps)], key=[])(kernel)
-
-
-class _WrapperRuntime:
-    """Turns a launcher's allocations and launches into lines of Inductor's wrapper.
-
-    `torch.library.triton_op` does the same in public, but it dissolves the op before the partitioner runs, and it
-    fixes strides before Inductor has chosen them.
-    """
-
-    def __init__(self) -> None:
-        self._accesses: dict[Any, Any] = {}
-
-    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> _Buffer:
-        from torch._inductor import ir, lowering
-
-        size = [_lowered(length) for length in shape]
-        return _Buffer(
-            lowering.empty_strided(size, ir.FlexibleLayout.contiguous_strides(size), dtype=dtype, device=device)
-        )
-
-    def launch(self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any]) -> None:
-        from torch._higher_order_ops import triton_kernel_wrap as wrap
-        from torch._inductor import lowering
-
-        # Inductor compiles a kernel to learn which arguments it writes, at every launch. Once per variant will do.
-        variant = (kernel, *(arguments[parameter.name] for parameter in kernel.params if parameter.is_constexpr))
-        name = "identify_accessed_tensors" if hasattr(wrap, "identify_accessed_tensors") else "identify_mutated_tensors"
-        analyse = getattr(wrap, name)
-
-        def analyse_once(*args: Any, **kwargs: Any) -> Any:
-            if variant not in self._accesses:
-                self._accesses[variant] = analyse(*args, **kwargs)
-            return self._accesses[variant]
-
-        with mock.patch.object(wrap, name, analyse_once):
-            lowering.triton_kernel_wrap_(
-                kernel_idx=wrap.kernel_side_table.add_kernel(_with_warps(kernel, warps)),
-                constant_args_idx=wrap.kernel_side_table.add_constant_args({}),
-                grid=[(_lowered(grid), 1, 1)],
-                tma_descriptor_metadata={},
-                kwargs={key: _lowered(value) for key, value in arguments.items()},
-            )
-
-
-_WRAPPER_RUNTIME = _WrapperRuntime()
-
-
-def launch_from_wrapper(op: Any, launcher: Callable[..., Any]) -> None:
-    """Teach Inductor to replace one of our ops on CUDA by the kernel launches of `launcher(*args, runtime)`."""
-    from torch._inductor import ir, lowering
-    from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
-
-    call_op = lowering.fallback_handler(op, add_to_fallback_set=False)
-
-    def lower(*args: Any) -> Any:
-        device = next(arg.get_device() for arg in tree_leaves(args) if isinstance(arg, ir.IRNode))
-        if device.type != "cuda":
-            return call_op(*args)
-        return tree_map(_lowered, launcher(*tree_map_only(ir.IRNode, _Buffer, args), _WRAPPER_RUNTIME))
-
-    lowering.register_lowering(op, type_promotion_kind=None)(lower)
-    contiguous = torch.Tag.needs_contiguous_strides in op.tags
-    lowering.add_layout_constraint(op, lowering.require_contiguous_strides if contiguous else None)

@@ -13,17 +13,36 @@ class Runtime(Protocol):
 
     def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any: ...
 
-    def launch(self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any]) -> None: ...
+    def descriptor(self, tensor: Any, block_shape: Sequence[int]) -> Any:
+        """A host-side TMA descriptor, to pass in `arguments` in the tensor's place.
+
+        The tensor's last stride must be 1, and its address and its other strides multiples of 16 bytes.
+        """
+
+    def launch(
+        self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any], num_stages: int | None = None
+    ) -> None:
+        """Run `grid` programs. The first of the arguments is a tensor or a descriptor, and sets the device."""
 
 
 class _Eager:
     def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any:
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def launch(self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any]) -> None:
+    def descriptor(self, tensor: Any, block_shape: Sequence[int]) -> Any:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        # Triton refuses to describe an empty tensor. The grid is then empty too, and nothing is launched.
+        return TensorDescriptor.from_tensor(tensor, list(block_shape)) if tensor.numel() else None
+
+    def launch(
+        self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any], num_stages: int | None = None
+    ) -> None:
         if grid > 0:
-            with torch.cuda.device_of(next(iter(arguments.values()))):
-                kernel[(grid,)](**arguments, num_warps=warps)
+            first = next(iter(arguments.values()))
+            options = {} if num_stages is None else {"num_stages": num_stages}
+            with torch.cuda.device_of(getattr(first, "base", first)):
+                kernel[(grid,)](**arguments, num_warps=warps, **options)
 
 
 EAGER: Runtime = _Eager()

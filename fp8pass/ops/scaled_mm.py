@@ -31,7 +31,7 @@ def scaled_matmul(
 
     `scale_after` multiplies with unit scales and leaves the real ones to the next kernel.
     """
-    a_scale, b_scale, device = a.scale, b.scale.t(), a.data.device
+    a_scale, b_scale, device = a.scale, b.scale.t(), support.describe(a.data.device)
     # torch cannot trace row scales either when the number of rows depends on the data, as an MoE expert's does.
     if device.type == "cpu" or scale_after or size_hint(a.data.shape[0]) is None:
         one = a_scale.new_ones(())
@@ -41,7 +41,7 @@ def scaled_matmul(
     if a_scale.dim() or b_scale.dim():  # row scales on one side need them on the other
         a_scale = a_scale.expand(a.data.shape[0], 1).contiguous()
         b_scale = b_scale.expand(1, b.data.shape[0]).contiguous()
-        native = torch.bfloat16 if support.probe_rowwise_matmul(device, dtype) else dtype
+        native = torch.bfloat16 if support.probe_rowwise_matmul(a.data.device, dtype) else dtype
     if bias is not None and native == dtype == torch.bfloat16:  # the only bias that every build takes
         return scaled_mm(a.data, b.data.t(), a_scale, b_scale, bias.to(dtype).contiguous(), dtype, fast)
     result = scaled_mm(a.data, b.data.t(), a_scale, b_scale, None, native, fast)

@@ -13,6 +13,7 @@ import torch
 from fp8pass.kernels.cast_strided import cast_strided
 from fp8pass.kernels.column_sums import add_partials
 from fp8pass.kernels.common_scale import common_scale
+from fp8pass.kernels.launch import EAGER
 from fp8pass.kernels.matmul import packed
 from fp8pass.kernels.quantize_blocks import quantize_strips
 from fp8pass.kernels.quantize_rows import quantize_rows, run_rows
@@ -68,6 +69,10 @@ def launch_packed_kernels(device, *runtime):
     packed.packed_matmul(weight, *int8_input(37, 304, device), None, outliers, BF16, 128, 1, *runtime)
 
 
+def is_aligned(argument):
+    return torch.is_tensor(argument) or (isinstance(argument, int) and argument % 16 == 0)
+
+
 class AheadOfTime:
     def __init__(self, capability):
         self.target, self.cubins = triton.backends.compiler.GPUTarget("cuda", capability, 32), {}
@@ -76,7 +81,10 @@ class AheadOfTime:
     def empty(self, shape, dtype, device):
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def launch(self, kernel, grid, warps, arguments):
+    def descriptor(self, tensor, block_shape):
+        return EAGER.descriptor(tensor, block_shape)
+
+    def launch(self, kernel, grid, warps, arguments, num_stages=3):
         ones = {name for name, value in arguments.items() if type(value) is int and value == 1}  # as Triton's launcher
         constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr or p.name in ones}
         signature = {
@@ -86,10 +94,10 @@ class AheadOfTime:
         aligned = {  # as the launcher tells the compiler; only then does it buffer loads in shared memory
             (index,): [["tt.divisibility", 16]]
             for index, name in enumerate(kernel.arg_names)
-            if name not in constants and (torch.is_tensor(arguments[name]) or arguments[name] % 16 == 0)
+            if name not in constants and is_aligned(arguments[name])
         }
         source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-        self.compiled = triton.compile(source, self.target, {"num_warps": warps})
+        self.compiled = triton.compile(source, self.target, {"num_warps": warps, "num_stages": num_stages})
         self.cubins[kernel.fn.__name__] = self.compiled.asm["cubin"]
         self.shared_memory = max(self.shared_memory, self.compiled.metadata.shared)
 

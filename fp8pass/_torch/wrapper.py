@@ -1,0 +1,211 @@
+"""Private APIs of Inductor's lowering: launching our Triton kernels from the wrapper code that it generates."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.immutable_collections import immutable_list
+
+# While one of our launches is being lowered, this holds all that decides which of its arguments the kernel writes.
+_VARIANT: contextvars.ContextVar[Any] = contextvars.ContextVar("variant", default=None)
+
+
+class _Buffer:
+    """An Inductor buffer with its layout fixed, seen as a tensor by a kernel launcher."""
+
+    def __init__(self, box: Any) -> None:
+        from torch._inductor import ir
+        from torch._inductor.utils import convert_shape_to_symint
+
+        realized = ir.ExternKernel.realize_input(box)
+        ir.as_storage_and_layout(realized, freeze=True)
+        self.box = ir.TensorBox(realized)
+        self.dtype, self.device = box.get_dtype(), box.get_device()
+        self.shape = tuple(convert_shape_to_symint(realized.get_size()))
+        self._stride = tuple(convert_shape_to_symint(realized.get_stride()))
+
+    def stride(self) -> tuple[Any, ...]:
+        return self._stride
+
+
+class _Descriptor(NamedTuple):
+    buffer: _Buffer
+    metadata: Any
+
+
+def _lowered(value: Any) -> Any:
+    if isinstance(value, _Descriptor):
+        return value.buffer.box
+    if isinstance(value, _Buffer):
+        return value.box
+    return value.node.expr if isinstance(value, torch.SymInt) else value
+
+
+@functools.cache
+def _configured(kernel: Any, warps: int, stages: int | None) -> Any:
+    """Inductor takes launch options only from an autotuner. With one config it times nothing."""
+    import triton
+
+    options = {} if stages is None else {"num_stages": stages}
+    return triton.autotune([triton.Config({}, num_warps=warps, **options)], key=[])(kernel)
+
+
+@functools.cache
+def _analyse_each_variant_once() -> None:
+    """Make Inductor remember which arguments our kernels write. Other kernels are analysed as before.
+
+    torch 2.11 to 2.16 compile a kernel to Triton's IR at every launch to find that out, and have no hook to tell them.
+    A block launches some forty of ours, which differ in a few ways only.
+    """
+    from torch._higher_order_ops import triton_kernel_wrap as wrap
+
+    name = "identify_accessed_tensors" if hasattr(wrap, "identify_accessed_tensors") else "identify_mutated_tensors"
+    analyse, known = getattr(wrap, name), {}
+
+    @functools.wraps(analyse)
+    def remembering(*args: Any, **kwargs: Any) -> Any:
+        if (variant := _VARIANT.get()) is None:
+            return analyse(*args, **kwargs)
+        if variant not in known:
+            known[variant] = analyse(*args, **kwargs)
+        return known[variant]
+
+    setattr(wrap, name, remembering)
+
+
+@functools.cache
+def _let_static_launcher_decline_descriptors() -> None:
+    """Make a kernel that takes TMA descriptors use Triton's launcher where Inductor's static one cannot run it.
+
+    torch 2.11's `extract_type` raises KeyError on a `tensordesc<...>` argument, and its caller falls back only on
+    NotImplementedError. torch 2.16 launches such kernels statically.
+    """
+    from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedTritonKernel as Launcher
+
+    if hasattr(Launcher, "_expand_tensordesc_type"):
+        return
+    extract_type = Launcher.extract_type
+
+    def declining(self: Any, kind: str) -> str:
+        if kind.startswith("tensordesc<"):
+            raise NotImplementedError("TMA descriptors")
+        return extract_type(self, kind)
+
+    Launcher.extract_type = declining
+
+
+class _WrapperRuntime:
+    """Turns a launcher's allocations and launches into lines of Inductor's wrapper.
+
+    `torch.library.triton_op` does the same in public, but it dissolves the op before the partitioner runs, and it
+    fixes strides before Inductor has chosen them.
+    """
+
+    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> _Buffer:
+        from torch._inductor import ir, lowering
+
+        size = [_lowered(length) for length in shape]
+        return _Buffer(
+            lowering.empty_strided(size, ir.FlexibleLayout.contiguous_strides(size), dtype=dtype, device=device)
+        )
+
+    def descriptor(self, tensor: _Buffer, block_shape: Sequence[int]) -> _Descriptor:
+        from torch._higher_order_ops.triton_kernel_wrap import create_tma_stable_metadata as create
+
+        names_class = "descriptor_class" in inspect.signature(create).parameters  # 2.16 does, and 2.11 does not
+        path = ("triton.tools.tensor_descriptor", "TensorDescriptor") if names_class else ()
+        return _Descriptor(tensor, create(immutable_list(block_shape), *path))  # Inductor hashes the list
+
+    def launch(
+        self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any], num_stages: int | None = None
+    ) -> None:
+        from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+        from torch._inductor import lowering
+
+        _analyse_each_variant_once()
+        descriptors = {name: value.metadata for name, value in arguments.items() if isinstance(value, _Descriptor)}
+        constants = [arguments.get(parameter.name) for parameter in kernel.params if parameter.is_constexpr]
+        tensors = tuple(name for name, value in arguments.items() if isinstance(value, _Buffer))
+        token = _VARIANT.set((kernel, tensors, *descriptors.items(), *constants))
+        try:
+            lowering.triton_kernel_wrap_(
+                kernel_idx=kernel_side_table.add_kernel(_configured(kernel, warps, num_stages)),
+                constant_args_idx=kernel_side_table.add_constant_args({}),
+                grid=[(_lowered(grid), 1, 1)],
+                tma_descriptor_metadata=descriptors,
+                kwargs={name: _lowered(value) for name, value in arguments.items()},
+            )
+        finally:
+            _VARIANT.reset(token)
+
+
+def _lower(launcher: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Add a launcher's kernels to the graph being lowered: all of them, or none if it raises."""
+    from torch._inductor import ir
+    from torch._inductor.virtualized import V
+    from torch.utils._pytree import tree_map, tree_map_only
+
+    buffers = tree_map_only(ir.IRNode, _Buffer, args)
+    count = len(V.graph.operations)
+    try:
+        return tree_map(_lowered, launcher(*buffers, _WrapperRuntime()))
+    except Exception:
+        del V.graph.operations[count:]
+        ir.TMADescriptor._CACHE.clear()  # it may hold some of those operations
+        raise
+
+
+@functools.cache
+def _warn_once(warn: Callable[[str], None]) -> Callable[[Any, Exception], None]:
+    """One change in torch breaks every op alike, so only the first failure is told."""
+    failures: list[Any] = []
+
+    def tell(op: Any, error: Exception) -> None:
+        failures.append(op)
+        if len(failures) == 1:
+            cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+            warn(
+                f"Inductor in torch {torch.__version__} could not launch the kernels of {op} directly ({cause}). "
+                "Such ops are called through Python instead: the results are the same, but each call takes the "
+                "host longer. Upgrade fp8pass, or report this"
+            )
+
+    return tell
+
+
+def launch_from_wrapper(op: Any, launcher: Callable[..., Any], warn: Callable[[str], None] = warnings.warn) -> None:
+    """Teach Inductor to replace one of our ops on CUDA by the kernel launches of `launcher(*args, runtime)`.
+
+    That takes private APIs. If they fail, the compiled code calls the op, as it would any custom op.
+    """
+    try:
+        _register(op, launcher, warn)
+    except Exception as error:
+        _warn_once(warn)(op, error)
+
+
+def _register(op: Any, launcher: Callable[..., Any], warn: Callable[[str], None]) -> None:
+    from torch._inductor import ir, lowering
+    from torch.utils._pytree import tree_leaves
+
+    _let_static_launcher_decline_descriptors()  # now, since a graph that comes from the cache is not lowered
+    call_op = lowering.fallback_handler(op, add_to_fallback_set=False)
+
+    def lower(*args: Any) -> Any:
+        device = next(arg.get_device() for arg in tree_leaves(args) if isinstance(arg, ir.IRNode))
+        if device.type == "cuda":
+            try:
+                return _lower(launcher, args)
+            except Exception as error:
+                _warn_once(warn)(op, error)
+        return call_op(*args)
+
+    contiguous = torch.Tag.needs_contiguous_strides in op.tags
+    lowering.add_layout_constraint(op, lowering.require_contiguous_strides if contiguous else None)
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)

@@ -1,0 +1,1 @@
+from tests.fake_cuda import fake_cuda  # noqa: F401

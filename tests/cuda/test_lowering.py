@@ -1,0 +1,128 @@
+"""Compiled CUDA code launches our kernels itself, and calls the plain ops if it cannot."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import nn
+from torch._inductor import lowering
+
+import fp8pass
+from fp8pass._torch import wrapper
+from fp8pass.kernels.launch import EAGER, ceil_div
+from fp8pass.ops import library
+from tests.harness import Module, assert_fp8, compile_and_run, error, fp8_warnings
+
+WIDTH = 128
+
+
+def swiglu():
+    def forward(m, x):
+        h = m.norm(x)
+        return m.down(F.silu(m.gate(h)) * m.up(h))
+
+    linears = {name: nn.Linear(WIDTH, WIDTH, bias=False) for name in ("gate", "up", "down")}
+    return Module(forward, norm=nn.RMSNorm(WIDTH), **linears).bfloat16()
+
+
+def tokens(count, device="cpu"):
+    return torch.randn(count, WIDTH, dtype=torch.bfloat16, device=device)
+
+
+def test_a_training_graph_launches_our_kernels_from_the_wrapper(fake_cuda):
+    with fp8_warnings() as messages:
+        got, want, _ = compile_and_run(swiglu(), tokens(256), compile_options={"dynamic": True})
+    assert_fp8(got, want)
+    for stage in ("forward", "backward"):
+        assert fake_cuda.launches(stage) and not fake_cuda.python_calls(stage)
+        assert fake_cuda.matmuls(stage).keys() == {"_scaled_mm"}
+    assert not messages
+
+
+@pytest.mark.parametrize(("recipe", "count"), [("float8", 256), ("int4_wo", 4)])
+def test_a_frozen_graph_launches_our_kernels_from_the_wrapper(fake_cuda, recipe, count):
+    model, x = swiglu(), tokens(count)
+    with torch.no_grad(), fp8_warnings() as messages:
+        want = model(x)
+        fp8pass.quantize_(model, recipe, filter="", progress=False)
+        got = torch.compile(model, backend=fp8pass.fp8_backend())(x)
+    assert 0.01 < error(got, want) < 0.25
+    assert fake_cuda.launches("forward") and not fake_cuda.python_calls("forward") and not messages
+    assert ("packed_matmul" in fake_cuda.launches("forward")) == (recipe == "int4_wo")
+
+
+@pytest.fixture
+def broken_lowering(monkeypatch):
+    """Inductor's entry point fails as if its signature had changed, after it has added a kernel to the graph."""
+    original = lowering.triton_kernel_wrap_
+
+    def changed(**options):
+        original(**options)
+        raise TypeError("missing 1 required keyword-only argument")
+
+    monkeypatch.setattr(lowering, "triton_kernel_wrap_", changed)
+    wrapper._warn_once.cache_clear()
+    yield
+    wrapper._warn_once.cache_clear()
+
+
+def check_fallback(device):
+    with pytest.warns(UserWarning, match="could not launch") as caught:
+        got, want, _ = compile_and_run(swiglu().to(device), tokens(256, device))
+    assert_fp8(got, want)
+    (message,) = [str(warning.message) for warning in caught if "could not launch" in str(warning.message)]
+    assert "TypeError: missing 1 required" in message
+
+
+def test_a_broken_lowering_falls_back_to_the_ops_with_one_warning(fake_cuda, broken_lowering):
+    check_fallback("cpu")
+    for stage in ("forward", "backward"):
+        assert fake_cuda.python_calls(stage) and not fake_cuda.launches(stage)
+
+
+@pytest.mark.gpu
+def test_a_broken_lowering_gives_right_results_on_the_gpu(broken_lowering):
+    with torch.compiler.config.patch(force_disable_caches=True):
+        check_fallback("cuda")
+
+
+@triton.jit
+def fp8pass_test_double(x, out, ROWS: tl.constexpr):
+    out.store([tl.program_id(0) * ROWS, 0], x.load([tl.program_id(0) * ROWS, 0]) * 2)
+
+
+def double(x, runtime=EAGER):
+    out = runtime.empty(x.shape, x.dtype, x.device)
+    arguments = {name: runtime.descriptor(tensor, (32, WIDTH)) for name, tensor in (("x", x), ("out", out))}
+    runtime.launch(fp8pass_test_double, ceil_div(x.shape[0], 32), 4, {**arguments, "ROWS": 32}, num_stages=5)
+    return out
+
+
+@pytest.fixture(scope="module")
+def double_op():
+    library.register_with_inductor()
+    op = library.define("test_double(Tensor x) -> Tensor", lambda x: x * 2, double, lambda x: x.new_empty(x.shape))
+    wrapper.launch_from_wrapper(op, double)
+    return op
+
+
+def check_descriptors(op, device):
+    layer, x = nn.Linear(WIDTH, WIDTH, device=device, dtype=torch.bfloat16), tokens(100, device)
+    model = Module(lambda m, x: (m.layer(x), op(op(x + 1)) - 1), layer=layer)
+    with torch.no_grad():
+        _, got = torch.compile(model, backend=fp8pass.fp8_backend("", when="always"), dynamic=True)(x)
+    assert torch.equal(got, (x + 1) * 4 - 1)
+    assert torch.equal(op(x), x * 2) and op(x[:0]).shape == (0, WIDTH)
+
+
+def test_the_wrapper_passes_descriptors_and_stages(fake_cuda, double_op):
+    check_descriptors(double_op, "cpu")
+    (code,) = fake_cuda.code["forward"]
+    assert fake_cuda.launches("forward")["test_double"] == 2
+    assert "TensorDescriptor.from_tensor(" in code and "'num_stages': 5" in code
+
+
+@pytest.mark.gpu
+def test_descriptors_run_on_the_gpu(double_op):
+    check_descriptors(double_op, "cuda")
