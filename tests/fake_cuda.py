@@ -75,6 +75,7 @@ def _pretend(card):
         patch.setattr(triton.runtime.driver, "_active", driver)
         patch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
         patch.setattr(scheduler, "has_triton", lambda *args, **kwargs: True)
+        patch.setattr(torch.utils._triton, "has_triton_tensor_descriptor_host_tma", lambda: found.major >= 9)
         patch.setattr(triton_heuristics.CachingAutotuner, "precompile", _compile_only)
         try:
             yield
@@ -155,7 +156,7 @@ class FakeCuda:
 
     def launches(self, stage):
         """How often the wrappers launch each of our kernels, by its name less `fp8pass_`."""
-        return self._count(r"^ *(?!triton_)(?:\w+_)?fp8pass_(\w+?)_\d+\.run\(", stage)
+        return self._count(r"^ *fp8pass_(\w+?)_\d+\.run\(", stage)
 
     def python_calls(self, stage):
         """How often the wrappers call each of our ops through Python's dispatcher."""

@@ -117,7 +117,10 @@ class _WrapperRuntime:
 
     def descriptor(self, tensor: _Buffer, block_shape: Sequence[int]) -> _Descriptor:
         from torch._higher_order_ops.triton_kernel_wrap import create_tma_stable_metadata as create
+        from torch.utils._triton import has_triton_tensor_descriptor_host_tma
 
+        if not has_triton_tensor_descriptor_host_tma():  # Inductor would mistake which arguments the kernel writes
+            raise NotImplementedError("Inductor passes TMA descriptors only on compute capability 9.0 and newer")
         names_class = "descriptor_class" in inspect.signature(create).parameters  # 2.16 does, and 2.11 does not
         path = ("triton.tools.tensor_descriptor", "TensorDescriptor") if names_class else ()
         return _Descriptor(tensor, create(immutable_list(block_shape), *path))  # Inductor hashes the list
@@ -127,6 +130,7 @@ class _WrapperRuntime:
     ) -> None:
         from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
         from torch._inductor import lowering
+        from torch._inductor.virtualized import V
 
         _analyse_each_variant_once()
         descriptors = {name: value.metadata for name, value in arguments.items() if isinstance(value, _Descriptor)}
@@ -143,6 +147,8 @@ class _WrapperRuntime:
             )
         finally:
             _VARIANT.reset(token)
+        if not V.graph.operations[-1].mutable_args:  # it would drop the launch as dead code
+            raise RuntimeError(f"Inductor finds no argument that {kernel.__name__} writes")
 
 
 def _lower(launcher: Callable[..., Any], args: Sequence[Any]) -> Any:

@@ -17,6 +17,11 @@ from tests.harness import Module, assert_fp8, compile_and_run, error, fp8_warnin
 WIDTH = 128
 
 
+@pytest.fixture(autouse=True)
+def no_failure_told_yet():
+    wrapper._warn_once.cache_clear()
+
+
 def swiglu():
     def forward(m, x):
         h = m.norm(x)
@@ -62,9 +67,6 @@ def broken_lowering(monkeypatch):
         raise TypeError("missing 1 required keyword-only argument")
 
     monkeypatch.setattr(lowering, "triton_kernel_wrap_", changed)
-    wrapper._warn_once.cache_clear()
-    yield
-    wrapper._warn_once.cache_clear()
 
 
 def check_fallback(device):
@@ -121,6 +123,14 @@ def test_the_wrapper_passes_descriptors_and_stages(fake_cuda, double_op):
     (code,) = fake_cuda.code["forward"]
     assert fake_cuda.launches("forward")["test_double"] == 2
     assert "TensorDescriptor.from_tensor(" in code and "'num_stages': 5" in code
+
+
+def test_a_card_without_tma_calls_the_op(fake_cuda, double_op):
+    """Inductor would take the kernel for dead code there."""
+    fake_cuda.card = "L40S"
+    with pytest.warns(UserWarning, match="TMA descriptors only on"):
+        check_descriptors(double_op, "cpu")
+    assert fake_cuda.python_calls("forward") == {"test_double": 2}
 
 
 @pytest.mark.gpu
