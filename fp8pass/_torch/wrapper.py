@@ -129,10 +129,13 @@ class _WrapperRuntime:
         self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any], num_stages: int | None = None
     ) -> None:
         from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-        from torch._inductor import lowering
+        from torch._inductor import ir, lowering
         from torch._inductor.virtualized import V
 
         _analyse_each_variant_once()
+        # torch 2.11 to 2.16 reuse a tensor's descriptor. A kernel that reads through an old one does not depend on the
+        # kernel that has since written the tensor, which is then dropped as dead code.
+        ir.TMADescriptor._CACHE.clear()
         descriptors = {name: value.metadata for name, value in arguments.items() if isinstance(value, _Descriptor)}
         constants = [arguments.get(parameter.name) for parameter in kernel.params if parameter.is_constexpr]
         tensors = tuple(name for name, value in arguments.items() if isinstance(value, _Buffer))
@@ -163,7 +166,6 @@ def _lower(launcher: Callable[..., Any], args: Sequence[Any]) -> Any:
         return tree_map(_lowered, launcher(*buffers, _WrapperRuntime()))
     except Exception:
         del V.graph.operations[count:]
-        ir.TMADescriptor._CACHE.clear()  # it may hold some of those operations
         raise
 
 
