@@ -3,20 +3,29 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
+from torch._inductor import compile_fx
 
 import fp8pass
 from fp8pass.demo.llama import block_linears
 
+# fp8pass turns these on for its own graphs, so its rivals get them too. The second avoids a crash of the first.
+INDUCTOR_OPTIONS: dict[str, Any] = {"triton.multi_kernel": 1, "bundle_triton_into_fx_graph_cache": False}
+
+
+def inductor(graph: fx.GraphModule, example_inputs: list[Any]) -> Any:
+    """The backend of every contender but ours."""
+    return compile_fx.compile_fx(graph, example_inputs, config_patches=INDUCTOR_OPTIONS)
+
 
 class Contender:
-    """Plain `torch.compile`."""
+    """`torch.compile` in the model's precision."""
 
     imports: tuple[str, ...] = ()
 
     def prepare(self, model: nn.Module) -> Any:
         """Changes the model if it must, and returns the backend to compile it with."""
-        return "inductor"
+        return inductor
 
     def converted(self, model: nn.Module, backend: Any) -> list[str]:
         """The names of the layers that run in FP8, once the model has taken a step."""

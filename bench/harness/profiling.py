@@ -1,6 +1,7 @@
 """Where a step's time goes: every kernel, and whether it is a matmul, attention or something else."""
 
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +16,7 @@ CATEGORIES = ("matmul", "attention", "other")
 # Inductor names its kernels after the ops they came from, so only "aten::" events say what launched a kernel.
 OPS = {
     "attention": re.compile(r"aten::.*attention"),
-    "matmul": re.compile(r"aten::(mm|addmm|bmm|baddbmm|_scaled_mm(_v2)?)$"),
+    "matmul": re.compile(r"aten::(mm|addmm_?|bmm|baddbmm|_(scaled_)?grouped_mm|_scaled_mm(_v2)?)$"),
 }
 # For kernels that no ATen op launched. The first match counts: attention kernels mention cutlass too.
 KERNELS = (
@@ -58,12 +59,23 @@ def cpu_launches(events: Iterable[Any]) -> list[tuple[str, str, float]]:
     return [(event.name, category_of_op(event), event.self_cpu_time_total) for event in events]
 
 
+def record_kernels(step: Callable[[], object], steps: int, **options: Any) -> torch.profiler.profile:
+    """The profiler slows a process's launches for good, so time the step before."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Profiler clears events")  # acc_events=True would parse them at once
+        with torch.profiler.profile(**options) as profiler:
+            for _ in range(steps):
+                step()
+            synchronize()
+    return profiler
+
+
 def profile_kernels(step: Callable[[], object], steps: int) -> list[Row]:
-    """One row per kernel, slowest first. The profiler slows a process's launches for good, so time it before."""
-    with torch.profiler.profile(acc_events=True) as profiler:
-        for _ in range(steps):
-            step()
-        synchronize()
+    return summarise_kernels(record_kernels(step, steps), steps)
+
+
+def summarise_kernels(profiler: torch.profiler.profile, steps: int) -> list[Row]:
+    """One row per kernel, slowest first."""
     launches = gpu_launches if torch.cuda.is_available() else cpu_launches
     times = defaultdict(list)
     for name, category, us in launches(profiler.events() or []):

@@ -48,7 +48,7 @@ def time_steps(step: Callable[[], object], steps: int) -> float:
         return time_host(run) / steps
 
 
-def time_launches(step: Callable[[], object]) -> float:
+def time_launches(step: Callable[[], object], samples: int = 3) -> float:
     """The host's time for a step that it starts on an idle GPU. A step no longer than this is bound by the host."""
 
     def sample() -> float:
@@ -56,7 +56,7 @@ def time_launches(step: Callable[[], object]) -> float:
         return time_host(step)
 
     with _no_garbage_collection():
-        return statistics.median(sample() for _ in range(3))
+        return statistics.median(sample() for _ in range(samples))
 
 
 def interleave(timers: Mapping[str, Callable[[], float | None]], rounds: int) -> dict[str, list[float]]:

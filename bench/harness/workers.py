@@ -6,6 +6,7 @@ import os
 import tempfile
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,11 @@ class Worker:
             print(f"{self.name} failed in {method}; its traceback follows at the end", flush=True)
             self.close()
         return result
+
+    def send_signal(self, number: int) -> None:
+        if self._process.pid is not None and self.failure is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
 
     def stop(self) -> None:
         """Starts to end the process. An idle one leaves by itself, and tidies up, when its pipe closes."""
