@@ -68,6 +68,10 @@ def define(
     return op
 
 
+def launcher_of(op: Any) -> Callable[..., Any]:
+    return _LAUNCHERS[op]
+
+
 @functools.cache
 def register_with_inductor() -> None:
     """From now on compiled code launches these kernels directly, with no Python dispatch."""

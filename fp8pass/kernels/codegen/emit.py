@@ -133,14 +133,28 @@ class Writer:
         return f"tl.load({' + '.join(terms)}{f', mask={mask}' if mask else ''})"
 
 
-def build_kernel(name: str, parameters: Sequence[str], lines: Sequence[str]) -> Any:
-    """A Triton kernel from the lines of its body, which may call the functions in `_scaling`."""
+class Source(NamedTuple):
+    name: str
+    parameters: tuple[str, ...]
+    lines: tuple[str, ...]
+
+
+def source_of(kernel: Any) -> Source:
+    return kernel.fp8pass_source
+
+
+def build_kernel(
+    name: str, parameters: Sequence[str], lines: Sequence[str], functions: dict[str, Any] | None = None
+) -> Any:
+    """A Triton kernel from the lines of its body, which may call `functions` and those in `_scaling`."""
     source = "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines]) + "\n"
     filename = f"<{name} {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)  # jit reads it
-    scope = dict(vars(_scaling))
+    scope = vars(_scaling) | (functions or {})
     exec(compile(source, filename, "exec"), scope)
-    return jit(scope[name])
+    kernel = jit(scope[name])
+    kernel.fp8pass_source = Source(name, tuple(parameters), tuple(lines))
+    return kernel
 
 
 def all_of(*masks: str) -> str:
