@@ -18,8 +18,9 @@ from fp8pass.kernels.codegen.program import decode
 
 # Relative errors against unquantized arithmetic. e4m3 rounds each operand by 2.6%, and e5m2 by 5.3%.
 ONE_MATMUL, ONE_MATMUL_E5M2, A_FEW_LAYERS = 0.045, 0.07, 0.15
-# The least error that shows that FP8 was used at all.
-QUANTIZED = 0.01
+# The least error that shows that FP8 was used. QUANTIZED is for one op, or for fp32: one bf16 matmul errs by 0.004.
+# Two bf16 runs of a whole model differ by up to 0.015, and ABOVE_BF16 lies between that and one e4m3 operand's 0.026.
+QUANTIZED, ABOVE_BF16 = 0.01, 0.02
 
 
 def error(got, want):
@@ -120,14 +121,21 @@ def assert_close(got, want, budget):
     assert got.keys() == want.keys()
     for name in want:
         assert (got[name].dtype, got[name].shape) == (want[name].dtype, want[name].shape), name
+        assert want[name].isfinite().all() and got[name].isfinite().all(), f"{name} is not finite"
         if want[name].norm() > 1e-5:  # some gradients, such as that of attention's key bias, are only rounding noise
             assert error(got[name], want[name]) < budget, name
+
+
+def assert_quantized(got, want):
+    """Some matrix is further off than bf16 would leave it. A vector's terms can cancel, so its error shows nothing."""
+    matrices = [name for name in want if want[name].norm() > 1e-5 and (want[name].dim() > 1 or name == "output")]
+    assert max(error(got[name], want[name]) for name in matrices) > ABOVE_BF16, "FP8 was not used"
 
 
 def assert_fp8(got, want, budget=A_FEW_LAYERS):
     """Close to the unquantized results, and not as close as they would be without FP8."""
     assert_close(got, want, budget)
-    assert max(error(got[name], want[name]) for name in want if want[name].norm() > 1e-5) > QUANTIZED
+    assert_quantized(got, want)
 
 
 def eager_fp8(model, names, recipe="rowwise_fp8_wgrad"):

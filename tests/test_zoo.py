@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 import fp8pass
 from tests import zoo
-from tests.harness import QUANTIZED, error, fp8_warnings, results
+from tests.harness import ABOVE_BF16, assert_quantized, error, fp8_warnings, results
 
 IN_A_BLOCK = r"(layers?|h|block|blocks)\.\d+\."
 
@@ -26,7 +26,7 @@ def linears(model, pattern=IN_A_BLOCK):
 def compare(got, want):
     gradients = [torch.cat([found[name].flatten() for name in want if name != "output"]) for found in (got, want)]
     assert error(got["output"], want["output"]) < 0.15 and error(*gradients) < 0.25
-    assert max(error(got[name], want[name]) for name in want if want[name].dim() == 2 and want[name].any()) > QUANTIZED
+    assert_quantized(got, want)
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)
@@ -110,7 +110,7 @@ def test_experts_are_converted_and_routers_keep_their_precision(graphs, name):
     assert "router" in backend.report().skipped["model.layers.0.mlp.gate"]
     assert (graphs.forward["fp8pass.grouped_matmul"], graphs.backward["fp8pass.grouped_matmul"]) == (2, 4)
     assert error(got["output"], want["output"]) < 0.05
-    assert all(QUANTIZED < error(got[stack], want[stack]) < 0.1 for stack in stacks)
+    assert all(ABOVE_BF16 < error(got[stack], want[stack]) < 0.1 for stack in stacks)
 
 
 def test_pretrained_distilgpt2_fine_tunes_like_fp32(graphs):

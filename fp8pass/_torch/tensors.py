@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp8pass._torch.distributed import local_part
-
 SCALED_MM = torch.ops.aten._scaled_mm.default
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 GROUPED_MM_SPELLINGS = (torch._grouped_mm, torch.ops.aten._grouped_mm, GROUPED_MM)
@@ -90,12 +88,6 @@ def is_dense(tensor: Tensor) -> bool:
 def is_view_of(operand: Any, tensor: Any) -> bool:
     plain = all(isinstance(value, Tensor) and is_plain(value) for value in (operand, tensor))
     return plain and torch._C._is_alias_of(operand, tensor)  # type: ignore[attr-defined]
-
-
-def may_overwrite(operand: Any, tensor: Tensor) -> bool:
-    """Whether an op that was given `operand` may have changed `tensor`, judged by the traced version counter."""
-    aliased = is_view_of(local_part(operand), local_part(tensor))
-    return aliased and (tensor.is_inference() or tensor._version > 0)
 
 
 def trace_before_autograd(function: Callable[..., Any], values: list[Any]) -> fx.Graph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fp8pass._torch import inductor, mutation
 from fp8pass._torch.tensors import call, fake_value, static_size, statically_known_true
 
 aten = torch.ops.aten
@@ -26,8 +28,19 @@ def reachable(start: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable
 
 
 def ancestors(nodes: Iterable[fx.Node], earliest: fx.Node | None = None) -> set[fx.Node]:
-    """The nodes and all that they depend on, back to `earliest`."""
+    """Return the nodes and all that they depend on, back to `earliest`."""
     return reachable(nodes, lambda node: node.all_input_nodes if earliest is None or node > earliest else ())
+
+
+def writes(graph: fx.Graph) -> list[fx.Node]:
+    """Return the nodes of an ATen graph that write in place. After AOTAutograd they update the graph's inputs."""
+    return [node for node in graph.nodes if node.op == "call_function" and mutation.written_by_schema(node)]
+
+
+def forward_nodes(joint_graph: fx.Graph) -> set[fx.Node]:
+    """Return the nodes that the forward must compute: for its outputs, or for the inputs that it updates."""
+    updates = [node for node in writes(joint_graph) if not mutation.is_backward_write(node)]
+    return ancestors([*inductor.forward_outputs(joint_graph), *updates])
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
@@ -43,21 +56,21 @@ def items(graph: fx.Graph, node: fx.Node) -> list[fx.Node]:
 
 
 def _size_source(size: Any, graph: fx.Graph, tensors: Iterable[fx.Node]) -> Any:
-    """An int, a symbolic input of the graph, or a (tensor, axis) that has this size; else None."""
+    """Return a size as an int, as a symbolic input of the graph, or as a tensor and its axis; else return None."""
     if static_size(size) is not None:
         return static_size(size)
-    for node in [*tensors, *graph.find_nodes(op="placeholder")]:
+    for node in itertools.chain(tensors, itertools.takewhile(lambda node: node.op == "placeholder", graph.nodes)):
         value = fake_value(node)
         if isinstance(value, torch.SymInt) and statically_known_true(value == size):
             return node
         for axis, length in enumerate(value.shape if isinstance(value, Tensor) else ()):
-            if statically_known_true(length == size):
+            if isinstance(length, torch.SymInt) and statically_known_true(length == size):
                 return node, axis
     return None
 
 
 def shape_sources(like: fx.Node, tensors: Iterable[fx.Node]) -> list[Any] | None:
-    """Where `reshape` can find each size of `like` without depending on it, or None if it cannot."""
+    """Return where `reshape` can find each size of `like` without depending on it, or None if it cannot."""
     sources = [_size_source(size, like.graph, tensors) for size in fake_value(like).shape]
     return [-1 if source is None else source for source in sources] if sources.count(None) <= 1 else None
 

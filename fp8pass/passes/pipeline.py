@@ -13,6 +13,7 @@ from fp8pass._torch import inductor
 from fp8pass._torch.inductor import JOINT, POST_GRAD
 from fp8pass.ops.library import register_with_inductor, source_hash
 from fp8pass.passes.joint import saved_activations
+from fp8pass.passes.joint.overwritten_inputs import snapshot_overwritten_inputs
 from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward
 from fp8pass.passes.joint.share_frozen import share_launches, share_quantizes
 from fp8pass.passes.post_grad.cudnn_workaround import copy_sliced_attention_gradients
@@ -37,6 +38,7 @@ class Pass(NamedTuple):
 
 
 PIPELINE = (
+    Pass(JOINT, snapshot_overwritten_inputs, lambda has: True),
     Pass(JOINT, share_quantizes, lambda has: has.fuse and has.share),
     Pass(JOINT, share_launches, lambda has: has.fuse and has.share),
     Pass(JOINT, saved_activations.expose_cast_factors, lambda has: has.fuse),

@@ -152,10 +152,12 @@ class Producers:
         return Program(tuple(self.steps), tuple(outputs))
 
     def _load(self, node: fx.Node, lead: Lead) -> str | None:
-        """How a kernel finds a node's row for each of its own, if it can."""
+        """Return which of the LOADS finds a node's row for each row of the kernel, or None if none does."""
         if self.has_all_rows(node):
             return "input"
         own = fake_value(node).shape[:-1]
+        if len(own) > len(lead):
+            return None
         own = (1,) * (len(lead) - len(own)) + tuple(own)
         pattern = "".join(
             "b" if statically_known_true(mine == 1) else "x"

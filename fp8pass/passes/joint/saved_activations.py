@@ -38,7 +38,7 @@ def expose_cast_factors(graph: fx.Graph) -> None:
 
 def _forward_producers(graph: fx.Graph) -> tuple[set[fx.Node], list[tuple[fx.Node, Producers]]]:
     """The forward's nodes, and the producers of each activation that it quantizes outside a checkpoint."""
-    forward = editing.ancestors(inductor.forward_outputs(graph))
+    forward = editing.forward_nodes(graph)
     found = []
     if not forward.issuperset(graph.output_node().all_input_nodes):  # otherwise there is no backward
         quantize: Any

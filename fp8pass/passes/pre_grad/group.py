@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from fp8pass._torch.tensors import fake_value
 from fp8pass.layers.selection import Choice
 from fp8pass.layers.structure import Layer, Owner
 from fp8pass.passes.pre_grad.match import Site
+from fp8pass.passes.pre_grad.writes import Writes, why_overwritten
 from fp8pass.recipes import Recipe
+from fp8pass.report import log
 
 
 class Candidate(NamedTuple):
@@ -42,25 +45,24 @@ class Candidate(NamedTuple):
 SharedInput = list[Candidate]
 
 
-def _may_move_up(site: Site, leader: Site) -> bool:
-    """Whether a site can be computed where an earlier one stands."""
-    if site.x is not leader.x or site.transposed != leader.transposed or site.offsets or leader.offsets:
-        return False
-    operands = [fake_value(node) for node in site.operands]
-    if any(node > leader.node and not _is_view_of_input(node) for node in site.operands):
-        return False
+def _why_not_move_up(site: Site, leader: Site, writes: Writes) -> str | None:
+    """Return why a site cannot be computed where an earlier one on the same input stands, or None if it can."""
+    if site.transposed != leader.transposed or site.offsets or leader.offsets:
+        return "their weights are laid out differently"
+    if late := [node for node in site.operands if node > leader.node and not _is_view_of_input(node)]:
+        return f"its operand {late[0]} is computed in between"
+    if (found := writes.to(site.operands, after=leader.node)) and found[0].node < site.node:
+        return f"{found[0].node} may write to one of its operands in between"
     node = leader.node.next
     while node is not site.node:
-        if node.op.startswith("call") and fake_value(node) is None:  # a side effect, such as entering autocast
-            return False
-        if any(tensors.may_overwrite(fake_value(read), value) for read in node.all_input_nodes for value in operands):
-            return False
+        if node.op.startswith("call") and fake_value(node) is None:
+            return f"{node} has a side effect in between, such as entering autocast"
         node = node.next
-    return True
+    return None
 
 
 def _is_view_of_input(node: fx.Node) -> bool:
-    """A stored weight or its transpose, which the rewrite can move up."""
+    """Return whether a node is a stored weight or a view of one, which the rewrite can move up."""
     if node.op in ("placeholder", "get_attr"):
         return True
     sources = node.all_input_nodes
@@ -71,21 +73,58 @@ def _is_view_of_input(node: fx.Node) -> bool:
     )
 
 
-def _kind(candidate: Candidate) -> tuple[Any, ...]:
+def _traits(candidate: Candidate) -> dict[str, Any]:
+    """Return what the members of a group must have in common."""
     site = candidate.site
     weight: Tensor = fake_value(site.weight)
-    mode = (fake_value(site.node).dtype, site.training, weight.dtype, weight.requires_grad)
-    layout = (getattr(weight, "placements", None), candidate.gathered)
-    return (candidate.recipe, candidate.choice.pinned, site.fixed_recipe, *mode, *layout)
+    return {
+        "recipes": (candidate.recipe, site.fixed_recipe),
+        "plans": candidate.choice.pinned,
+        "dtypes": (fake_value(site.node).dtype, weight.dtype),
+        "needs for gradients": (site.training, weight.requires_grad),
+        "shardings": (getattr(weight, "placements", None), candidate.gathered),
+    }
+
+
+def _why_not_join(candidate: Candidate, group: SharedInput, writes: Writes) -> str | None:
+    ours, theirs = _traits(candidate), _traits(group[0])
+    if different := [trait for trait in ours if ours[trait] != theirs[trait]]:
+        return f"their {different[0]} differ"
+    return _why_not_move_up(candidate.site, group[0].site, writes)
 
 
 def group_by_input(candidates: Sequence[Candidate], share: bool) -> list[SharedInput]:
-    """Only neighbours share: a group's backward waits for all its gradients, which must not span blocks."""
+    """Split the candidates, which are in the graph's order, into the groups that each become one op.
+
+    Only neighbours share: a group's backward waits for all its gradients, which must not span blocks.
+    """
     groups: list[SharedInput] = []
+    latest: dict[fx.Node, SharedInput] = {}  # the last group to have read each input
+    writes = functools.cache(Writes)
     for candidate in candidates:
-        leader = groups[-1][0] if groups and share else None
-        if leader and _kind(leader) == _kind(candidate) and _may_move_up(candidate.site, leader.site):
-            groups[-1].append(candidate)
-        else:
-            groups.append([candidate])
+        site = candidate.site
+        if share and (group := latest.get(site.x)):
+            reason: str | None = "another linear stands between them"
+            if group is groups[-1]:
+                reason = _why_not_join(candidate, group, writes(site.node.graph))
+            if reason is None:
+                log.debug("%s shares its input with %s", candidate.layer.name, group[0].layer.name)
+                group.append(candidate)
+                continue
+            log.debug("%s does not share its input with %s: %s", candidate.layer.name, group[0].layer.name, reason)
+        latest[site.x] = [candidate]
+        groups.append(latest[site.x])
     return groups
+
+
+def rule_out_overwritten(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Return the candidates, with an obstacle on each whose backward is meant to see a later write to an operand."""
+    writes = functools.cache(Writes)
+
+    def obstacle(candidate: Candidate) -> str | None:
+        site = candidate.site
+        if candidate.obstacle or candidate.recipe is None or site.fixed_recipe or candidate.gathered:
+            return candidate.obstacle
+        return why_overwritten(site.node, site.x, site.weight, writes(site.node.graph))
+
+    return [candidate._replace(obstacle=obstacle(candidate)) for candidate in candidates]

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fp8pass._torch.tensors import GROUPED_MM_SPELLINGS, fake_value
+from fp8pass._torch.tensors import GROUPED_MM_SPELLINGS, fake_value, size_hint
 from fp8pass.ops.library import decode_recipe
 from fp8pass.ops.linear import LINEAR
 from fp8pass.ops.sharding import shard_shape
@@ -53,13 +53,13 @@ class Site:
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Input and output features."""
-        rows, columns = map(int, shard_shape(fake_value(self.weight))[-2:])
+        """The input and output features in the call being compiled. Reading them specialises no dynamic size."""
+        rows, columns = map(size_hint, shard_shape(fake_value(self.weight))[-2:])
         return (rows, columns) if self.transposed else (columns, rows)
 
     @property
     def experts(self) -> int | None:
-        return None if self.offsets is None else int(fake_value(self.weight).shape[0])
+        return None if self.offsets is None else size_hint(fake_value(self.weight).shape[0])
 
     @property
     def training(self) -> bool:
@@ -80,6 +80,7 @@ def stored_origin(node: fx.Node, value: Any, is_state: bool) -> Origin | None:
 
 
 def propagate(node: fx.Node, origins: Origins) -> None:
+    """Record a node's origin if all its inputs have one. Of several stored matrices, a Parameter stands for it."""
     sources = [origins.get(source) for source in node.all_input_nodes]
     known = [origin for origin in sources if origin is not None]
     if len(known) == len(sources):
@@ -101,11 +102,11 @@ def _site(node: fx.Node, x: Any, weight: Any, bias: Any, transposed: bool, recip
     if not (_is_tensor(x, lambda rank: rank >= 1) and _is_tensor(weight, lambda rank: rank == 2)):
         return None
     site = Site(node, x, weight, bias, transposed, recipe)
-    outputs = int(fake_value(weight).shape[transposed])
+    sizes = [size_hint(size) for size in fake_value(weight).shape]
     plain_bias = bias is None or (
-        _is_tensor(bias, lambda rank: rank == 1) and int(fake_value(bias).shape[0]) == outputs
+        _is_tensor(bias, lambda rank: rank == 1) and size_hint(fake_value(bias).shape[0]) == sizes[transposed]
     )
-    return site if plain_bias and isinstance(fake_value(node), Tensor) else None
+    return site if plain_bias and None not in sizes and isinstance(fake_value(node), Tensor) else None
 
 
 def is_applied_parameter(x: Any, weight: Any, origins: Origins) -> bool:
