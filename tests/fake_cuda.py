@@ -90,23 +90,29 @@ def _compile_only(autotuner, *args, **kwargs):
 
 def _on_cuda(gm, inputs):
     """A copy of an ATen graph, and of its inputs, with every tensor on the GPU."""
-    moved = fx.GraphModule(gm, copy.deepcopy(gm.graph))
-    mode, storages = torch._guards.detect_fake_mode(inputs), {}
+    mode, twins = torch._guards.detect_fake_mode(inputs), {}
 
     def move(tensor):  # one meta tensor on two fake devices, so that views stay views
-        if id(tensor) not in storages:
+        if id(tensor) not in twins:
             with torch._subclasses.fake_tensor.in_kernel_invocation_manager(mode), torch.no_grad():
                 meta = tensor.detach()
-            storages[id(tensor)] = type(tensor)(mode, meta, CUDA)
-        return storages[id(tensor)]
+            twins[id(tensor)] = type(tensor)(mode, meta, CUDA)
+        return twins[id(tensor)]
 
-    for node in moved.graph.nodes:
-        node.args, node.kwargs = tree_map_only(torch.device, lambda _: CUDA, (node.args, node.kwargs))
-        if "val" in node.meta:
-            node.meta["val"] = tree_map_only(torch.Tensor, move, node.meta["val"])
-    moved.recompile()
-    placeholders = moved.graph.find_nodes(op="placeholder")
-    return moved, [node.meta.get("val", value) for node, value in zip(placeholders, inputs, strict=True)]
+    def moved(module):
+        result = fx.GraphModule(module, copy.deepcopy(module.graph))
+        for name, body in list(result.named_children()):
+            setattr(result, name, moved(body))
+        for node in result.graph.nodes:
+            node.args, node.kwargs = tree_map_only(torch.device, lambda _: CUDA, (node.args, node.kwargs))
+            if "val" in node.meta:
+                node.meta["val"] = tree_map_only(torch.Tensor, move, node.meta["val"])
+        result.recompile()
+        return result
+
+    gm = moved(gm)
+    placeholders = gm.graph.find_nodes(op="placeholder")
+    return gm, [node.meta.get("val", value) for node, value in zip(placeholders, inputs, strict=True)]
 
 
 class _Interpreter(fx.Interpreter):
@@ -128,6 +134,7 @@ class FakeCuda:
 
     def __init__(self, monkeypatch):
         self.card, self.code = "H100", {"forward": [], "backward": []}
+        self.modules = []  # each graph, after our passes
         monkeypatch.setattr(support, "describe", lambda device: self._device)
         monkeypatch.setattr(support, "probe_rowwise_matmul", lambda device, dtype: None)
         monkeypatch.setattr(inductor, "compile_graph", self._compile)
@@ -141,6 +148,10 @@ class FakeCuda:
         with torch._functorch.config.patch(enable_autograd_cache=False):
             return compile_fx.compile_fx(gm, example_inputs, inner_compile=self._finish, config_patches=settings)
 
+    def inductor(self, gm, example_inputs, options=None):
+        """A backend that stands for plain torch.compile."""
+        return self._compile(gm, example_inputs, options or {})
+
     def _finish(self, gm, inputs, **options):
         codes = self.code["backward" if options.get("is_backward") else "forward"]
         with _pretend(self._device), pytest.MonkeyPatch.context() as patch:
@@ -149,6 +160,7 @@ class FakeCuda:
         compile_fx.view_to_reshape(gm)
         if config.post_grad_custom_post_pass:
             config.post_grad_custom_post_pass(gm.graph)
+        self.modules.append(gm)
         return make_boxed_func(_Interpreter(gm).run)
 
     def _count(self, pattern, stage):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,13 +10,10 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fp8pass._torch import dynamo
+from fp8pass._torch import multi_kernel
 from fp8pass._torch.wrapper import launch_from_wrapper as launch_from_wrapper
 
 Pass = Callable[[fx.Graph], None]
-# A cache entry that bundles its Triton kernels crashes multi_kernel when it is loaded (JITFunction._hash_lock is None).
-# Unbundled, they come from Triton's own cache instead. The second setting can go once torch restores that lock.
-MULTI_KERNEL = {"triton.multi_kernel": 1, "bundle_triton_into_fx_graph_cache": False}
 JOINT = "joint_custom_post_pass"
 POST_GRAD = "post_grad_custom_post_pass"
 EMULATE_CASTS = "emulate_precision_casts"
@@ -39,32 +35,28 @@ def uses_cuda_graphs(settings: dict[str, Any]) -> bool:
 def compile_graph(gm: fx.GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(gm, example_inputs, config_patches=settings)
-
-
-def multi_kernel_is_safe(gm: fx.GraphModule, settings: dict[str, Any]) -> bool:
-    """torch 2.11 numbers multi-kernels afresh in each function of a generated module, so one replaces another.
-
-    Nested regions, control flow and the partitions of a CUDA graph become such functions. 2.16 shares the numbering.
-    """
-    from torch._inductor.codegen.multi_kernel import MultiKernelState
-
-    if inspect.signature(MultiKernelState).parameters:
-        return True
-    graphs = [module.graph for module in gm.modules() if isinstance(module, fx.GraphModule)]
-    regions = {dynamo.region_name(node) for graph in graphs for node in graph.nodes}
-    return not uses_cuda_graphs(settings) and regions <= {None, *dynamo.PLAIN_REGIONS} - {"invoke_subgraph"}
+    return compile_fx(gm, example_inputs, config_patches=multi_kernel.for_graph(gm, settings, wanted=False))
 
 
 def with_multi_kernel(gm: fx.GraphModule, settings: dict[str, Any], wanted: bool) -> dict[str, Any]:
-    return {**MULTI_KERNEL, **settings} if wanted and multi_kernel_is_safe(gm, settings) else settings
+    return multi_kernel.for_graph(gm, settings, wanted)
 
 
 def enable_multi_kernel() -> None:
-    from torch._inductor import config
+    multi_kernel.PROCESS.enable()
 
-    for name, value in MULTI_KERNEL.items():
-        setattr(config, name, value)
+
+def add_to_cache_keys(key: str) -> None:
+    """Make `key` part of every cache key of AOTAutograd and Inductor in this process, without changing a setting.
+
+    They hash a custom op's name and arguments but not its body or lowering (torch 2.11 to 2.16). They do hash each
+    device's custom pass, so this registers one for a device that no tensor is on.
+    """
+    from torch._inductor.codegen.common import custom_backend_passes
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    CustomGraphPass.register(_Passes)
+    custom_backend_passes["fp8pass"] = _Passes([], key)
 
 
 def reset_cuda_graphs() -> None:
@@ -105,12 +97,16 @@ def sort_topologically(graph: fx.Graph) -> None:
     stable_topological_sort(graph)
 
 
+def is_incoming_gradient(node: fx.Node) -> bool:
+    """Whether a node is an output's gradient, in a joint or a backward graph. AOTAutograd marks it by name."""
+    return node.op == "placeholder" and "tangents" in str(node.target)
+
+
 def forward_outputs(joint_graph: fx.Graph) -> list[fx.Node]:
     """The outputs of a joint graph that the forward computes: those that depend on no incoming gradient."""
     backward: set[fx.Node] = set()
     for node in joint_graph.nodes:
-        is_gradient = node.op == "placeholder" and "tangents" in str(node.target)
-        if is_gradient or not backward.isdisjoint(node.all_input_nodes):
+        if is_incoming_gradient(node) or not backward.isdisjoint(node.all_input_nodes):
             backward.add(node)
     return [node for node in joint_graph.output_node().all_input_nodes if node not in backward]
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.immutable_collections import immutable_list
 
+from fp8pass._torch import multi_kernel
+
 # While one of our launches is being lowered, this holds all that decides which of its arguments the kernel writes.
 _VARIANT: contextvars.ContextVar[Any] = contextvars.ContextVar("variant", default=None)
 
@@ -209,6 +211,7 @@ def _register(op: Any, launcher: Callable[..., Any], warn: Callable[[str], None]
         device = next(arg.get_device() for arg in tree_leaves(args) if isinstance(arg, ir.IRNode))
         if device.type == "cuda":
             try:
+                multi_kernel.PROCESS.withdraw_if_unsafe()
                 return _lower(launcher, args)
             except Exception as error:
                 _warn_once(warn)(op, error)

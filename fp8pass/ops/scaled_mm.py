@@ -12,7 +12,7 @@ from fp8pass.ops.quantize import Quantized
 
 
 def _rescale(product: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    result = product * a_scale * b_scale
+    result = product.float() * a_scale * b_scale
     return (result if bias is None else result + bias).to(dtype)
 
 
@@ -32,13 +32,17 @@ def scaled_matmul(
     `scale_after` multiplies with unit scales and leaves the real ones to the next kernel.
     """
     a_scale, b_scale, device = a.scale, b.scale.t(), support.describe(a.data.device)
+    by_rows = bool(a_scale.dim() or b_scale.dim())
+    refused = by_rows and not device.matmul_takes_row_scales
     # torch cannot trace row scales either when the number of rows depends on the data, as an MoE expert's does.
-    if device.type == "cpu" or scale_after or size_hint(a.data.shape[0]) is None:
+    if device.type == "cpu" or scale_after or refused or size_hint(a.data.shape[0]) is None:
         one = a_scale.new_ones(())
-        product = scaled_mm(a.data, b.data.t(), one, one, None, torch.float32, fast and device.type != "cpu")
+        # bf16 has the range for an unscaled product. Where every matmul comes this way, it halves the traffic.
+        unscaled = dtype if refused and dtype == torch.bfloat16 and not scale_after else torch.float32
+        product = scaled_mm(a.data, b.data.t(), one, one, None, unscaled, fast and device.type != "cpu")
         return (RESCALE if device.type == "cpu" else _rescale)(product, a_scale, b_scale, bias, dtype)
     native = dtype
-    if a_scale.dim() or b_scale.dim():  # row scales on one side need them on the other
+    if by_rows:  # row scales on one side need them on the other
         a_scale = a_scale.expand(a.data.shape[0], 1).contiguous()
         b_scale = b_scale.expand(1, b.data.shape[0]).contiguous()
         native = torch.bfloat16 if support.probe_rowwise_matmul(a.data.device, dtype) else dtype

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fp8pass._torch import torch_release
 from fp8pass._torch.tensors import outside_tracing, scaled_mm
 from fp8pass.kernels import _triton
 from fp8pass.ops.block_matmul import probe_block_matmul
@@ -14,17 +15,21 @@ from fp8pass.recipes import Recipe
 from fp8pass.report import first_line
 
 MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_HOPPER = 9
+_ADA, _HOPPER = (8, 9), 9
 
 
 @functools.cache
 def probe_rowwise_matmul(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Return how a row-wise matmul with this output dtype fails, if it does. Support varies with card and build."""
+    """Return how a row-wise matmul with this output dtype fails, if it does. Support varies with card and build.
+
+    A card on which we apply the row scales ourselves is tried with one scale per operand.
+    """
     try:
         with outside_tracing():
             data = torch.ones(32, 32, device=device).to(torch.float8_e4m3fn)
-            scale = torch.full((32, 1), 0.5, device=device)
-            result = scaled_mm(data, data.t(), scale, scale.view(1, 32), None, dtype, True)
+            shapes = [(32, 1), (1, 32)] if describe(device).matmul_takes_row_scales else [(), ()]
+            a_scale, b_scale = (torch.full(shape, 0.5, device=device) for shape in shapes)
+            result = scaled_mm(data, data.t(), a_scale, b_scale, None, dtype, True)
             return None if bool((result == 8).all()) else "it returns wrong values"
     except torch.OutOfMemoryError:
         raise
@@ -50,6 +55,8 @@ class Device:
     def _why_no_triton(self, oldest: tuple[int, int], subject: str) -> str | None:
         if self.type == "cpu":
             return None
+        if self.type == "rocm":
+            return f"{self.name} runs under ROCm, and {subject} needs an NVIDIA GPU, since its kernels use PTX"
         if self.type != "cuda":
             return f"{subject} does not run on {self.type} devices"
         if self.capability < oldest:
@@ -63,13 +70,22 @@ class Device:
         return how and f"the {matmul} FP8 matmul of torch {torch.__version__} fails on {self.name} ({how})"
 
     @functools.cached_property
+    def matmul_takes_row_scales(self) -> bool:
+        """Whether torch's FP8 matmul may be given a scale per row. If not, the kernel after it applies them.
+
+        Before torch 2.12, the row-wise kernel for compute capability 8.9 ignores the current stream, and is reported
+        to hang on any but the default one (pytorch issue 177651). CUDA graphs are recorded on such a stream.
+        """
+        return self.capability != _ADA or torch_release() >= (2, 12)
+
+    @functools.cached_property
     def why_no_kernels(self) -> str | None:
         """For the int8 and weight-only kernels."""
         return self._why_no_triton((8, 0), "the quantized matmul")
 
     @functools.cached_property
     def why_no_fp8(self) -> str | None:
-        reason = self._why_no_triton((8, 9), "FP8")
+        reason = self._why_no_triton(_ADA, "FP8")
         if reason or self.local is None:
             return reason
         return self.failure("row-wise", probe_rowwise_matmul(self.local, torch.bfloat16))
@@ -115,5 +131,7 @@ def describe(device: torch.device) -> Device:
     if device.type != "cuda":
         return CPU if device.type == "cpu" else Device(str(device), device.type)
     card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:  # its cards call themselves "cuda", and give capabilities such as 9.4
+        return Device(card.name, "rocm")
     bandwidth = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
     return Device(card.name, "cuda", (card.major, card.minor), card.multi_processor_count, bandwidth, device)
