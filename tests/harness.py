@@ -15,6 +15,7 @@ import fp8pass
 from fp8pass import backend as backend_module
 from fp8pass._torch import inductor
 from fp8pass.kernels.codegen.program import decode
+from fp8pass.ops.batch import BATCH, decode_calls
 
 # Relative errors against unquantized arithmetic. e4m3 rounds each operand by 2.6%, and e5m2 by 5.3%.
 ONE_MATMUL, ONE_MATMUL_E5M2, A_FEW_LAYERS = 0.045, 0.07, 0.15
@@ -41,7 +42,10 @@ def calls(gm):
 
 
 def count_ops(*modules):
-    return Counter(op_name(node) for gm in modules for node in calls(gm))
+    """A batch counts as itself and as each call in it."""
+    nodes = [node for gm in modules for node in calls(gm)]
+    batched = [op for node in nodes if node.target == BATCH for op, _ in decode_calls(*node.args)]
+    return Counter(map(op_name, nodes)) + Counter(str(op).removesuffix(".default") for op in batched)
 
 
 class Graphs:

@@ -16,6 +16,7 @@ from fp8pass.passes.joint import saved_activations
 from fp8pass.passes.joint.overwritten_inputs import snapshot_overwritten_inputs
 from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward
 from fp8pass.passes.joint.share_frozen import share_launches, share_quantizes
+from fp8pass.passes.post_grad.batch_launches import batch_launches
 from fp8pass.passes.post_grad.cudnn_workaround import copy_sliced_attention_gradients
 from fp8pass.passes.post_grad.fuse_quantize import fuse_producers
 from fp8pass.report import log
@@ -29,6 +30,7 @@ class Features(NamedTuple):
     fp8_activations: bool = False
     checkpointed: bool = False
     sharded: bool = False
+    batch: bool = True  # `explain` first reads each layer's time, which a batch would mix with the others'
 
 
 class Pass(NamedTuple):
@@ -48,6 +50,7 @@ PIPELINE = (
     Pass(POST_GRAD, copy_sliced_attention_gradients, lambda has: True),
     Pass(POST_GRAD, saved_activations.separate_quantizes, lambda has: has.fp8_activations),
     Pass(POST_GRAD, fuse_producers, lambda has: has.fuse),
+    Pass(POST_GRAD, batch_launches, lambda has: has.fuse and has.batch),
 )
 
 
