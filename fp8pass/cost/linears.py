@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fp8pass.cost.cards import Rates
@@ -26,10 +27,13 @@ HALF_RATE_K, HALF_RATE_K_FP8 = 140, 300
 _QUANTIZE_BYTES = 1.5
 KERNEL_SECONDS = 3e-6  # the GPU's time for a kernel that does next to nothing
 # The host's time per launch. A step that the host cannot feed gains nothing from faster kernels.
-LAUNCH_SECONDS, MATMUL_LAUNCH_SECONDS, FP8_MATMUL_LAUNCH_SECONDS = 25e-6, 40e-6, 70e-6
-# The rest of a step, in inference and in training: the host's time per graph and per group of linears, and the bytes
-# that the GPU's other work is worth per value that enters or leaves a linear (18 to 28 in the training benchmarks).
-GRAPH_SECONDS, _GROUP_SECONDS, _OTHER_BYTES = (3e-4, 1.5e-3), (8e-5, 2.5e-4), (5, 16)
+LAUNCH_SECONDS, MATMUL_LAUNCH_SECONDS, FP8_MATMUL_LAUNCH_SECONDS = 15e-6, 15e-6, 20e-6
+# The host's other time in training: once a step, which starts a backward pass and an optimizer; for each call of a
+# compiled graph, both ways; and for the attention, norms and activations that go with a group of linears.
+_STEP_SECONDS, _GRAPH_SECONDS, _GROUP_SECONDS = 2.5e-3, 3e-4, 2e-4
+# The bytes that the GPU's other work is worth per value that enters or leaves a linear: 18 to 28 in the benchmarks.
+_OTHER_BYTES = 16
+_BATCHED = 0.5  # launches for a group's weights, when a block's four groups share two
 _MARGIN = 1.05
 _MOST_TOKENS = 1 << 20
 
@@ -56,7 +60,7 @@ class _Clock:
         self.gpu += groups * max(arithmetic, traffic) + KERNEL_SECONDS
         self.host += FP8_MATMUL_LAUNCH_SECONDS if fp8 else MATMUL_LAUNCH_SECONDS
 
-    def kernels(self, launches: int, traffic: float) -> None:
+    def kernels(self, launches: float, traffic: float) -> None:
         self.gpu += traffic / (self.card.bandwidth * BANDWIDTH_SHARE) + launches * KERNEL_SECONDS
         self.host += launches * LAUNCH_SECONDS
 
@@ -95,7 +99,9 @@ def _time(card: Rates, work: Work, tokens: int, fp8: bool) -> _Clock:
     one_pass = all(cast.block != PER_TENSOR for cast in recipe.forward.casts[:1])
     quantize_bytes = _QUANTIZE_BYTES if one_pass else 3 * _QUANTIZE_BYTES
     if fp8:
-        clock.kernels(count + 1, 3 * inputs * outputs + quantize_bytes * tokens * inputs)
+        clock.kernels(
+            1 + (_BATCHED if recipe.reuses_rows else count), 3 * inputs * outputs + quantize_bytes * tokens * inputs
+        )
         if any(width % ALIGNMENT for width in (inputs, *work.outputs)):  # padding copies every operand, both ways
             clock.kernels(3 * count, 4 * (1 + work.grad_input) * (inputs * outputs + tokens * (inputs + outputs)))
     for width in work.outputs:
@@ -107,11 +113,11 @@ def _time(card: Rates, work: Work, tokens: int, fp8: bool) -> _Clock:
     if fp8_input or fp8_weight:
         clock.kernels(1, quantize_bytes * tokens * outputs)
     if fp8_input:
-        clock.kernels(count + 1, 3 * inputs * outputs)
+        clock.kernels(_BATCHED if recipe.reuses_rows else count + 1, 3 * inputs * outputs)
         clock.matmul(tokens, outputs, inputs, True)
     if fp8_weight:
         afresh = not recipe.reuses_rows  # both operands are read for their scales, and again for the cast
-        clock.kernels(3, tokens * ((2 + 3 * afresh) * outputs + (3 + 2 * afresh) * inputs))
+        clock.kernels(2 + afresh, tokens * ((2 + 3 * afresh) * outputs + (3 + 2 * afresh) * inputs))
         clock.matmul(outputs, tokens, inputs, True)
     return clock
 
@@ -131,17 +137,15 @@ def break_even(card: Rates, work: Work) -> int | None:
     return found
 
 
-@functools.cache
-def keeps_gpu_busy(card: Rates, works: tuple[Work, ...], bucket: bool = False) -> int:
-    """The token count from which a graph's groups take the GPU longer in bf16 than they take the host in FP8.
+def keeps_gpu_busy(card: Rates, works: Sequence[Work], step_share: float = 1.0) -> int:
+    """Return the token count from which a graph's groups take the GPU longer in bf16 than they take the host in FP8.
 
-    Below it the host sets the pace, and FP8's extra launches can only slow the step. Starting a backward pass is
-    paid once a step, and not for each of DDP's buckets.
+    Below it the host sets the pace, and FP8's extra launches can only slow the step. A graph that is `step_share` of
+    the model pays that share of what the host spends once a step.
     """
-    training = any(work.grad_input or work.grad_weight for work in works)
-    host, gpu = GRAPH_SECONDS[training and not bucket], 0.0
+    host, gpu = _GRAPH_SECONDS + step_share * _STEP_SECONDS, 0.0
     for work in works:
-        host += _GROUP_SECONDS[training] + _time(card, work, 1, fp8=break_even(card, work) is not None).host
+        host += _GROUP_SECONDS + _time(card, work, 1, fp8=break_even(card, work) is not None).host
         gpu += _time(card, work, _MOST_TOKENS, fp8=False).gpu
-        gpu += _OTHER_BYTES[training] * _MOST_TOKENS * (work.inputs + sum(work.outputs)) / card.bandwidth
+        gpu += _OTHER_BYTES * _MOST_TOKENS * (work.inputs + sum(work.outputs)) / card.bandwidth
     return math.ceil(_MARGIN * _MOST_TOKENS * host / gpu)

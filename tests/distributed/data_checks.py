@@ -35,7 +35,7 @@ def ddp(device, graphs, folder):
     with mock.patch.object(rewrite, "decide", wraps=rewrite.decide) as decide:
         case.check(model, compiled)
     assert backend.report().converted == block_layers(0, 2) and graphs.count > 1
-    assert [call.args[1].bucket for call in decide.call_args_list] == [True] * graphs.count
+    assert [call.args[1].step_share < 0.7 for call in decide.call_args_list] == [True] * graphs.count
     assert (graphs.forward["_scaled_mm"], graphs.backward["_scaled_mm"]) == (4, 8)
     case.run(compiled), case.run(plain)  # the second step sets the buckets
     case.check_collectives(compiled, plain, 4)

@@ -1,5 +1,7 @@
 """The cost model's decisions. A slow imaginary card brings its thresholds down to sizes that a CPU can run."""
 
+import unittest
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ import fp8pass
 from fp8pass.cost import cards, linears
 from fp8pass.cost.cards import Rates
 from fp8pass.recipes import ROWWISE_FP8_WGRAD
-from tests.harness import Module, Net, assert_fp8, block_layers, results
+from tests.harness import Module, Net, assert_fp8, block_layers, error, results
 
 H100 = Rates(flops=780e12, bandwidth=3.35e12)
 SLOW = Rates(flops=1e11, bandwidth=2.5e9)
@@ -34,19 +36,19 @@ def test_a_narrow_projection_wins_only_beside_its_neighbours():
     )
 
 
-def test_the_host_holds_back_a_lone_small_block_but_less_so_a_stack():
-    block = (training(2048, 2048, 512, 512), training(2048, 2048), training(2048, 7168, 7168), training(7168, 2048))
+def test_the_host_holds_back_a_lone_block_but_not_one_of_many():
+    block = (training(2048, 2048, 1024, 1024), training(2048, 2048), training(2048, 6144, 6144), training(6144, 2048))
     assert linears.break_even(H100, block[2]) < 4096 < linears.keeps_gpu_busy(H100, block) < 16384
-    assert linears.keeps_gpu_busy(H100, block * 16) < linears.keeps_gpu_busy(H100, block)
+    assert linears.keeps_gpu_busy(H100, block * 28) < linears.keeps_gpu_busy(H100, block, 1 / 28) < 4096
 
 
 def test_a_ddp_bucket_does_not_pay_for_the_whole_steps_start():
     projection = (training(4096, 4096),)
-    assert linears.keeps_gpu_busy(H100, projection, bucket=True) < 8192 < linears.keeps_gpu_busy(H100, projection)
+    assert linears.keeps_gpu_busy(H100, projection, 0.01) < 8192 < linears.keeps_gpu_busy(H100, projection)
 
 
 def test_cuda_graphs_take_the_host_out_of_the_decision(graphs, slow_card, monkeypatch):
-    monkeypatch.setattr(linears, "keeps_gpu_busy", lambda card, works, bucket: 5000)
+    monkeypatch.setattr(linears, "keeps_gpu_busy", lambda card, works, share: 5000)
     assert "only from 5000 tokens" in run(wide_and_narrow(), fp8pass.fp8_backend(""), 1024).skipped["wide"]
     assert "wide" in run(wide_and_narrow(), fp8pass.fp8_backend(""), 1024, mode="reduce-overhead").converted
 
@@ -108,6 +110,77 @@ def test_a_plan_repeats_its_decisions_on_another_card(graphs, monkeypatch, as_js
     assert report.converted == plan.converted == ["wide"]
     assert {decision.recipe.name for decision in report.decisions if decision.converted} == {"rowwise"}
     assert "plan" in report.skipped["narrow"] and "plan" in report.skipped["middling"]
+
+
+def test_a_block_pays_its_share_of_the_step(graphs, slow_card, monkeypatch):
+    shares = []
+    monkeypatch.setattr(linears, "keeps_gpu_busy", lambda card, works, share: shares.append(share) or 1)
+    model = Module(lambda m, x: [x := block(x) for block in m.blocks][-1], blocks=Net(8, width=256).blocks)
+    fp8pass.compile_(model, regional=True)
+    model(torch.randn(4, 256))
+    assert shares == [pytest.approx(1 / 8, rel=0.05)]
+
+
+def forwards_in_every_mode(model, x):
+    """With gradients, without them, and as the frozen reference model of DPO."""
+    backend = fp8pass.fp8_backend("")
+    compiled = torch.compile(model, backend=backend, dynamic=False)
+    outputs = [compiled(x).detach()]
+    with torch.no_grad():
+        outputs.append(compiled(x))
+        outputs.append(
+            torch.compile(model.eval().requires_grad_(False), backend=fp8pass.fp8_backend(""), dynamic=True)(x)
+        )
+    model.requires_grad_()
+    torch.compiler.reset()
+    return outputs, backend.report()
+
+
+def test_one_batch_gets_one_precision_on_both_sides_of_the_threshold(graphs, device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(cards, "rates_of", lambda device: SLOW)
+    width, dtype = (512, torch.float32) if device == "cpu" else (4096, torch.bfloat16)
+    model = nn.Sequential(nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)).to(device, dtype)
+    threshold = run_at(model, 2).decisions[0].min_tokens
+    for tokens in (threshold - 1, threshold):
+        x = torch.randn(tokens, width, device=device, dtype=dtype)
+        (trained, *others), report = forwards_in_every_mode(model, x)
+        assert {(d.converted, d.min_tokens) for d in report.decisions} == {(tokens == threshold, threshold)}
+        assert {d.training for d in report.decisions} == {True, False}
+        assert (error(trained, model(x)) > 0.02) == (tokens == threshold)
+        assert all(error(other, trained) < 0.004 for other in others)
+
+
+def run_at(model, tokens):
+    backend, weight = fp8pass.fp8_backend(""), model[0].weight
+    torch.compile(model, backend=backend)(weight.new_zeros(tokens, weight.shape[1]))
+    torch.compiler.reset()
+    return backend.report()
+
+
+def test_a_layer_keeps_its_threshold_when_the_model_is_cut_into_other_graphs(graphs, slow_card, monkeypatch):
+    monkeypatch.setattr(linears, "keeps_gpu_busy", lambda card, works, share: 3000 // len(works))
+
+    def forward(m, x):
+        x = m.a(x)
+        if torch.is_grad_enabled():  # as DDP cuts only the graphs that have a backward
+            torch._dynamo.graph_break()
+        return m.b(x)
+
+    model = Module(forward, a=nn.Linear(512, 512), b=nn.Linear(512, 512))
+    backend = fp8pass.fp8_backend("", model=model)
+    with torch.no_grad():
+        run(model, backend, 2000)
+    decisions = run(model, backend, 2000).decisions
+    assert [(d.converted, d.min_tokens) for d in decisions] == [(True, 1500)] * 4
+
+
+def test_each_verdict_is_logged(graphs, slow_card):
+    with unittest.TestCase().assertLogs("fp8pass", "DEBUG") as logs:
+        run(wide_and_narrow(), fp8pass.fp8_backend(""), 1024)
+    lines = [record.getMessage() for record in logs.records]
+    assert "wide (1024 x 512 x 512): rowwise_fp8_wgrad" in lines
+    assert any(line.startswith("narrow (1024 x 384 x 16): FP8 is predicted to lose") for line in lines)
 
 
 @pytest.mark.gpu
