@@ -117,7 +117,7 @@ def test_a_block_pays_its_share_of_the_step(graphs, slow_card, monkeypatch):
     monkeypatch.setattr(linears, "keeps_gpu_busy", lambda card, works, share: shares.append(share) or 1)
     model = Module(lambda m, x: [x := block(x) for block in m.blocks][-1], blocks=Net(8, width=256).blocks)
     fp8pass.compile_(model, regional=True)
-    model(torch.randn(4, 256))
+    model(torch.randn(4, 256, requires_grad=True))
     assert shares == [pytest.approx(1 / 8, rel=0.05)]
 
 
