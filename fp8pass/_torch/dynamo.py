@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -29,7 +28,7 @@ class Traced(NamedTuple):
     source: Any
 
 
-def _output() -> Any:
+def current_output() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().output
@@ -37,7 +36,7 @@ def _output() -> Any:
 
 def is_compiling_a_frame() -> bool:
     try:
-        return _output() is not None
+        return current_output() is not None
     except AttributeError:
         return False
 
@@ -48,20 +47,20 @@ def _traced(variable: Any) -> Traced | None:
 
 
 def traced_modules() -> list[nn.Module]:
-    return [found.value for found in map(_traced, _output().side_effects.id_to_variable.values()) if found]
+    return [found.value for found in map(_traced, current_output().side_effects.id_to_variable.values()) if found]
 
 
 def calling_module(node: fx.Node) -> Traced | None:
     """The innermost module whose forward made a node. The stack's keys are ids; its names are relative to the frame."""
     identity = next(reversed(node.meta.get("nn_module_stack") or {}), "").partition("@")[0]
-    return _traced(_output().side_effects.id_to_variable.get(int(identity))) if identity.isdigit() else None
+    return _traced(current_output().side_effects.id_to_variable.get(int(identity))) if identity.isdigit() else None
 
 
 def access_path(placeholder: fx.Node) -> list[Traced]:
     """The value of a graph input, then each object through which the frame first reached it."""
     from torch._dynamo.guards import _get_closure_vars
 
-    output = _output()
+    output = current_output()
     scope = {**_get_closure_vars(), "L": output.local_scope, "G": output.global_scope}
     path, source = [], getattr(placeholder, "_dynamo_source", None)
     while source is not None:
@@ -96,14 +95,14 @@ def may_guard_on_sizes() -> bool:
     """False if the user promised a range with mark_dynamic(min=, max=), which a guard inside it would violate."""
     from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 
-    contexts = [tracked.symbolic_context for tracked in _output().tracked_fakes]
+    contexts = [tracked.symbolic_context for tracked in current_output().tracked_fakes]
     sizes = [size for context in contexts for size in getattr(context, "constraint_sizes", None) or ()]
     return not any(isinstance(size, StrictMinMaxConstraint) for size in sizes)
 
 
 def captured_whole_frame(gm: fx.GraphModule) -> bool:
     reason = getattr(gm, "compile_subgraph_reason", None)
-    resumed = _output().root_tx.f_code.co_name.startswith("torch_dynamo_resume")
+    resumed = current_output().root_tx.f_code.co_name.startswith("torch_dynamo_resume")
     return reason is not None and not reason.graph_break and not resumed
 
 
@@ -116,45 +115,13 @@ def exhausted_function() -> str | None:
     """The function being compiled, if this is the last version of it that Dynamo will compile."""
     from torch._dynamo import config, eval_frame
 
-    code = _output().root_tx.f_code
+    code = current_output().root_tx.f_code
     versions = len(eval_frame._debug_get_cache_entry_list(code)) + 1
     return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})" if versions == config.recompile_limit else None
 
 
 def is_compile_wrapper(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
-
-
-def call_settings(strict: bool) -> AbstractContextManager[Any]:
-    """Let checkpointed code have side effects, as transformers' does, which would otherwise run it eagerly."""
-    from torch._dynamo import config
-
-    return config.patch({CHECKPOINT_FLAG: True, **({"fail_on_recompile_limit_hit": True} if strict else {})})
-
-
-def plain_call(module: nn.Module) -> Callable[..., Any]:
-    """Calls a module with its hooks, but without what `replace_call` installed."""
-    return module._call_impl
-
-
-def compilable_call(module: nn.Module) -> Callable[..., Any]:
-    """As `plain_call`. Dynamo never starts a frame in torch.nn's own code, so that gets a frame around it."""
-    from torch._dynamo.external_utils import wrap_inline
-
-    in_torch = type(module).forward.__module__.startswith("torch.")
-    return wrap_inline(module._call_impl) if in_torch else module._call_impl
-
-
-def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
-    """Install a call where `module.compile()` does, which pickles and copies leave out."""
-    module._compiled_call_impl = call
-
-
-def never_trace_frame(function: Callable[..., Any]) -> None:
-    """Dynamo starts no frame at this function, but may at those that it calls."""
-    from torch._dynamo.eval_frame import skip_code
-
-    skip_code(function.__code__)
 
 
 def region_name(node: fx.Node) -> str | None:

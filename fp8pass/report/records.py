@@ -20,11 +20,14 @@ class Decision:
     min_tokens: int | None = None  # FP8 is used from this many tokens on; None for never
     predicted_speedup: float | None = None
     frozen: bool = False  # its weight is stored in the recipe's format
+    with_loss: bool = False  # a head that runs with its cross-entropy: exact logits, FP8 gradients
 
     @property
     def precision(self) -> str:
         if not self.converted or self.recipe is None:
             return "unchanged"
+        if self.with_loss:
+            return "FP8 gradients"
         return f"{self.recipe.name} (simulated)" if self.recipe.simulated else self.recipe.name
 
 

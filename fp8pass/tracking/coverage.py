@@ -140,7 +140,8 @@ class Coverage:
             if layer.frozen_recipe is not None:
                 state.unreached[name] = Decision(name, True, recipe=layer.frozen_recipe, frozen=True)
                 continue
-            recipe, reason, _ = self._selection.choose(layer)
+            choice = self._selection.choose(layer)
+            recipe, reason = choice.recipe, choice.reason
             if recipe is not None:
                 if layer.role == "experts" and (name in self._opaque or not name.startswith(tuple(checkpointed))):
                     reason = _UNREACHED + _STACKED

@@ -150,4 +150,4 @@ def test_lora_keeps_adapters_precise_and_every_change_shows(graphs):
     report = backend.report()
     assert report.converted == [f"base_model.model.{name}" for name in block_layers(0, 1)]
     assert "LoRA adapter" in report.skipped["base_model.model.blocks.0.a.lora_A.second"]
-    assert graphs.backward["_scaled_mm"] == 4 * len(graphs.modules["backward"])  # no weight gradient for the base
+    assert graphs.backward["_scaled_mm"] == 2 * len(graphs.modules["backward"])  # a block, with no weight gradient

@@ -1,0 +1,202 @@
+"""Private APIs for replacing a module's call with a compiled one, and for the settings that such a call needs."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import checkpoint
+
+from fp8pass._torch import dynamo
+
+_DEFAULT_RECOMPILE_LIMIT = 8
+_NO_HOOK = -1  # the ids of real hooks count up from zero
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """Calls a module with its hooks, but without what `replace_call` installed."""
+    return module._call_impl
+
+
+def compilable_call(module: nn.Module) -> Callable[..., Any]:
+    """As `plain_call`. Dynamo never starts a frame in torch.nn's own code, so that gets a frame around it."""
+    from torch._dynamo.external_utils import wrap_inline
+
+    in_torch = type(module).forward.__module__.startswith("torch.")
+    return wrap_inline(module._call_impl) if in_torch else module._call_impl
+
+
+def replace_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    """Install a call where `module.compile()` does, which pickles and copies leave out. None removes it.
+
+    When Dynamo traces a caller, it goes straight to the `forward` of a module whose hook tables are all empty, and so
+    past the installed call. An entry for no hook, in a table that only describes hooks, stops that and does no more.
+    """
+    module._compiled_call_impl = call
+    if call is None:
+        module._forward_hooks_with_kwargs.pop(_NO_HOOK, None)
+    else:
+        module._forward_hooks_with_kwargs[_NO_HOOK] = True
+
+
+def was_replaced(module: nn.Module) -> bool:
+    return _NO_HOOK in module._forward_hooks_with_kwargs
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_other_hooks(module: nn.Module) -> bool:
+    """Whether a module has backward hooks, or any hook is registered for all modules."""
+    everywhere = nn.modules.module
+    return bool(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )
+
+
+def never_trace_frame(function: Callable[..., Any]) -> None:
+    """Dynamo starts no frame at this function, but may at those that it calls."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
+def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Copy a function. Dynamo keeps compiled versions, their limit and the sizes seen so far by code object."""
+    code = function.__code__.replace(co_name=name)
+    return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
+
+
+def tracer_needs_one_graph() -> bool:
+    """Whether the frame that Dynamo is tracing would fail at a graph break."""
+    tracer = dynamo.current_output().root_tx
+    return bool(tracer.one_graph or tracer.export)
+
+
+def tracer_backend() -> Any:
+    """What the user passed as `backend` for the frame that Dynamo is tracing, without torch's wrappers."""
+    backend = dynamo.current_output().compiler_fn
+    while True:
+        names = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn")
+        holder = getattr(backend, "__self__", backend)  # DDP's optimizer gives Dynamo a method
+        inner = next((found for name in names if (found := getattr(holder, name, None)) is not None), None)
+        if inner is None or inner is backend:
+            return backend
+        backend = inner
+
+
+class Setting:
+    """Changes to one of torch's config modules that hold while any call that entered them is running.
+
+    torch 2.11 keeps one value for the process, so the last thread to leave restores it. Later releases keep one for
+    each thread.
+    """
+
+    def __init__(self, config: Any, **changes: Any) -> None:
+        self._change = config._make_closure_patcher(**changes)
+        per_thread = isinstance(config._config[next(iter(changes))].user_override, contextvars.ContextVar)
+        self._state: Any = threading.local() if per_thread else types.SimpleNamespace()
+        self._lock = threading.Lock()
+
+    def enter(self) -> None:
+        with self._lock:
+            users = getattr(self._state, "users", 0)
+            if not users:
+                self._state.revert = self._change()
+            self._state.users = users + 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._state.users -= 1
+            if not self._state.users:
+                self._state.revert()
+
+
+@functools.cache
+def _setting(name: str, value: Any) -> Setting:
+    from torch._dynamo import config
+
+    return Setting(torch.compiler.config if name == "dynamic_sources" else config, **{name: value})
+
+
+def call_settings(strict: bool, recompile_limit: int | None, dynamic_sources: str | None) -> list[Setting]:
+    """Dynamo's settings for the calls into one model. A limit that the user has changed stays as it is."""
+    from torch._dynamo import config
+
+    # Checkpointed code may have side effects, as transformers' has, which would otherwise make it run eagerly.
+    wanted: dict[str, Any] = {dynamo.CHECKPOINT_FLAG: True}
+    if strict:
+        wanted["fail_on_recompile_limit_hit"] = True
+    if recompile_limit and config.recompile_limit == _DEFAULT_RECOMPILE_LIMIT:
+        wanted["recompile_limit"] = recompile_limit
+    if dynamic_sources:
+        wanted["dynamic_sources"] = ",".join(filter(None, [torch.compiler.config.dynamic_sources, dynamic_sources]))
+    return [_setting(name, value) for name, value in wanted.items()]
+
+
+def is_called_by_checkpoint() -> bool:
+    """Whether `checkpoint` was given just the module whose installed call is running.
+
+    Only the plain non-reentrant form counts. A selective checkpoint's contexts are already active by now, and the
+    reentrant form runs its function from elsewhere.
+    """
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not nn.Module._wrapped_call_impl.__code__:
+        frame = frame.f_back  # our own few frames
+    caller = frame and frame.f_back
+    if (
+        caller is None
+        or caller.f_globals is not vars(checkpoint)
+        or caller.f_code.co_name not in ("checkpoint", "_checkpoint_impl")
+    ):
+        return False
+    options = caller.f_locals
+    return options.get("context_fn") is checkpoint.noop_context_fn and not options.get("debug")
+
+
+@contextmanager
+def outside_checkpoint() -> Iterator[None]:
+    """Hide saved tensors from the innermost eager checkpoint, which then has nothing to recompute."""
+    autograd: Any = torch._C._autograd
+    hooks = autograd._top_saved_tensors_default_hooks(True)
+    autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+class _WithForward:
+    """A module as nn.Module's own call sees it, but with another `forward`."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        self._module, self.forward = module, forward
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._module, name)
+        if name in ("_forward_hooks", "_forward_pre_hooks"):
+            return {key: functools.partial(_call_hook, hook, self._module) for key, hook in found.items()}
+        return found
+
+
+def _call_hook(hook: Callable[..., Any], module: nn.Module, stand_in: _WithForward, *args: Any) -> Any:
+    return hook(module, *args)
+
+
+def call_with_forward(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a module with its forward hooks, but with another function in place of its `forward`."""
+    return nn.Module._call_impl(_WithForward(module, forward), *args, **kwargs)  # type: ignore[arg-type]

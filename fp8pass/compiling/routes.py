@@ -1,0 +1,133 @@
+"""Which of a model's modules are compiled, and which stay eager. Nothing here changes the model."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from fp8pass.layers.structure import outermost_blocks
+
+_CONTAINERS = nn.ModuleList | nn.ModuleDict
+_LOSS = re.compile("loss|cross_?entropy|criterion", re.IGNORECASE)
+
+
+class Route(NamedTuple):
+    """Every module listed here gets a call of ours, as do the model's `generators`."""
+
+    blocks: Collection[nn.Module] = ()  # compiled one by one; equal ones share their code
+    parts: Collection[nn.Module] = ()  # compiled alone, unless compiled code calls them
+    outer: Collection[nn.Module] = ()  # compiled, with a graph break at each eager module
+    eager: Collection[nn.Module] = ()  # they hold blocks, and run their own code eagerly
+
+
+def generators(model: nn.Module) -> list[nn.Module]:
+    """The model, and those inside it whose `generate()` calls them directly, as PEFT's base model does."""
+    return [module for module in model.modules() if module is model or hasattr(type(module), "generate")]
+
+
+def whole(model: nn.Module) -> Route:
+    """One graph for the whole forward, and one for an encoder, which `generate()` calls by itself."""
+    owners = generators(model)
+    seq2seq = [module for module in owners if getattr(getattr(module, "config", None), "is_encoder_decoder", False)]
+    return Route(outer=[*owners, *(owner.get_encoder() for owner in seq2seq)])  # type: ignore[operator]
+
+
+def _holders(model: nn.Module, held: Collection[nn.Module]) -> dict[nn.Module, None]:
+    """The modules that have one of `held` below them, innermost first."""
+    found: dict[nn.Module, None] = {}
+
+    def visit(module: nn.Module) -> bool:
+        if [child for child in module.children() if visit(child)]:
+            found[module] = None
+        return module in held or module in found
+
+    visit(model)
+    return found
+
+
+def _regions(model: nn.Module, blocks: set[nn.Module], wanted: set[nn.Module]) -> list[nn.Module]:
+    """The blocks, and the largest modules outside them that hold the wanted ones."""
+    above_blocks, above_wanted = _holders(model, blocks), _holders(model, wanted)
+
+    def visit(module: nn.Module) -> Iterator[nn.Module]:
+        if isinstance(module, _CONTAINERS) or (module not in blocks and module in above_blocks):
+            for child in module.children():
+                yield from visit(child)
+        elif module in blocks or module in wanted or module in above_wanted:
+            yield module
+
+    return list(dict.fromkeys(visit(model)))
+
+
+def by_blocks(model: nn.Module, layers: set[nn.Module]) -> Route:
+    """The outermost blocks, and what holds the selected `layers` outside them. All other code stays eager."""
+    blocks = set(outermost_blocks(model))
+    regions = _regions(model, blocks, layers)
+    eager = [module for module in _holders(model, set(regions)) if not isinstance(module, _CONTAINERS)]
+    return Route([m for m in regions if m in blocks], [m for m in regions if m not in blocks], eager=eager)
+
+
+def _candidates(module: nn.Module) -> list[nn.Module]:
+    """The outermost blocks that can be called. A list of lists, such as (attention, MLP) pairs, gives its entries."""
+    found = []
+    for block in outermost_blocks(module):
+        found += _candidates(block) if isinstance(block, _CONTAINERS) else [block]
+    return found
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The model's blocks if any class of them repeats. A block that is one of a kind gives way to those it holds."""
+    blocks = _candidates(model)
+    counts = Counter(map(type, blocks))
+    inner = {block: repeated_blocks(block) for block in blocks if counts[type(block)] == 1}
+    if len(inner) == len(blocks) and not any(inner.values()):
+        return []
+    return [found for block in blocks for found in inner.get(block) or [block]]
+
+
+def computes_loss(module: nn.Module) -> bool:
+    """Whether the names in a module's `forward` suggest a loss. A wrong guess costs speed and changes no result."""
+    forwards = [inspect.unwrap(vars(kind)["forward"]) for kind in type(module).__mro__ if "forward" in vars(kind)]
+    code = getattr(forwards[0], "__code__", None)
+    return code is not None and any(map(_LOSS.search, (*code.co_names, *code.co_varnames)))
+
+
+def _callees(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from _callees(child) if isinstance(child, _CONTAINERS) else [child]
+
+
+def _is_composite_norm(module: nn.Module) -> bool:
+    """A norm that is written as several ops, and so gains from being compiled by itself."""
+    return "norm" in type(module).__name__.lower() and not type(module).forward.__module__.startswith("torch.")
+
+
+def fastest(model: nn.Module, layers: set[nn.Module]) -> Route:
+    """Compile repeated blocks once, and the head with its loss, and leave the code around the blocks eager.
+
+    That code builds masks and positions. It is cheap, and transformers builds a dense attention mask whenever it is
+    traced, which takes attention off its causal kernel. A module that computes a loss from what an inner model
+    returns is compiled around a graph break at that inner model, so that its head and its loss share a graph. The
+    modules above it are compiled too, since a wrapper such as PEFT's calls its `forward` directly.
+    """
+    blocks = set(repeated_blocks(model))
+    if not blocks:
+        return whole(model)
+    holders = [module for module in _holders(model, blocks) if not isinstance(module, _CONTAINERS)]
+    loops = {module for module in holders if not blocks.isdisjoint(_callees(module))}
+    losses = {module for module in holders if module not in loops and computes_loss(module)}
+    outer = losses | set(_holders(model, losses))
+    outer = {module for module in holders if module in outer and module not in loops}
+    norms = {child for module in holders for child in _callees(module) if _is_composite_norm(child)}
+    regions = _regions(model, blocks, layers | norms)
+    return Route(
+        blocks=[module for module in regions if module in blocks],
+        parts=[module for module in regions if module not in blocks],
+        outer=[module for module in holders if module in outer],
+        eager=[module for module in holders if module not in outer],
+    )
