@@ -1,0 +1,255 @@
+"""A head and its cross-entropy: logits and loss in the model's precision, and both gradient matmuls in FP8.
+
+With G the gradient of the logits, the input's gradient is `G @ W` and the weight's is `G.T @ X`. G is split into its
+targets' entries, which stay in fp32 and cost a gather and a scatter, and the rest, which is FP8 data times a scale per
+token. The incoming gradient only changes those scales, so the forward can already multiply the data by W. It keeps that
+product and the transposed data, and never the logits.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8pass._torch.distributed import is_dtensor
+from fp8pass._torch.tensors import scaled_mm, size_hint, statically_known_true
+from fp8pass.kernels._scaling import scale_reference
+from fp8pass.kernels.codegen.program import count_rows
+from fp8pass.kernels.cross_entropy import LOSS, SCALE, TARGET_GRAD, Loss
+from fp8pass.kernels.transpose_cast import ALIGNMENT
+from fp8pass.ops import support
+from fp8pass.ops.autograd import first_order_only
+from fp8pass.ops.library import LIBRARY, source_hash
+from fp8pass.ops.quantize import transpose
+from fp8pass.ops.softmax_gradient import SOFTMAX_GRADIENT
+from fp8pass.ops.support import MODEL_DTYPES
+from fp8pass.recipes import TENSOR
+
+REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's numbers for them
+
+
+def _padded(tensor: Tensor, axis: int) -> Tensor:
+    missing = -int(tensor.shape[axis]) % ALIGNMENT
+    return F.pad(tensor, (0, 0) * (tensor.dim() - 1 - axis) + (0, missing)) if missing else tensor
+
+
+def _transposed(matrix: Tensor, factor: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return the FP8 data of `(matrix * factor).T` and its one scale. `factor` is a column."""
+    amax = matrix.abs().amax(1, keepdim=True).float()
+    scale = scale_reference((amax if factor is None else amax * factor.abs()).amax(), TENSOR.format.dtype)
+    if factor is None:
+        return transpose([matrix], scale.reciprocal(), TENSOR), scale
+    # A row of zeros has no say in the scale, so its factor could overflow.
+    return transpose([matrix], factor.masked_fill(amax == 0, 0) / scale, TENSOR), scale
+
+
+def _sum_over_tokens(
+    by_class: Tensor, scale: Tensor, own: Tensor, target: Tensor, x: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Return `G.T @ x`, where G is `by_class.T * scale` plus `own` at each token's target.
+
+    A frequent class collects thousands of terms, of which bf16 would drop all but the first few hundred. So they are
+    added up in fp32, in the row of the class's first token, and reach the result once.
+    """
+    x_t, x_scale = _transposed(x, scale)
+    result = scaled_mm(by_class, x_t.t(), torch.ones_like(x_scale), x_scale, None, dtype, False)
+    tokens = torch.arange(target.shape[0], device=x.device)
+    first = target.new_zeros(result.shape[0]).scatter_reduce(0, target, tokens, "amin", include_self=False)[target]
+    sums = own.new_zeros(x.shape).index_add(0, first, own * x)
+    return result.index_put_((target,), (result[target] + sums[first]).to(dtype))
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Returns each token's loss. `x` is (tokens, features), with features a multiple of 16."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        logits: Tensor | None,
+        dtype: torch.dtype,
+        loss: Loss,
+        training: bool,
+    ) -> Tensor:
+        needs_x, needs_weight, needs_bias = (training and needed for needed in ctx.needs_input_grad[:3])
+        weight_t, weight_scale = _transposed(weight) if needs_x else (None, None)
+        operands: tuple[Tensor | None, ...] = (logits, None, None)
+        if logits is None:  # cuBLAS's fast kernels want aligned rows of logits, and so do ours
+            operands = (x.to(dtype), _padded(weight.to(dtype), 0), None if bias is None else _padded(bias.to(dtype), 0))
+        statistics, product, by_class = SOFTMAX_GRADIENT(*operands, target, weight_t, needs_weight or needs_bias, *loss)
+        ctx.loss = loss
+        ctx.save_for_backward(x, weight, bias, target, statistics, product, by_class, weight_scale)
+        return statistics[:, LOSS].clone()
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        x, weight, bias, target, statistics, product, by_class, weight_scale = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        ignored = target == ctx.loss.ignore_index
+        target = target.masked_fill(ignored, 0)
+        grad = (grad * ctx.loss.logit_scale).masked_fill(ignored, 0)  # the mean of no tokens sends inf
+        scale, own = ((statistics[:, column] * grad)[:, None] for column in (SCALE, TARGET_GRAD))
+        d_x = d_weight = d_bias = None
+        with torch.autocast(x.device.type, enabled=False):
+            if needs_x:
+                d_x = (product * weight_scale.view(1, 1) * scale + own * weight[target]).to(x.dtype)
+            if needs_weight:
+                d_weight = _sum_over_tokens(by_class, scale, own, target, x, weight.dtype)
+            if needs_bias:
+                ones = own.new_ones((x.shape[0], ALIGNMENT))
+                d_bias = _sum_over_tokens(by_class, scale, own, target, ones, torch.float32)[:, 0].to(bias.dtype)
+        return d_x, d_weight, d_bias, None, None, None, None, None
+
+
+def why_no_fp8_gradients(x: Tensor, dtype: torch.dtype, device: support.Device) -> str | None:
+    """Return why the op would run as a plain linear and a plain cross-entropy, if it would."""
+    if dtype not in MODEL_DTYPES:
+        return f"its logits are {dtype}; only bfloat16, float16 and float32 are converted"
+    if size_hint(count_rows(x)) is None:
+        return "its token count depends on the data"
+    return "its input is empty" if statically_known_true(x.numel() == 0) else device.why_no_fp8
+
+
+def _plain_losses(logits: Tensor, target: Tensor, loss: Loss) -> Tensor:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) * loss.logit_scale
+    logits = loss.softcap * torch.tanh(logits / loss.softcap) if loss.softcap else logits
+    return F.cross_entropy(
+        logits, target, ignore_index=loss.ignore_index, reduction="none", label_smoothing=loss.label_smoothing
+    )
+
+
+def _linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    logits: Tensor | None,
+    rows: Tensor | None,
+    dtype: torch.dtype,
+    reduction: str,
+    classes: int,
+    ignore_index: int,
+    label_smoothing: float,
+    logit_scale: float,
+    softcap: float,
+    source: str,
+) -> Tensor:
+    """Return the loss in fp32, for logits `F.linear(x, weight, bias)` in `dtype`.
+
+    Args:
+        x: (..., features).
+        weight: (at least `classes`, features). A padded vocabulary's extra rows take no part.
+        target: One class for each of x's rows, or for each entry of `rows`.
+        logits: The logits, if the caller computes them anyway. No gradient flows into them.
+        rows: The distinct numbers of the rows of x that have a target, as after a shift by one token.
+        source: Puts this package's code in the key of torch's compile caches.
+    """
+    loss, count = Loss(classes, ignore_index, label_smoothing, logit_scale, softcap), count_rows(x)
+    labels = target.reshape(-1).long()
+    if rows is not None:
+        rows = rows.reshape(-1)
+        labels = labels.new_full((count,), ignore_index).index_put((rows,), labels)
+    if classes < weight.shape[0]:
+        weight, bias = weight[:classes], None if bias is None else bias[:classes]
+    x = x.reshape(count, x.shape[-1])
+    with torch.autocast(x.device.type, enabled=False):
+        if why_no_fp8_gradients(x, dtype, support.describe(x.device)):
+            plain = F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+            losses = _plain_losses(plain, labels, loss)
+        else:
+            given = None if logits is None else logits.detach().reshape(count, logits.shape[-1])
+            operands = (_padded(x, 1), _padded(weight, 1), bias, labels, given)
+            losses = _LinearCrossEntropy.apply(*operands, dtype, loss, torch.is_grad_enabled())
+    if reduction == "none":
+        return (losses if rows is None else losses[rows]).view(target.shape)
+    return losses.sum() if reduction == "sum" else losses.sum() / (labels != ignore_index).sum()
+
+
+LIBRARY.define(
+    "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? logits, Tensor? rows, "
+    "ScalarType dtype, str reduction, int classes, int ignore_index, float label_smoothing, float logit_scale, "
+    "float softcap, str source) -> Tensor"
+)
+LIBRARY.impl("linear_cross_entropy", _linear_cross_entropy, "CompositeImplicitAutograd")
+LINEAR_CROSS_ENTROPY = torch.ops.fp8pass.linear_cross_entropy.default
+
+
+@torch.compiler.assume_constant_result
+def _source() -> str:
+    return source_hash()
+
+
+def _check_tensors(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
+    for name, tensor in (("x", x), ("weight", weight), ("target", target), ("bias", x if bias is None else bias)):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
+        if is_dtensor(tensor):
+            raise TypeError(f"{name} is a DTensor; pass its full_tensor(), or use F.cross_entropy with loss_parallel")
+        if tensor.device != x.device:
+            raise ValueError(f"{name} is on {tensor.device} and x is on {x.device}; move them to one device")
+    if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[1] or weight.shape[0] == 0:
+        raise ValueError(
+            f"x must be (..., features) and weight (classes, features), not {tuple(x.shape)} and {tuple(weight.shape)}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have one value per class, ({weight.shape[0]},), not {tuple(bias.shape)}")
+    if target.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"target must hold class numbers as int64 or int32, not {target.dtype}")
+    if target.shape != x.shape[:-1]:
+        raise ValueError(f"target must have one class per token, {tuple(x.shape[:-1])}, not {tuple(target.shape)}")
+
+
+def _logits_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    if torch.is_autocast_enabled(x.device.type) and x.dtype in MODEL_DTYPES and weight.dtype in MODEL_DTYPES:
+        return torch.get_autocast_dtype(x.device.type)
+    if x.dtype != weight.dtype or not x.is_floating_point():
+        raise TypeError(f"x is {x.dtype} and weight is {weight.dtype}; give them one floating dtype, or use autocast")
+    return x.dtype
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """Return `F.cross_entropy(F.linear(x, weight, bias).float(), target)`, with both gradient matmuls in FP8.
+
+    The logits are computed in the model's precision, a chunk of tokens at a time, and are never kept. It runs eagerly
+    or compiled, and on a GPU without FP8 it is the plain expression.
+
+    Args:
+        x: The hidden states, (..., features).
+        weight: The head's weight, (classes, features). It may be frozen, or tied to an embedding.
+        target: The class of each token, with x's shape less its last axis. It is not shifted.
+        bias: The head's bias, (classes,).
+        ignore_index, reduction, label_smoothing: As for F.cross_entropy.
+        logit_scale: Multiplies the logits, as one over a temperature does.
+        softcap: Replaces the scaled logits by `softcap * tanh(logits / softcap)`.
+    """
+    _check_tensors(x, weight, target, bias)
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction={reduction!r} is not an option; choose 'mean', 'sum' or 'none'")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
+    if not -math.inf < logit_scale < math.inf:
+        raise ValueError(f"logit_scale must be finite, not {logit_scale}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be a finite number above zero, or None for no cap, not {softcap}")
+    loss = (weight.shape[0], ignore_index, label_smoothing, logit_scale, softcap or 0.0)
+    dtype = _logits_dtype(x, weight)
+    return LINEAR_CROSS_ENTROPY(x, weight, bias, target, None, None, dtype, reduction, *loss, _source())

@@ -1,0 +1,117 @@
+"""A head's forward as one op: the loss of each token, and what its two gradients need, by chunks of tokens.
+
+The number of chunks depends on the token count. A traced loop would be compiled again for each count, so the op is
+opaque. Its few launches per chunk are nothing beside a chunk's milliseconds on the GPU.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8pass._torch.losses import assert_on_device
+from fp8pass._torch.tensors import scaled_mm
+from fp8pass.kernels import cross_entropy
+from fp8pass.kernels.cross_entropy import GRADIENT_DTYPE, STATISTICS, Loss
+from fp8pass.kernels.launch import ceil_div
+from fp8pass.kernels.transpose_cast import ALIGNMENT
+from fp8pass.ops.library import LIBRARY
+
+# A chunk holds about 2^28 logits, which are 0.5 GB in bf16. Under 2048 tokens, the input gradient's matmul has too few
+# tiles to fill an H100 at a width of 2048.
+CHUNK_TOKENS, CHUNK_LOGITS = 2048, 1 << 28
+
+
+def chunk_tokens(classes: int) -> int:
+    return max(1, CHUNK_LOGITS // (classes * CHUNK_TOKENS)) * CHUNK_TOKENS
+
+
+def _padded(size: Any) -> Any:
+    return ceil_div(size, ALIGNMENT) * ALIGNMENT
+
+
+def _allocate(target: Tensor, weight_t: Tensor | None, by_class: bool, classes: int) -> tuple[Tensor, Tensor, Tensor]:
+    rows = target.shape[0]
+    return (
+        target.new_empty((rows, STATISTICS), dtype=torch.float32),
+        target.new_empty((0,) if weight_t is None else (rows, weight_t.shape[0]), dtype=torch.bfloat16),
+        target.new_empty((classes, _padded(rows)) if by_class else (0,), dtype=GRADIENT_DTYPE),
+    )
+
+
+def _check_targets(target: Tensor, loss: Loss) -> None:
+    """As in F.cross_entropy, this raises on the CPU and is a device-side assertion on CUDA."""
+    valid = (target.clamp(0, loss.classes - 1) == target) | (target == loss.ignore_index)
+    message = f"a target is out of bounds: it is neither in [0, {loss.classes}) nor ignore_index ({loss.ignore_index})"
+    assert_on_device(valid.all(), message)
+
+
+def _run(
+    statistics_of: Callable[..., None],
+    cast: Callable[..., None],
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    target: Tensor,
+    weight_t: Tensor | None,
+    by_class: bool,
+    *options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the statistics of `kernels.cross_entropy`, `G @ weight_t.T` and `G.T`, where G is the gradient's FP8 part.
+
+    Args:
+        x: (tokens, features), or the logits themselves if there is no `weight`.
+        weight, bias: (at least `classes`, features) and its bias, in x's dtype.
+        weight_t: The weight's FP8 transpose, (features, padded classes). Without it the product is left empty.
+        by_class: Whether to keep `G.T`, which is otherwise left empty.
+        options: The fields of a Loss.
+    """
+    loss, target = Loss(*options), target.contiguous()
+    _check_targets(target, loss)
+    statistics, product, transposed = _allocate(target, weight_t, by_class, loss.classes)
+    rows, step, one = len(target), chunk_tokens(loss.classes), statistics.new_ones(())
+    if weight_t is not None:
+        buffer = transposed.new_empty((min(step, rows), weight_t.shape[1]))
+    for start in range(0, rows, step):
+        chunk = slice(start, min(start + step, rows))
+        with torch.autocast(x.device.type, enabled=False):
+            logits = x[chunk] if weight is None else F.linear(x[chunk], weight, bias)
+        logits = logits if logits.stride(1) == 1 else logits.contiguous()
+        statistics_of(logits, target[chunk], statistics[chunk], loss)
+        by_token = None if weight_t is None else buffer[: len(logits)]
+        columns = transposed[:, start : start + _padded(len(logits))] if by_class else None
+        if by_token is not None or columns is not None:
+            cast(logits, target[chunk], statistics[chunk], by_token, columns, loss)
+        del logits
+        if by_token is not None and weight_t is not None:
+            # The scales are applied later, as cuBLAS's row-wise kernel is slower. Fast accumulation would err by more
+            # than 10% over a vocabulary of positive terms.
+            product[chunk] = scaled_mm(by_token, weight_t.t(), one, one, None, product.dtype, False)
+    return statistics, product, transposed
+
+
+LIBRARY.define(
+    "softmax_gradient(Tensor x, Tensor? weight, Tensor? bias, Tensor target, Tensor? weight_t, bool by_class, "
+    "int classes, int ignore_index, float label_smoothing, float logit_scale, float softcap) "
+    "-> (Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+)
+LIBRARY.impl(
+    "softmax_gradient",
+    functools.partial(_run, cross_entropy.softmax_statistics_reference, cross_entropy.cast_softmax_reference),
+    "CPU",
+)
+LIBRARY.impl(
+    "softmax_gradient", functools.partial(_run, cross_entropy.softmax_statistics, cross_entropy.cast_softmax), "CUDA"
+)
+torch.library.register_fake(
+    "fp8pass::softmax_gradient",
+    lambda x, weight, bias, target, weight_t, by_class, classes, *_: _allocate(target, weight_t, by_class, classes),
+    lib=LIBRARY,
+)
+SOFTMAX_GRADIENT = torch.ops.fp8pass.softmax_gradient.default
