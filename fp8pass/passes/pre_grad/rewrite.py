@@ -20,8 +20,9 @@ from fp8pass.ops.linear_experts import GROUPED_LINEAR
 from fp8pass.passes.editing import ancestors, copy_graph
 from fp8pass.passes.pre_grad.decide import Policy, decide
 from fp8pass.passes.pre_grad.expand import Expansion, expand
-from fp8pass.passes.pre_grad.group import Candidate, SharedInput
+from fp8pass.passes.pre_grad.group import Candidate, SharedInput, rule_out_overwritten
 from fp8pass.passes.pre_grad.match import Origin, Origins, match, propagate
+from fp8pass.passes.pre_grad.writes import copy_overwritten_operands
 from fp8pass.report import Decision
 
 
@@ -201,6 +202,7 @@ def _replace(group: SharedInput) -> None:
 def rewrite_graph(gm: fx.GraphModule, namer: Namer, selection: Selection, policy: Policy) -> Outcome:
     survey = _Survey(namer, selection)
     survey.visit(gm, {}, {}, None)
+    survey.candidates = rule_out_overwritten(survey.candidates)
     groups, decisions = decide(survey.candidates, policy)
 
     accepted = {member.site.node for group in groups for member in group}
@@ -212,6 +214,8 @@ def rewrite_graph(gm: fx.GraphModule, namer: Namer, selection: Selection, policy
     changed = {node.graph for node in accepted}
     for group in reversed(groups):  # last first, since a site's input may be the site before it
         (_replace if group[0].site.offsets is None else _replace_experts)(group)
+    for graph in changed:
+        copy_overwritten_operands(graph)
     installed: dict[Any, str] = {}
     checkpointed = False
     for body in survey.bodies:
