@@ -189,7 +189,7 @@ def fp8pass_cast_softmax(
     COLUMNS: tl.constexpr,
 ) -> None:
     down = tl.cdiv(padded_rows, ROWS)
-    quad = tl.program_id(0) % down * (ROWS // 4) + tl.arange(0, ROWS // 4)[:, None]
+    quad = tl.program_id(0) % down * (ROWS // 4) + tl.arange(0, ROWS // 4)
     column = tl.program_id(0) // down * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     # Four tokens' bytes are packed into a word before the transpose. Given bytes to store in two layouts, Triton
     # transposes the logits instead, and computes every value twice.
@@ -197,10 +197,11 @@ def fp8pass_cast_softmax(
     for byte in tl.static_range(4):
         row = (4 * quad + byte).to(tl.int64)
         inside = row < twice_rows_and_one // 2
-        label = tl.load(target + row, mask=inside, other=0)
-        top = tl.load(statistics + row * 6 + 3, mask=inside, other=0.0)
-        gain = tl.load(statistics + row * 6 + 4, mask=inside, other=0.0)
-        floor = tl.load(statistics + row * 6 + 5, mask=inside, other=0.0)
+        label = tl.load(target + row, mask=inside, other=0)[:, None]
+        top = tl.load(statistics + row * 6 + 3, mask=inside, other=0.0)[:, None]
+        gain = tl.load(statistics + row * 6 + 4, mask=inside, other=0.0)[:, None]
+        floor = tl.load(statistics + row * 6 + 5, mask=inside, other=0.0)[:, None]
+        row, inside = row[:, None], inside[:, None]
         z = tl.load(logits + row * stride + column, mask=inside & (column < width), other=0.0)
         z = _capped(z, logit_scale, softcap, CAPPED)
         value = _times_slope(exp(z - top) * gain - floor, z, softcap, CAPPED)
@@ -210,6 +211,7 @@ def fp8pass_cast_softmax(
             tl.store(by_token + row * padded_classes + column, data, mask=inside & (column < padded_classes))
         words |= data.to(tl.uint8, bitcast=True).to(tl.uint32) << (8 * byte)
     if BY_CLASS:
+        quad = quad[:, None]
         address = by_class.to(tl.pointer_type(tl.uint32)) + column.to(tl.int64) * (class_stride // 16 * 4) + quad
         tl.store(address, words, mask=(quad < padded_rows // 16 * 4) & (column < classes))
 
