@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8pass._torch import inductor
+from fp8pass._torch import inductor, untested_version, wrapper
+from fp8pass._torch.tensors import outside_tracing
 from fp8pass.formats import E4M3
 from fp8pass.kernels import (
     cast_strided,
@@ -29,9 +30,11 @@ from fp8pass.kernels import (
 from fp8pass.kernels.codegen.program import Program, count_rows, decode
 from fp8pass.kernels.matmul import packed
 from fp8pass.recipes import Recipe
+from fp8pass.report import warn
 
 LIBRARY = torch.library.Library("fp8pass", "DEF")
 _LAUNCHERS: dict[Any, Callable[..., Any]] = {}
+_UNREGISTERED: list[Any] = []
 
 
 @functools.cache
@@ -59,12 +62,18 @@ def define(
     fake: Callable[..., Any],
     layout: torch.Tag = torch.Tag.flexible_layout,
 ) -> Any:
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        """Whatever compiles an op traces it first, even a saved graph that none of our functions has seen."""
+        register_with_inductor()
+        return fake(*args, **kwargs)
+
     name = LIBRARY.define(schema, tags=(layout, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, reference, "CPU")
     LIBRARY.impl(name, launcher, "CUDA")
-    torch.library.register_fake(f"fp8pass::{name}", fake, lib=LIBRARY)
+    torch.library.register_fake(f"fp8pass::{name}", traced, lib=LIBRARY)
     op = getattr(torch.ops.fp8pass, name).default
     _LAUNCHERS[op] = launcher
+    _UNREGISTERED.append(op)
     return op
 
 
@@ -73,10 +82,19 @@ def launcher_of(op: Any) -> Callable[..., Any]:
 
 
 @functools.cache
+def _first_use_of_inductor() -> None:
+    inductor.add_to_cache_keys(source_hash())
+    if note := untested_version():
+        warn(note)
+
+
 def register_with_inductor() -> None:
-    """From now on compiled code launches these kernels directly, with no Python dispatch."""
-    for op, launcher in _LAUNCHERS.items():
-        inductor.launch_from_wrapper(op, launcher)
+    """From now on compiled code launches the kernels of every op defined so far directly, with no Python dispatch."""
+    while _UNREGISTERED:
+        op = _UNREGISTERED.pop()
+        with outside_tracing():  # this may be what imports Inductor
+            wrapper.launch_from_wrapper(op, _LAUNCHERS[op], warn)
+            _first_use_of_inductor()
 
 
 def _decoding(function: Callable[..., Any]) -> Callable[..., Any]:
