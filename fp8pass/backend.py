@@ -14,6 +14,7 @@ from fp8pass.ops.linear_frozen import FROZEN_LINEAR
 from fp8pass.passes.pipeline import Features, with_passes
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
 from fp8pass.passes.pre_grad.rewrite import rewrite_graph
+from fp8pass.passes.pre_grad.thresholds import share_of_step
 from fp8pass.report import Report
 from fp8pass.tracking.coverage import Coverage
 from fp8pass.tracking.guards import FrameNamer, GuardedGraph
@@ -41,7 +42,7 @@ class Fp8Backend:
         fuse: bool = True,
         multi_kernel: bool = True,
     ) -> None:
-        self.selection, self.policy = selection, policy
+        self.selection, self.policy = selection, policy._replace(earlier={})
         self.features, self._multi_kernel = Features(fuse, policy.share, fp8_activations), multi_kernel
         self._names = Names(model)
         self.coverage = Coverage(selection, self._names)
@@ -63,13 +64,13 @@ class Fp8Backend:
                 "an fp8pass backend is for torch.compile to call; for a graph of your own, use fp8pass.rewrite"
             )
         settings = inductor.settings_for(mode, options)
+        namer = FrameNamer(self._names)
+        stored = namer.stored_layers(gm.graph)
         policy = self.policy._replace(
             cuda_graphs=inductor.uses_cuda_graphs(settings),
             may_guard=dynamo.may_guard_on_sizes(),
-            bucket=dynamo.is_ddp_bucket(gm),
+            step_share=share_of_step(gm.graph, set(stored.values())),
         )
-        namer = FrameNamer(self._names)
-        stored = namer.stored_layers(gm.graph)
         outcome = rewrite_graph(gm, namer, self.selection, policy)
 
         guarded = GuardedGraph(self._names, self.selection, self.coverage)

@@ -106,11 +106,6 @@ def captured_whole_frame(gm: fx.GraphModule) -> bool:
     return reason is not None and not reason.graph_break and not resumed
 
 
-def is_ddp_bucket(gm: fx.GraphModule) -> bool:
-    """Under DDP, Dynamo cuts a graph at every bucket of gradients, which is about one large layer."""
-    return "DDPOptimizer" in getattr(getattr(gm, "compile_subgraph_reason", None), "reason", "")
-
-
 def exhausted_function() -> str | None:
     """The function being compiled, if this is the last version of it that Dynamo will compile."""
     from torch._dynamo import config, eval_frame
