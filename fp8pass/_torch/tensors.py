@@ -67,6 +67,12 @@ def fake_value(node: Any) -> Any:
     return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, fx.Node) else node
 
 
+def module_path(node: fx.Node) -> str:
+    """Return the frame's path to the module whose forward or backward made a node, for a log."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    return str(next(reversed(stack.values()))[0]) if stack else "no module"
+
+
 def is_plain(tensor: Tensor) -> bool:
     """False for tensor subclasses such as DTensor, for sparse and nested tensors, and under torch.func transforms."""
     from torch._subclasses.fake_tensor import FakeTensor
@@ -77,12 +83,6 @@ def is_plain(tensor: Tensor) -> bool:
         and not tensor.is_nested
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether its values fill one block of memory, in any order of the axes. Adds no guard."""
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return statically_known_true(reach + 1 == tensor.numel())
 
 
 def is_view_of(operand: Any, tensor: Any) -> bool:

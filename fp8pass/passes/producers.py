@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from fp8pass._torch.tensors import UNSAFE_VIEW, fake_value, static_size, statically_known_true
 from fp8pass.kernels.codegen.emit import TRITON_TYPES
-from fp8pass.kernels.codegen.program import Output, Program, Step, count_rows, is_fp8
+from fp8pass.kernels.codegen.program import Output, Program, Step, count_rows
 from fp8pass.kernels.quantize_rows import WIDEST_ROW_SUM
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -33,6 +33,8 @@ VIEWS = (aten.view.default, aten.reshape.default, UNSAFE_VIEW, aten.unsqueeze.de
 CONSTANTS = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # the position of the value
 ROW_SUMS = (aten.sum.dim_IntList, aten.mean.dim, aten.var_mean.correction)
 GENERATORS = ("prims.inductor_random.default", "aten.full.default")
+# Steps compute in fp32, which neither holds fp64 nor wraps around as integers do.
+COMPUTED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
 # Bounds the recursion, and the size of a kernel.
 DEEPEST = 64
 
@@ -45,12 +47,12 @@ def width_of(node: fx.Node) -> int | None:
 
 
 def is_elementwise(node: fx.Node) -> bool:
-    """Whether Inductor can compute this node's inputs inside its kernel, rather than read them from memory."""
+    """Return whether Inductor can compute this node's inputs inside its kernel, rather than read them from memory."""
     return node.target in ROW_SUMS or torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target == CONVERT
 
 
 def keeps_rows(node: fx.Node) -> bool:
-    """Whether a node is a view that only regroups the leading dimensions."""
+    """Return whether a node is a view that only regroups the leading dimensions."""
     return node.target in VIEWS and width_of(node) is not None and width_of(node) == width_of(node.args[0])  # type: ignore[arg-type]
 
 
@@ -61,12 +63,12 @@ def without_views(node: Any) -> fx.Node:
 
 
 def readers(node: fx.Node) -> list[fx.Node]:
-    """A node's users, looking through views that keep its rows."""
+    """Return a node's users, looking through views that keep its rows."""
     return [reader for user in node.users for reader in (readers(user) if keeps_rows(user) else [user])]
 
 
 def side_by_side(node: fx.Node) -> list[Any]:
-    """The pieces of a concatenation along the columns, such as the gradient of a fused gate_up; else the node."""
+    """Return the pieces of a concatenation along the columns, as in a fused gate_up's gradient; else the node."""
     source = without_views(node)
     if source.target == aten.cat.default and len(source.args) == 2 and len(readers(source)) == 1:
         pieces: Any = source.args[0]
@@ -79,7 +81,11 @@ def side_by_side(node: fx.Node) -> list[Any]:
 
 
 class Producers:
-    """The steps that compute some nodes. Nodes in `barrier` are read from memory, never computed."""
+    """The steps by which one kernel computes some nodes, a row at a time, and the nodes that it reads to do so.
+
+    The kernel has as many rows as `like`. Each call of `add` walks back from a node through the ops that a Program can
+    express. A node that is anything else, or is in `barrier`, becomes an input and stays with Inductor.
+    """
 
     def __init__(self, like: fx.Node, barrier: Collection[fx.Node] = (), row_sums: bool = True) -> None:
         self.rows, self.device = count_rows(fake_value(like)), fake_value(like).device
@@ -92,7 +98,7 @@ class Producers:
         self._depth = 0
 
     def add(self, node: fx.Node) -> int:
-        """The step that holds the value of a node with all the region's rows."""
+        """Return the step that holds the value of a node, which must have all the kernel's rows."""
         return self._visit(node, tuple(fake_value(node).shape[:-1]))
 
     def step(
@@ -105,7 +111,7 @@ class Producers:
         return fake_value(node).dim() > 0 and statically_known_true(count_rows(fake_value(node)) == self.rows)
 
     def matrices(self) -> dict[fx.Node, int]:
-        """The inputs that cost memory traffic, with their bytes per row."""
+        """Return the inputs that cost memory traffic, with their bytes per row."""
         return {
             without_views(node): self.bytes_per_row(index)
             for index, node in self.inputs.items()
@@ -116,7 +122,7 @@ class Producers:
         return self.steps[index].width * self.steps[index].dtype.itemsize
 
     def cheapest_sources(self) -> list[frozenset[int]]:
-        """For each step, the steps from which another kernel gets its value by reading the fewest bytes."""
+        """Return, for each step, the steps from which another kernel gets its value by reading the fewest bytes."""
         storable = {index for node, index in self.computed.items() if fake_value(node).is_contiguous()}
         sources: list[frozenset[int]] = []
         for index, step in enumerate(self.steps):
@@ -131,7 +137,11 @@ class Producers:
         return sources
 
     def detours(self) -> set[fx.Node]:
-        """Where to stop instead, when an op unknown here would leave Inductor writing out an fp32 temporary."""
+        """Return the nodes at which the walk should have stopped, because going further back costs memory traffic.
+
+        Take `softplus(x.float()).to(bfloat16)`. The walk stops at the softplus, which it does not know, so Inductor
+        would write that out in fp32 for this kernel alone. Stopping at the first narrower value halves those bytes.
+        """
         wide: set[int] = set()
         for node in self.matrices():
             inlined = (is_elementwise(node) or str(node.target) in GENERATORS) and self.absorbed.issuperset(
@@ -147,6 +157,17 @@ class Producers:
             for node, index in self.computed.items()
             if not wide.isdisjoint(self.steps[index].args) and index not in wide
         }
+
+    def why_read(self, node: fx.Node) -> str:
+        """Return why the kernel reads one of its inputs from memory instead of computing it."""
+        if node.op != "call_function":
+            return "it is an input of the graph"
+        if node in self.barrier:
+            return "it has to be in memory first, or is cheaper to read than its own inputs"
+        op = node.args[0].target if node.target is operator.getitem else node.target  # type: ignore[union-attr]
+        if op not in (*POINTWISE, *COPIES, *VIEWS, *CONSTANTS, *ROW_SUMS, aten.pow.Tensor_Scalar):
+            return f"the kernels do not compute {op}"
+        return f"the kernels do not compute {op} with these shapes, strides, dtypes or arguments, or this far back"
 
     def program(self, outputs: Iterable[Output]) -> Program:
         return Program(tuple(self.steps), tuple(outputs))
@@ -201,10 +222,11 @@ class Producers:
             node.op == "call_function"
             and node not in self.barrier
             and self._depth < DEEPEST
-            and not is_fp8(fake_value(node).dtype)
+            and fake_value(node).dtype in COMPUTED_DTYPES
         )
 
     def _compute(self, node: Any, lead: Lead) -> int | None:
+        """Add the steps of a node and return the last, or return None if a Program cannot express the node."""
         target, args, width, dtype = node.target, node.args, width_of(node) or 0, fake_value(node).dtype
         if target in CONSTANTS:
             value = args[CONSTANTS[target]]
@@ -216,21 +238,22 @@ class Producers:
         if target in VIEWS:
             readable = keeps_rows(node) and self.has_all_rows(args[0]) and self._can_read(args[0], lead)
             return self._visit(args[0], lead) if readable else None
-        if not args or not self._can_read(args[0], lead):
-            return None
         if target in COPIES:
             op, args = "copy", args[:1]
         elif target == aten.pow.Tensor_Scalar and args[1] in POWERS:
             op, args = POWERS[args[1]], args[:1]
-        elif target in POINTWISE and not node.kwargs and all(self._can_read(arg, lead) for arg in args):
+        elif target in POINTWISE and not node.kwargs and (len(args) < 3 or target == aten.where.self):  # no `alpha`
             op = POINTWISE[target]
         else:
             return None
-        if op != "copy" and dtype == torch.bool and op not in ("le", "gt"):
+        if dtype == torch.bool and op not in ("copy", "le", "gt"):
+            return None
+        if not all(self._can_read(arg, lead) for arg in args):
             return None
         return self.step(op, [self._visit(arg, lead) for arg in args], width, dtype)
 
     def _row_statistic(self, node: fx.Node, reduction: Any, lead: Lead, variance: bool) -> int | None:
+        """Add the steps of a sum, mean or variance over the last axis that keeps that axis; decline any other."""
         source = reduction.args[0]
         if not (
             self.row_sums and self.has_all_rows(source) and self.has_all_rows(node) and self._can_read(source, lead)

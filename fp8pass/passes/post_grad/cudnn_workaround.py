@@ -1,8 +1,9 @@
 """After the partitioner: keep cuDNN's attention backward from misreading its incoming gradient.
 
-torch 2.11 caches that op's plan by the strides of q, k and v, and not by those of the gradient. Flux gives it a slice
-of a wider matrix in its single blocks and a dense tensor in its double ones, so the latter is read out of bounds. This
-can go once the oldest supported torch has `do_stride` in that cache's key.
+torch 2.11 caches that op's plan by the strides of q, k and v, and not by those of the gradient (`MHAParams` in
+aten/src/ATen/native/cudnn/MHA.cpp). A second gradient with other strides is then read as if it had the first one's.
+Flux, for one, gives it a slice of a wider matrix in its single blocks and a dense tensor in its double ones. This can
+go once the oldest supported torch has the gradient's strides in that cache's key.
 """
 
 from __future__ import annotations
@@ -10,14 +11,33 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from fp8pass._torch.tensors import CUDNN_ATTENTION_BACKWARD, call, fake_value, is_dense
+from fp8pass._torch.tensors import CUDNN_ATTENTION_BACKWARD, call, fake_value, statically_known_true
+from fp8pass.passes.editing import aten
+
+# Between (batch, heads, tokens, features) and the order in which an output projection leaves its input's gradient.
+_SWAP = [0, 2, 1, 3]
+
+
+def _is_by_tokens(gradient: Tensor) -> bool:
+    """Return whether a gradient is dense in the order batch, tokens, heads, features. Adds no guard."""
+    expected = 1
+    for axis in reversed(_SWAP):
+        if not (
+            statically_known_true(gradient.shape[axis] == 1) or statically_known_true(gradient.stride(axis) == expected)
+        ):
+            return False
+        expected = expected * gradient.shape[axis]
+    return True
 
 
 def copy_sliced_attention_gradients(graph: fx.Graph) -> None:
+    """Give every such gradient one layout. It is the one that most have already, and those are not copied."""
     backward: Any
     for backward in graph.find_nodes(op="call_function", target=CUDNN_ATTENTION_BACKWARD):
-        if not is_dense(fake_value(backward.args[0])):
+        if not _is_by_tokens(fake_value(backward.args[0])):
             with graph.inserting_before(backward):
-                backward.update_arg(0, call(graph, torch.ops.aten.clone.default, backward.args[0]))
+                by_tokens = call(graph, aten.permute.default, backward.args[0], _SWAP)
+                copy = call(graph, aten.clone.default, by_tokens, memory_format=torch.contiguous_format)
+                backward.update_arg(0, call(graph, aten.permute.default, copy, _SWAP))
