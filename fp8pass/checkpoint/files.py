@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 from dataclasses import dataclass, field
@@ -18,6 +19,9 @@ _NAME = re.compile(r"(.*?)(?:-(\d+)-of-(\d+))?((?:\.\w+)?)\.(?:safetensors|sft)(
 _PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _REFUSAL = "is pickled, and unpickling can run any code. If you trust it, convert it to safetensors first"
 _MAPPED_BYTES = 1 << 28
+# Limits, which docs/checkpoints.md states. The largest indexes have tens of megabytes and a few hundred shards.
+MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_SHARDS = 250_000_000, 64, 99_999
+_LFS = "is a Git LFS pointer; run 'git lfs pull' to fetch the file"
 _DTYPES = {
     "BOOL": torch.bool,
     "BF16": torch.bfloat16,
@@ -67,14 +71,50 @@ class Stored:
         return self.reader.read(self.file, self.key)
 
 
+def _check_size(size: int, where: object) -> None:
+    if size > MAX_JSON_BYTES:
+        raise ValueError(f"{where} has {size:,} bytes, and JSON is read up to {MAX_JSON_BYTES:,}; fetch it again")
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        level = [item for item in inner if isinstance(item, dict | list)]
+    return bool(level)
+
+
+def is_lfs_pointer(file: Path) -> bool:
+    with open(file, "rb") as stream:
+        return stream.read(23) == b"version https://git-lfs"
+
+
 def parse_json(text: str | bytes, where: object) -> dict[str, Any]:
+    """A JSON object within the limits, or a ValueError that names `where`."""
     try:
         value = json.loads(text)
+        if isinstance(value, dict | list) and _too_deep(value):
+            raise RecursionError
+    except RecursionError:
+        raise ValueError(
+            f"{where} is nested more than {MAX_JSON_DEPTH} deep, which is the limit; fetch or save the checkpoint again"
+        ) from None
     except ValueError as error:
         raise ValueError(f"{where} is not valid JSON ({error}); fetch or save the checkpoint again") from None
     if not isinstance(value, dict):
         raise ValueError(f"{where} holds {value!r:.40}, not a JSON object; fetch or save the checkpoint again")
     return value
+
+
+def read_json(source: Path | Stored) -> dict[str, Any]:
+    """The JSON object in a file, or in a tensor of bytes."""
+    if isinstance(source, Stored):
+        _check_size(math.prod(source.shape) * source.dtype.itemsize, source)
+        return parse_json(source.read().flatten().view(torch.uint8).numpy().tobytes(), source)
+    _check_size(source.stat().st_size, source)
+    if is_lfs_pointer(source):
+        raise ValueError(f"{source} {_LFS}")
+    return parse_json(source.read_bytes(), source)
 
 
 def stem(file: Path) -> str | None:
@@ -104,18 +144,23 @@ def _shards(file: Path) -> dict[Path, list[str]]:
     """Each shard, with the keys that an index promises in it."""
     shards: dict[Path, list[str]] = {}
     if file.suffix == ".json":
-        names = parse_json(file.read_bytes(), file).get("weight_map")
+        names = read_json(file).get("weight_map")
         if not names or not isinstance(names, dict):
             raise ValueError(f"{file} has no 'weight_map'; pass a folder, a .safetensors file or its index")
         for key, name in names.items():
-            if not isinstance(name, str) or Path(name).name != name:
-                raise ValueError(f"{file}: {key!r} is said to be in {name!r}; shards must lie beside their index")
+            if not isinstance(name, str) or Path(name).name != name or not name.isprintable() or len(name) > 255:
+                raise ValueError(f"{file}: {key!r} is said to be in {name!r:.300}; shards must lie beside their index")
             shards.setdefault(file.parent / name, []).append(key)
     elif (match := _NAME.fullmatch(file.name)) and match[2]:
+        if not 1 <= int(match[2]) <= int(match[3]) <= MAX_SHARDS:
+            raise ValueError(
+                f"{file} claims to be shard {int(match[2]):,} of {int(match[3]):,}, but shards count from 1 to at "
+                f"most {MAX_SHARDS:,}; give the file its original name"
+            )
         before, after = file.name[: match.start(2)], file.name[match.end(2) :]
         for number in range(1, int(match[3]) + 1):
             shards[file.with_name(f"{before}{number:0{len(match[2])}}{after}")] = []
-    return shards or {file: []}
+    return dict(sorted(shards.items())) or {file: []}
 
 
 def _diagnose(file: Path, error: Exception) -> str:
@@ -124,14 +169,14 @@ def _diagnose(file: Path, error: Exception) -> str:
         start, size = stream.read(8), file.stat().st_size
         if file.suffix in _PICKLED or start.startswith((b"PK\x03\x04", b"\x80\x02\x8a", b"\x80\x04\x95")):
             return f"{file} {_REFUSAL}"
-        if start == b"version ":
-            return f"{file} is a Git LFS pointer; run 'git lfs pull' to fetch the weights"
+        if is_lfs_pointer(file):
+            return f"{file} {_LFS}"
         length = int.from_bytes(start, "little")
         try:
             header = json.loads(stream.read(min(length, 100_000_000)))
             ends = sorted((spec["data_offsets"][1], key) for key, spec in header.items() if key != "__metadata__")
             key = next(key for end, key in ends if 8 + length + end > size)
-        except (ValueError, LookupError, TypeError, AttributeError, StopIteration):
+        except (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError):
             return f"{file} is truncated, damaged or not a safetensors file ({error}); fetch or save it again"
     return f"{file} is truncated in {key!r}: it has {size} of {8 + length + ends[-1][0]} bytes; fetch or save it again"
 
@@ -176,4 +221,4 @@ class Checkpoint:
         """A JSON file beside the weights, or {}. A lone file with a name of its own may lie among strangers."""
         file = self._first.parent / name
         related = self.path.is_dir() or len(self.metadata) > 1 or self._first.name.startswith(STEMS)
-        return file, parse_json(file.read_bytes(), file) if related and file.is_file() else {}
+        return file, read_json(file) if related and file.is_file() else {}

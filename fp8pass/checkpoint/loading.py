@@ -12,6 +12,7 @@ from fp8pass._torch import require_supported_version
 from fp8pass.checkpoint import foreign, key_mapping, native
 from fp8pass.checkpoint.entries import Entry, recast
 from fp8pass.checkpoint.files import Checkpoint
+from fp8pass.checkpoint.folders import recover
 from fp8pass.checkpoint.lazy import Converter, converted
 from fp8pass.checkpoint.places import Place, base_model, find_places, rebuild_buffers, retie, walk
 from fp8pass.checkpoint.planning import REQUANTIZED, LoadAction, Planner, choose_dtypes, fitted, pair
@@ -105,6 +106,7 @@ def load_(
         raise ValueError(f"convert={convert!r} is not an option; choose 'auto', None or a function of a state dict")
     if work is not None and work.type == "meta":
         raise ValueError("device='meta' holds no weights; pass the device that the model should run on")
+    recover(path)
     root, checkpoint = base_model(model), Checkpoint(path)
     if hooked := [name for name, module, _ in walk(root) if getattr(vars(module).get("_hf_hook"), "offload", False)]:
         raise ValueError(f"{hooked[0]!r} is offloaded, and its hook would undo the load; load first, then offload")

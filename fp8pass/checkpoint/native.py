@@ -6,6 +6,7 @@ Recipes are spelled out here rather than by `Recipe.to_dict`, so that renaming a
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,6 +80,11 @@ def tensors_of(key: str, entry: Entry) -> dict[str, Tensor]:
     return {field_key(key, field): value for field, value in entry.read().tensors.items()}
 
 
+def _checksum(fields: dict[str, Any]) -> int:
+    """Of the fields that say what the tensors mean. One changed digit there could otherwise give another model."""
+    return zlib.crc32(json.dumps([fields[name] for name in ("recipes", "weights", "aliases")], sort_keys=True).encode())
+
+
 def header(entries: dict[str, Entry], aliases: dict[str, str], shard: int, shards: int) -> dict[str, str]:
     """The metadata of a shard that holds these entries."""
     recipes = list(dict.fromkeys(entry.recipe for entry in entries.values() if entry.recipe))
@@ -100,7 +106,7 @@ def header(entries: dict[str, Entry], aliases: dict[str, str], shard: int, shard
         "weights": weights,
         "aliases": {alias: key for alias, key in aliases.items() if key in entries},
     }
-    return {HEADER: json.dumps(fields, separators=(",", ":"))}
+    return {HEADER: json.dumps(fields | {"crc32": _checksum(fields)}, separators=(",", ":"))}
 
 
 def wrote(checkpoint: Checkpoint) -> bool:
@@ -109,6 +115,8 @@ def wrote(checkpoint: Checkpoint) -> bool:
 
 def _weight(key: str, fields: dict[str, Any], recipes: Sequence[Recipe], left: dict[str, Stored]) -> Entry:
     recipe, shape = recipes[fields["recipe"]], Shape(tuple(fields["shape"]), fields["transposed"])
+    if len(shape.sizes) not in (2, 3) or not all(type(size) is int and size > 0 for size in shape.sizes):
+        raise ValueError(f"{key!r} cannot have the shape {shape.sizes}")
     parts = {}
     for field, spec in layout(shape.matrix, recipe).items():
         if (name := field_key(key, field)) not in left:
@@ -125,7 +133,8 @@ def _weight(key: str, fields: dict[str, Any], recipes: Sequence[Recipe], left: d
 
 def read(checkpoint: Checkpoint) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    for number, (file, metadata) in enumerate(checkpoint.metadata.items(), start=1):
+    unseen = set(range(1, len(checkpoint.metadata) + 1))
+    for file, metadata in checkpoint.metadata.items():
         fields = parse_json(metadata.get(HEADER, "{}"), f"{file}: the metadata {HEADER!r}")
         if isinstance(version := fields.get("version"), int) and version > VERSION:
             raise ValueError(
@@ -136,12 +145,15 @@ def read(checkpoint: Checkpoint) -> dict[str, Entry]:
         try:
             if fields["version"] != VERSION:
                 raise ValueError(f"there is no version {version!r}")
-            if (fields["shard"], fields["shards"]) != (number, len(checkpoint.metadata)):
+            if fields["shards"] != len(checkpoint.metadata) or fields["shard"] not in unseen:
                 raise ValueError(f"it was saved as shard {fields['shard']} of {fields['shards']}, and renamed")
+            unseen.remove(fields["shard"])
             recipes = [_decode(recipe) for recipe in fields["recipes"]]
             entries |= {key: _weight(key, weight, recipes, left) for key, weight in fields["weights"].items()}
             entries |= {key: Entry.plain(stored) for key, stored in left.items()}
             entries |= {alias: entries[key] for alias, key in fields["aliases"].items()}
+            if "crc32" in fields and fields["crc32"] != _checksum(fields):
+                raise ValueError("its 'crc32' is wrong (remove that field if the metadata was edited on purpose)")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
             raise ValueError(

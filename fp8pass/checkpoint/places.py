@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8pass._torch.buffers import is_persistent
 from fp8pass._torch.tensors import is_plain
 from fp8pass.frozen.modules import Frozen
 from fp8pass.layers.structure import is_wrapped_by, join, unwrapped
@@ -60,7 +61,7 @@ def walk(root: nn.Module) -> Iterator[tuple[str, Any, bool]]:
 
 
 def find_places(root: nn.Module) -> dict[str, Place]:
-    persistent = {id(value) for value in root.state_dict(keep_vars=True).values()}
+    """Every parameter and buffer, by each of its keys. The model's state-dict hooks have no say in it."""
     places: dict[str, Place] = {}
     by_identity: dict[object, Place] = {}
     for name, module, adapter in walk(root):
@@ -68,19 +69,37 @@ def find_places(root: nn.Module) -> dict[str, Place]:
         parts = {part for slot in slots.values() for part in slot.names.values()}
         own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
         own |= module.named_buffers(recurse=False, remove_duplicate=False)
-        for attribute in [*slots, *(key for key in own if key not in parts)]:
-            key, tensor = join(name, attribute), own.get(attribute)
+        for attribute in [*slots, *(key for key in own if key not in parts and key not in slots)]:
+            key, tensor = join(name, attribute), None if attribute in slots else own[attribute]
             if tensor is not None and (not is_plain(tensor) or nn.parameter.is_lazy(tensor)):
                 raise ValueError(
                     f"{key!r} is a {type(tensor).__name__}, which is sharded, lazy or quantized by another library; "
                     "save and load a plain model, or use torch.distributed.checkpoint for a sharded one"
                 )
-            new = Place([], [], tensor is None or id(tensor) in persistent, adapter)
+            new = Place([], [], False, adapter)
             place = places[key] = by_identity.setdefault((module, attribute) if tensor is None else id(tensor), new)
             place.keys.append(key)
+            place.persistent |= is_persistent(module, attribute)
             if (module, attribute) not in place.holders:
                 place.holders.append((module, attribute))
     return places
+
+
+def left_out_of_state_dict(root: nn.Module, places: dict[str, Place]) -> set[Place]:
+    """The places that a hook or override drops from the state dict, so that a file may rightly lack them.
+
+    If it also renames keys, nothing can be said to be dropped.
+    """
+    names = {
+        path: name
+        for (path, _), (name, _, _) in zip(root.named_modules(remove_duplicate=False), walk(root), strict=True)
+    }
+    state = [key.rpartition(".") for key in root.state_dict(keep_vars=True)]
+    keys = {join(names.get(path, path), attribute) for path, _, attribute in state}
+    frozen = {key.rpartition(".")[0] for key, place in places.items() if place.frozen}
+    if any(key not in places and key.rpartition(".")[0] not in frozen for key in keys):
+        return set()
+    return {place for place in places.values() if not place.frozen and keys.isdisjoint(place.keys)}
 
 
 def declared_ties(root: nn.Module) -> dict[str, str]:

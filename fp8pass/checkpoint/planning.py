@@ -11,7 +11,7 @@ import torch
 
 from fp8pass.checkpoint.entries import Entry, keeps_values
 from fp8pass.checkpoint.key_mapping import is_transformers, stale_keys
-from fp8pass.checkpoint.places import Place, declared_ties
+from fp8pass.checkpoint.places import Place, declared_ties, left_out_of_state_dict
 from fp8pass.formats import E5M2
 from fp8pass.frozen.targets import Chooser, Target, compute_dtype
 from fp8pass.kernels.codegen.program import is_fp8
@@ -60,7 +60,8 @@ def pair(
     extra = [key for key in entries if key not in places]
     stale = stale_keys(root, extra)
     extra, missing = [key for key in extra if key not in stale], [place for place in wanted if place not in sources]
-    needed = [p.keys[0] for p in missing if p.tensor.is_meta or not sources or (strict and not p.adapter)]
+    optional = {p for p in missing if p.adapter} | (left_out_of_state_dict(root, places) if missing else set())
+    needed = [p.keys[0] for p in missing if p.tensor.is_meta or not sources or (strict and p not in optional)]
     if needed:
         spare = f", and holds {len(extra)} that the model lacks ({abbreviate(extra)})" if extra else ""
         raise ValueError(
@@ -95,6 +96,11 @@ def fitted(place: Place, entry: Entry, target: Target | None) -> Entry:
         raise ValueError(
             f"{entry.origin} is {entry.dtype} with no scale that fp8pass knows, but the model's {place.keys[0]!r} is "
             f"{tensor.dtype}; load the 16-bit weights with recipe= instead"
+        )
+    if entry.dtype.is_complex and not tensor.is_complex():
+        raise ValueError(
+            f"{entry.origin} is {entry.dtype}, but the model's {place.keys[0]!r} is {tensor.dtype}; "
+            "build the model from the checkpoint's config"
         )
     return entry
 

@@ -85,7 +85,7 @@ def save(
     tokenizer: Any = None,
     progress: bool = True,
 ) -> None:
-    """Write a model, frozen or not, to a folder of safetensors files. The folder appears whole or not at all.
+    """Write a model, frozen or not, to a folder of safetensors files. A failure leaves a whole checkpoint.
 
     Args:
         format: "fp8pass" holds every recipe, for `load_`. vLLM and transformers also read "compressed-tensors".
@@ -105,6 +105,8 @@ def save(
     root, ours = base_model(model), format == "fp8pass"
     places = [place for place in dict.fromkeys(find_places(root).values()) if place.persistent]
     entries = {place.keys[0]: _entry(place) for place in places}
+    if not entries:
+        raise ValueError(f"this {type(root).__name__} has no parameter or buffer to save; pass the model that has")
     if names := still_calibrating(root):
         raise ValueError(
             f"{len(names)} layers are still calibrating ({abbreviate(names)}); "

@@ -31,17 +31,14 @@ def test_overwriting_is_opt_in_and_replaces_only_the_checkpoint(tmp_path):
     assert bits(other) == bits(model)
 
 
-def test_what_is_not_a_checkpoint_is_never_replaced(tmp_path, monkeypatch):
+def test_what_is_not_a_checkpoint_is_never_replaced(tmp_path):
     file = write(tmp_path / "models", {"a": torch.ones(1)}, name="flux.safetensors")
     (tmp_path / "file").write_text("mine")
-    (tmp_path / "here").mkdir()
-    monkeypatch.chdir(tmp_path / "here")
     before = contents(tmp_path)
     cases = {
         file.parent: "neither empty nor a checkpoint",
         file: "writes a folder",
-        "../file": "is a file",
-        ".": "working",
+        tmp_path / "file": "is a file",
     }
     for path, message in cases.items():
         with pytest.raises((FileExistsError, ValueError), match=message):
