@@ -29,10 +29,13 @@ def check_placement(device: Any, dtype: Any) -> torch.device | None:
     if dtype is not None and dtype not in MODEL_DTYPES:
         raise ValueError(f"dtype={dtype!r} is not one to compute in; choose torch.bfloat16, float16 or float32")
     try:
-        return None if device is None else torch.empty(0, device=device).device
+        found = None if device is None else torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError) as error:
         cause = first_line(error)
         raise ValueError(f"device={device!r} cannot be used ({cause}); pass one that exists, or None") from None
+    if found is not None and found.type == "meta":
+        raise ValueError("device='meta' holds no weights; pass the device that the model should run on")
+    return found
 
 
 def device_notes(targets: Iterable[Target]) -> list[str]:

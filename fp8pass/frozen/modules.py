@@ -34,18 +34,19 @@ class Shape(NamedTuple):
     """How a module lays a weight out. A stack of experts is frozen as one matrix, expert after expert."""
 
     sizes: tuple[int, ...]
-    transposed: bool = False  # (inputs, outputs), as in GPT-2's Conv1D
+    transposed: bool = False  # (inputs, outputs), as in GPT-2's Conv1D and each of Llama 4's experts
 
     @property
     def matrix(self) -> tuple[int, int]:
-        rows, columns = math.prod(self.sizes[:-1]), self.sizes[-1]
-        return (columns, rows) if self.transposed else (rows, columns)
+        *stack, rows, columns = self.sizes
+        return (math.prod(stack) * columns, rows) if self.transposed else (math.prod(stack) * rows, columns)
 
     def to_matrix(self, weight: Tensor) -> Tensor:
-        return weight.t() if self.transposed else weight.flatten(0, -2)
+        return (weight.mT if self.transposed else weight).flatten(0, -2)
 
     def from_matrix(self, matrix: Tensor) -> Tensor:
-        return matrix.t().contiguous() if self.transposed else matrix.view(self.sizes)
+        *stack, rows, columns = self.sizes
+        return matrix.view(*stack, columns, rows).mT.contiguous() if self.transposed else matrix.view(self.sizes)
 
 
 class Slot(NamedTuple):

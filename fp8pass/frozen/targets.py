@@ -52,6 +52,17 @@ def _is_conv1d(module: nn.Module) -> bool:
     return original_class(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
+def _shape(layer: Layer) -> Shape:
+    """Return the shape of the weight itself. Pruning a layer often leaves its `out_features` as it was."""
+    module: Any = layer.module
+    if layer.frozen_recipe is not None:
+        return module.frozen_slots[layer.attribute].shape
+    weight = own_weights(module).get(layer.attribute)
+    if weight is None or nn.parameter.is_lazy(weight) or weight.dim() < 2:
+        return Shape((module.out_features, module.in_features))
+    return Shape(tuple(weight.shape), _is_conv1d(module))
+
+
 def _obstacle(layer: Layer, uses: Counter[int], read_directly: set[nn.Module]) -> str | None:
     module: Any = layer.module
     if layer.frozen_recipe is not None:
@@ -61,6 +72,8 @@ def _obstacle(layer: Layer, uses: Counter[int], read_directly: set[nn.Module]) -
         return "its weight is computed from other parameters; remove the parametrization first"
     if not is_plain(weight) or not weight.is_floating_point() or not weight.numel():
         return f"its weight is a {type(weight).__name__} of {weight.dtype} that is empty, sharded or already quantized"
+    if layer.role != "experts" and weight.dim() != 2:
+        return f"its weight has shape {tuple(weight.shape)}, which is not a matrix"
     if uses[id(weight)] > 1:
         return "its weight is tied to another module's, so freezing it would free nothing; untie it first"
     if layer.role == "experts":
@@ -82,9 +95,7 @@ def find_targets(model: nn.Module) -> dict[str, Target]:
     read_directly = uncalled_layers(model)
     targets = {}
     for name, layer in structure.layers.items():
-        module: Any = layer.module
-        sizes = (module.out_features, module.in_features) if isinstance(module, nn.Linear) else None
-        shape = Shape(sizes or tuple(getattr(module, layer.attribute).shape), _is_conv1d(module))
+        shape = _shape(layer)
         keys = name.split(".")
         words = [*keys[-2:], type(modules.get(".".join(keys[:-1]))).__name__]
         modulation = any(map(_MODULATION.search, words)) and shape.matrix[0] > shape.matrix[1]

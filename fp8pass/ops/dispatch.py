@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8pass._torch import dynamo
 from fp8pass._torch.tensors import GROUPED_MM, SCALED_MM, size_hint, static_size, statically_known_true
 from fp8pass.formats import E4M3, PER_TENSOR, Cast, Matmul
 from fp8pass.kernels import reference
@@ -77,7 +78,7 @@ def matmul(
     return scaled_matmul(a, b, dtype, step.fast_accumulation, bias)
 
 
-def _as_stored(w: Quantized, cast: Cast) -> packed.PackedWeight:
+def as_stored(w: Quantized, cast: Cast) -> packed.PackedWeight:
     offset = None if w.offset is None else w.offset.contiguous()
     block = [size or 0 for size in cast.block]
     data = w.data.view(torch.uint8) if cast.format.is_fp8 else w.data
@@ -86,12 +87,31 @@ def _as_stored(w: Quantized, cast: Cast) -> packed.PackedWeight:
 
 def dequantize(w: Quantized, cast: Cast, width: Any, dtype: torch.dtype, stage: str = "forward") -> Tensor:
     op = DEQUANTIZE_REFERENCE if support.describe(w.data.device).why_no_kernels else DEQUANTIZE
-    return op(*_as_stored(w, cast), stage, width, dtype)
+    return op(*as_stored(w, cast), stage, width, dtype)
 
 
-def _is_few(rows: Any) -> bool:
-    """With dynamic shapes this is a guard, the only one that these ops add on the token count."""
-    return size_hint(rows) is not None and bool(rows <= FEW_TOKENS)
+def _at_most(rows: Any, limit: int) -> bool:
+    """Whether a token count is within a limit. For a dynamic count this is a guard, the only one that these ops add.
+
+    An exported program, or a range given to mark_dynamic, promises one graph for all counts. There the answer is no
+    unless the whole range is within the limit.
+    """
+    if statically_known_true(rows <= limit):
+        return True
+    if static_size(rows) is not None or size_hint(rows) is None or torch.compiler.is_exporting():
+        return False
+    return dynamo.is_compiling_a_frame() and dynamo.may_guard_on_sizes() and bool(rows <= limit)
+
+
+def divide_work(x: Tensor, outputs: int, format: str, few: bool) -> tuple[int, int]:
+    """Return the tokens per tile and the number of partial sums for a PACKED_MATMUL of `x`."""
+    (rows, width), tokens, splits = x.shape, 128, 1
+    if few:
+        tokens = min(64 if x.dtype.itemsize == 1 else 128, max(8, next_power_of_two(static_size(rows) or 32)))
+        splits = configs.count_splits(configs.choose_config(tokens, x.dtype, format), outputs, size_hint(width))
+    if x.dtype == torch.int8:
+        splits = max(splits, int(ceil_div(width, packed.MOST_INT32_TERMS)))
+    return tokens, splits
 
 
 def _packed_matmul(
@@ -103,26 +123,20 @@ def _packed_matmul(
     bias: Tensor | None,
     outliers: Sequence[Tensor] = (),
 ) -> Tensor:
-    (rows, width), tokens, splits = x.shape, 128, 1
-    if _is_few(rows):
-        tokens = min(64 if x.dtype.itemsize == 1 else 128, max(8, next_power_of_two(static_size(rows) or 32)))
-        tile = configs.choose_config(tokens, x.dtype, str(cast.format))
-        splits = configs.count_splits(tile, int(w.data.shape[0]), size_hint(width))
-    if x.dtype == torch.int8:
-        splits = max(splits, int(ceil_div(width, packed.MOST_INT32_TERMS)))
+    rows = x.shape[0]
+    tokens, splits = divide_work(x, int(w.data.shape[0]), str(cast.format), _at_most(rows, FEW_TOKENS))
     x_scale, bias = (None if tensor is None else tensor.contiguous() for tensor in (x_scale, bias))
     partial = dtype if splits == 1 else torch.float32
-    operands = (*_as_stored(w, cast), x.contiguous(), x_scale, bias, list(outliers))
+    operands = (*as_stored(w, cast), x.contiguous(), x_scale, bias, list(outliers))
     parts = PACKED_MATMUL(*operands, partial, tokens, splits, [])
-    if (
-        splits == configs.MOST_SPLITS
-    ):  # Inductor adds up to seven terms inside the next kernel, and more in one of their own
+    # Inductor adds up to seven terms inside the next kernel, and more in one of their own.
+    if splits == configs.MOST_SPLITS:
         parts = parts.unflatten(0, (2, -1)).sum(1)
     return parts.view(rows, parts.shape[2]) if splits == 1 else parts.sum(0).to(dtype)
 
 
 def _weight_only(x: Tensor, w: Quantized, cast: Cast, bias: Tensor | None) -> Tensor:
-    if not support.describe(x.device).why_no_kernels and _is_few(x.shape[0]):
+    if not support.describe(x.device).why_no_kernels and _at_most(x.shape[0], FEW_TOKENS):
         return _packed_matmul(x, None, w, cast, x.dtype, bias)
     return F.linear(x, dequantize(w, cast, x.shape[1], x.dtype), None if bias is None else bias.to(x.dtype))
 
@@ -145,11 +159,7 @@ def _int8(
 
 def _fp8(x: Quantized, w: Quantized, step: Matmul, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
     rows = x.data.shape[0]
-    if (
-        statically_known_true(rows <= DECODED_TOKENS)
-        and step.fast_accumulation
-        and all(cast.format == E4M3 for cast in step.casts)
-    ):
+    if step.fast_accumulation and all(cast.format == E4M3 for cast in step.casts) and _at_most(rows, DECODED_TOKENS):
         return _packed_matmul(x.data, x.scale.expand(rows, 1), w, step.rhs, dtype, bias)
     # For few tokens the row-wise kernel takes a quarter longer than the per-tensor one.
     after = any(cast.block != PER_TENSOR for cast in step.casts) and statically_known_true(rows <= FEW_TOKENS)
@@ -172,10 +182,6 @@ def multiply(
         return _int8(x, w, step, dtype, bias, calibration)
     if kernel == "fp8" and all(statically_known_true(size % ALIGNMENT == 0) for size in w.data.shape):
         return _fp8(quantize_matrix(x, lhs, calibration), w, step, dtype, bias)
-    if (
-        kernel == "fp8_block"
-        and not statically_known_true(x.shape[0] <= DECODED_TOKENS)
-        and not device.why_no_block_matmul
-    ):
+    if kernel == "fp8_block" and not device.why_no_block_matmul and not _at_most(x.shape[0], DECODED_TOKENS):
         return matmul(quantize_matrix(x, lhs), w, step, dtype, bias)
     return _weight_only(reference.simulate(x, lhs, calibration).to(dtype), w, step.rhs, bias)

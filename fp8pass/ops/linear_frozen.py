@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8pass._torch.tensors import statically_known_true
-from fp8pass.formats import Cast, Matmul
+from fp8pass.formats import Cast
 from fp8pass.kernels.codegen.program import count_rows
 from fp8pass.ops.dispatch import dequantize, multiply
 from fp8pass.ops.library import LIBRARY, decode_recipe
@@ -20,15 +20,17 @@ from fp8pass.ops.support import MODEL_DTYPES
 class _FrozenMatmul(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, step: Matmul, dtype: torch.dtype, calibration: Tensor | None, *w: Any
+        ctx: Any, x: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype, calibration: Tensor | None, *w: Any
     ) -> Tensor:
+        step = decode_recipe(recipe).forward
         ctx.cast, ctx.width, ctx.dtypes = step.rhs, int(x.shape[1]), (x.dtype, getattr(bias, "dtype", None))
         ctx.save_for_backward(*w)
-        return multiply(x, Quantized(*w), step, dtype, bias, calibration)
+        result = multiply(x, Quantized(*w), step, dtype, bias, calibration)
+        return result.detach()  # autograd forbids changing a view in place if a custom function made it
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """The weight is a constant, so under `create_graph=True` autograd records these ops and is right."""
         d_input = d_bias = None
         with torch.autocast(grad.device.type, enabled=False):
             if ctx.needs_input_grad[0]:
@@ -71,7 +73,7 @@ def _frozen_linear(
     flat, w = x.reshape(rows, width), _typed(data, scale, offset, step.rhs)
     calibration = None if calibration is None else calibration.view(torch.float32)
     with torch.autocast(x.device.type, enabled=False):
-        result = _FrozenMatmul.apply(flat, bias, step, dtype, calibration, *w)
+        result = _FrozenMatmul.apply(flat, bias, recipe, dtype, calibration, *w)
     return result.view(*x.shape[:-1], data.shape[0])
 
 

@@ -52,6 +52,7 @@ def test_recipes_mix_by_layer_and_frozen_layers_stay_as_they_are():
         ({"recipe": {"a": "int8", "b": "mxfp4"}}, "'mxfp4' here"),
         ({"recipe": fp8pass.get_recipe("int4_wo", group_size=24)}, "power of two from 16"),
         ({"device": "cuda:99"}, "device='cuda:99' cannot be used"),
+        ({"device": "meta"}, "device='meta' holds no weights"),
         ({"dtype": torch.int8}, "dtype=torch.int8"),
         ({"filter": "("}, "not a valid regular expression"),
     ],
@@ -72,6 +73,13 @@ def test_an_interrupted_conversion_leaves_a_working_model_and_can_be_repeated(mo
         quantize_(model)
     assert error(model(x), want) < 0.05
     assert quantize_(model).converted == block_layers(0, 1)
+
+
+def test_a_pruned_layer_is_frozen_at_the_shape_of_its_weight():
+    model, x = Net(), torch.randn(4, 32)
+    model.head.weight, model.head.bias = nn.Parameter(model.head.weight[:5].detach()), None
+    want = model(x)
+    assert len(quantize_(model, filter="").converted) == 5 and 0.005 < error(model(x), want) < 0.1
 
 
 class Doubling(nn.Linear):

@@ -73,7 +73,7 @@ class _Product(NamedTuple):
 def _may_share(node: Any) -> bool:
     """For few tokens a launch costs as much as reading 12 MB of weights. For many it does not count."""
     product = _Product(*node.args)
-    few = statically_known_true(fake_value(product.x).shape[0] <= FEW_TOKENS)
+    few = product.tokens < FEW_TOKENS or fake_value(product.x).dtype.itemsize > 1  # as `dispatch` chose the tile
     if not few or product.outliers or product.siblings or not product.outputs or not node.users:
         return False
     sources = editing.ancestors(filter(None, product.tensors))
