@@ -55,3 +55,8 @@ def count_splits(tile: MatmulConfig, outputs: int, block_k: int) -> int:
     """For a single tile of tokens. Powers of two load the multiprocessors most evenly."""
     most = min(tile.resident * _MULTIPROCESSORS // ceil_div(outputs, tile.outputs), block_k // (2 * tile.block_k))
     return 1 << (max(1, min(most, MOST_SPLITS)).bit_length() - 1)
+
+
+def choose_decode_config(rows: int, outputs: int, dtype: torch.dtype, format: str) -> MatmulConfig:
+    """For the kernel of `decode`, which does not split its sum and so needs narrow tiles to fill the card."""
+    return MatmulConfig(8 if rows <= 8 else 16, 32, 1024 // dtype.itemsize, 4, 3)

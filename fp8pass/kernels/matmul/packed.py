@@ -209,7 +209,7 @@ def _pointers(weight: PackedWeight) -> dict[str, Any]:
     }
 
 
-def _describe(weight: PackedWeight, width: Any) -> dict[str, Any]:
+def weight_arguments(weight: PackedWeight, width: Any) -> dict[str, Any]:
     return {
         **_pointers(weight),
         "outputs": weight.data.shape[0],
@@ -227,7 +227,7 @@ def _describe(weight: PackedWeight, width: Any) -> dict[str, Any]:
 def dequantize(weight: PackedWeight, width: int, dtype: torch.dtype, runtime: Runtime = EAGER) -> Any:
     outputs, rows, block_k = weight.data.shape[0], 8, 512
     out = runtime.empty((outputs, width), dtype, weight.data.device)
-    arguments = {"out": out, **_describe(weight, width), "OUTPUTS": rows, "BLOCK_K": block_k}
+    arguments = {"out": out, **weight_arguments(weight, width), "OUTPUTS": rows, "BLOCK_K": block_k}
     runtime.launch(fp8pass_widen, ceil_div(outputs, rows) * ceil_div(width, block_k), 4, arguments)
     return out
 
@@ -268,7 +268,7 @@ def packed_matmul(
         **dict(zip(("unquantized", "columns", "count"), outliers or (x, x, x), strict=True)),
         "splits": splits,
         "rows": rows,
-        **_describe(weight, width),
+        **weight_arguments(weight, width),
         **others,
         "outputs": outputs,
         "X_SCALE": x_scale is not None,
