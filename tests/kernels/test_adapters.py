@@ -1,0 +1,66 @@
+"""The kernels of LoRA adapters against their references, on shapes that fill no tile."""
+
+import pytest
+import torch
+
+from fp8pass.kernels import low_rank
+from fp8pass.kernels.matmul.adapted import adapted_matmul, adapted_matmul_reference
+from tests.harness import error
+from tests.kernels.cases import BF16, E4M3
+
+F16, F32 = torch.float16, torch.float32
+
+
+def sixteen_bits(dtype, device):
+    """Triton's interpreter multiplies bf16 as if it were an integer."""
+    return F16 if dtype == BF16 and device == "cpu" else dtype
+
+
+@pytest.mark.parametrize(
+    ("rows", "k", "columns", "adapters", "rank", "dtype", "thin_dtype", "scales"),
+    [
+        (1, 16, 16, 1, 16, BF16, BF16, "rows"),
+        (131, 144, 272, 3, 16, BF16, BF16, "none"),
+        (1100, 272, 528, 1, 128, F16, F16, "rows"),
+        (37, 48, 80, 2, 64, BF16, F32, "tensor"),
+        (130, 32, 144, 1, 32, F32, F32, "rows"),
+    ],
+)
+def test_the_matmul_adds_low_rank_products(kernel_device, rows, k, columns, adapters, rank, dtype, thin_dtype, scales):
+    with torch.device(kernel_device):
+        a, b = torch.randn(rows, k).to(E4M3), torch.randn(columns, k).to(E4M3)
+        a_scale, b_scale = (torch.rand(1 if scales == "tensor" else count, 1) + 0.5 for count in (rows, columns))
+        b_scale, bias = (None, None) if scales == "none" else (b_scale, torch.randn(columns, dtype=dtype))
+        thin_dtype = sixteen_bits(thin_dtype, kernel_device)
+        thin, wide = (torch.randn(adapters, *shape, dtype=thin_dtype) for shape in ((rows, rank), (rank, columns)))
+    operands = (a, b, a_scale, b_scale, bias, thin, wide, dtype, 3)
+    got, want = adapted_matmul(*operands), adapted_matmul_reference(*operands)
+    assert got.dtype == dtype and error(got, want) < 4e-3
+
+
+@pytest.mark.parametrize(
+    ("rows", "k", "widths", "rank", "shared", "dtype", "thin_dtype"),
+    [
+        (1, 16, [16], 4, True, BF16, BF16),
+        (77, 272, [80, 16, 48], 16, True, BF16, BF16),
+        (150, 48, [272, 16, 32, 80], 24, False, F16, F16),
+        (37, 80, [48, 96, 16], 64, True, BF16, F32),
+        (40, 32, [16, 48], 128, True, BF16, BF16),
+    ],
+)
+def test_the_thin_matmuls(kernel_device, rows, k, widths, rank, shared, dtype, thin_dtype):
+    dtype, thin_dtype = sixteen_bits(dtype, kernel_device), sixteen_bits(thin_dtype, kernel_device)
+    with torch.device(kernel_device):
+        downs, ups = [torch.randn(rank, k) for _ in widths], [torch.randn(width, rank) for width in widths]
+        inputs = [torch.randn(rows, k, dtype=dtype) for _ in widths[: 1 if shared else None]]
+        grads = [torch.randn(rows, width, dtype=dtype) for width in widths]
+    packed = low_rank.pack_adapters(downs, ups, thin_dtype)
+    assert torch.equal(packed, low_rank.pack_adapters_reference(downs, ups, thin_dtype))
+
+    padded, scales, thin = low_rank.padded_rank(rank), [0.3, 2.0, -1.0, 4.0][: len(widths)], []
+    for matrices, start in ((inputs, 0), (grads, len(widths) * padded * k)):
+        thin.append(low_rank.project(matrices, packed, start, padded, scales))
+        want = low_rank.project_reference(matrices, packed, start, padded, scales)
+        assert error(thin[-1], want) < (1e-5 if thin_dtype == F32 else 2e-3)
+    operands = (inputs, grads, *thin, rank, F32)
+    assert error(low_rank.adapter_grads(*operands), low_rank.adapter_grads_reference(*operands)) < 1e-5
