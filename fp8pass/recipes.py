@@ -32,12 +32,16 @@ class Recipe:
     """A linear layer's matmuls: X by W, G by W, and G by X. None keeps one in the model's precision.
 
     If the forward needs calibration and `calibrate` is not used, the first `calibration_calls` calls provide it.
+
+    A frozen weight's input gradient is a low-precision matmul on the stored bytes wherever its forward is one. With
+    `dequantized_backward` the weight is dequantized for it instead, and G keeps the model's precision.
     """
 
     forward: Matmul
     grad_input: Matmul | None = None
     grad_weight: Matmul | None = None
     calibration_calls: int = 24
+    dequantized_backward: bool = False
 
     def __post_init__(self) -> None:
         require("Recipe", "forward", self.forward, Matmul)
@@ -48,6 +52,9 @@ class Recipe:
                     raise ValueError(f"Recipe.{role} needs two dynamic casts; calibration and outliers are for forward")
         if not isinstance(self.calibration_calls, int) or self.calibration_calls < 1:
             raise ValueError(f"calibration_calls must be a whole number above zero, not {self.calibration_calls!r}")
+        require("Recipe", "dequantized_backward", self.dequantized_backward, bool)
+        if self.dequantized_backward and len(self.steps) > 1:
+            raise ValueError("dequantized_backward is for frozen weights; in a training recipe set grad_input=None")
         if (self.grad_input or self.grad_weight) and (reason := self.why_not_trainable()):
             raise ValueError(reason)
 
@@ -236,14 +243,16 @@ def get_recipe(
     input_format: Format | None = None,
     weight_format: Format | None = None,
     calibration_calls: int | None = None,
+    dequantized_backward: bool | None = None,
 ) -> Recipe:
-    """Look a recipe up by its case-insensitive name, and change its forward as the options say.
+    """Look a recipe up by its case-insensitive name, and change it as the options say.
 
     Args:
         group_size: How many consecutive weights of a row share a scale.
         outlier_threshold: For int8: input columns that hold this magnitude are multiplied unquantized.
         input_format, weight_format: Such as E5M2.
         calibration_calls: How many calls calibrate a layer when `calibrate` is not used.
+        dequantized_backward: For frozen weights: compute the input gradient in the model's precision.
     """
     found = _look_up(recipe)
     lhs, rhs = found.forward.lhs, found.forward.rhs
@@ -259,5 +268,7 @@ def get_recipe(
         if not found.forward.calibrated:
             raise ValueError(f"{found.name!r} needs no calibration; leave calibration_calls out")
         found = replace(found, calibration_calls=calibration_calls)
+    if dequantized_backward is not None:
+        found = replace(found, dequantized_backward=dequantized_backward)
     threshold = found.forward.outlier_threshold if outlier_threshold is None else outlier_threshold
     return replace(found, forward=replace(found.forward, lhs=lhs, rhs=rhs, outlier_threshold=threshold))

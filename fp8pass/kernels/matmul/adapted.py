@@ -29,6 +29,8 @@ class Tile(NamedTuple):
     block_k: int = 128
 
 
+CAPABILITY = 9
+FEWEST_ROWS = 128
 WIDE, NARROW = Tile(128, 256, 8, 3, 1), Tile(128, 128, 8, 4, 1)
 
 

@@ -1,0 +1,224 @@
+"""Forward and backward of linears that read one tensor, whose weights do not train, and some of which have adapters.
+
+Only the pass in `passes/pre_grad/adapters.py` makes this op, and it checks what the op assumes: every width is a
+multiple of 16, and the adapters are alike in rank and dtype.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8pass.kernels.codegen.program import count_rows
+from fp8pass.kernels.low_rank import padded_rank
+from fp8pass.ops import support
+from fp8pass.ops.autograd import first_order_only
+from fp8pass.ops.dispatch import multiply
+from fp8pass.ops.frozen_gradient import fp8_grad_input, frozen_grad_input
+from fp8pass.ops.library import COMMON_SCALE, LIBRARY, decode_recipe
+from fp8pass.ops.low_rank import ADAPTER_GRADS, PACK_ADAPTERS, PROJECT, LowRank, add_low_rank, matmul_plus
+from fp8pass.ops.quantize import Quantized, quantize, quantize_matrix, transpose
+from fp8pass.recipes import Recipe
+
+
+class _Group(NamedTuple):
+    """All that describes a call, but for its tensors."""
+
+    recipe: Recipe
+    frozen: bool  # the weights are stored quantized; otherwise each forward quantizes them
+    checkpointed: bool
+    dtype: torch.dtype  # of the results
+    thin_dtype: torch.dtype  # of the adapters' matmuls
+    width: int
+    outputs: tuple[int, ...]  # of each linear
+    adapted: tuple[int, ...]  # each adapter's linear
+    factors: tuple[float, ...]  # each adapter's scale
+    rank: int
+
+    def sizes(self, rank: int) -> list[int]:
+        """Return how many values each A has at a rank, and then each B."""
+        return [rank * self.width] * len(self.adapted) + [rank * self.outputs[index] for index in self.adapted]
+
+    def unpack(self, packed: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return views of the As, as (adapters, rank, K), and of each B, as (1, rank, N)."""
+        rank, count = padded_rank(self.rank), len(self.adapted)
+        bounds = list(itertools.accumulate(self.sizes(rank)))[count - 1 :]
+        ups = [packed[start:end].view(1, rank, -1) for start, end in itertools.pairwise(bounds)]
+        return packed[: bounds[0]].view(count, rank, self.width), ups
+
+
+class _Tensors(NamedTuple):
+    """The function's tensors, or something about each. An autograd function takes them flat."""
+
+    weights: Sequence[Any]
+    scales: Sequence[Any]  # these two are None for a weight that is not frozen
+    offsets: Sequence[Any]
+    biases: Sequence[Any]
+    downs: Sequence[Any]
+    ups: Sequence[Any]
+    inputs: Sequence[Any]  # each adapter's own, such as a dropout's result; empty if they all read x
+
+    @classmethod
+    def from_flat(cls, group: _Group, flat: Sequence[Any]) -> _Tensors:
+        bounds = itertools.accumulate([0] + [len(group.outputs)] * 4 + [len(group.adapted)] * 2)
+        return cls(*(list(flat[start:end]) for start, end in itertools.pairwise([*bounds, len(flat)])))
+
+
+def _for_thin_matmuls(matrices: Sequence[Tensor], group: _Group) -> list[Tensor]:
+    """The kernels read one dtype. They widen it to the adapters' themselves, which saves fp32 copies."""
+    dtype = group.dtype if group.dtype.itemsize < group.thin_dtype.itemsize else group.thin_dtype
+    return [matrix.to(dtype).contiguous() for matrix in matrices]
+
+
+def _base_forward(
+    group: _Group,
+    x: Tensor,
+    calibration: Tensor | None,
+    weights: Sequence[Quantized],
+    biases: Sequence[Tensor | None],
+    terms: Sequence[LowRank | None],
+) -> list[Tensor]:
+    step, members = group.recipe.forward, zip(weights, biases, terms, strict=True)
+    if step.kernel != "fp8" or support.describe(x.device).why_no_fp8:
+        return [add_low_rank(multiply(x, w, step, group.dtype, b, calibration), t).detach() for w, b, t in members]
+    x_q = quantize_matrix(x, step.casts[0], calibration) if group.frozen else quantize([x], step.casts[0])
+    return [matmul_plus(x_q, w.data, w.scale, step, group.dtype, bias, term) for w, bias, term in members]
+
+
+def _keeps_fp8_weights(group: _Group) -> bool:
+    """Whether the backward of weights that are not frozen takes the forward's FP8 copies.
+
+    A checkpoint makes those again just before the backward, and they are half the bytes to read. Anywhere else they
+    would stay in memory from the forward on.
+    """
+    return group.checkpointed and group.recipe.grad_input is not None
+
+
+def _base_backward(
+    group: _Group, grads: Sequence[Tensor], weights: Sequence[Quantized], term: LowRank | None
+) -> Tensor:
+    """`weights` has the unquantized weights as its data, unless they are frozen or `_keeps_fp8_weights`."""
+    if group.frozen:
+        return frozen_grad_input(grads, weights, group.recipe, group.width, term)
+    if (step := group.recipe.grad_input) is None:
+        parts = [grad @ weight.data.to(grad.dtype) for grad, weight in zip(grads, weights, strict=True)]
+        return add_low_rank(functools.reduce(torch.add, parts), term)
+    if _keeps_fp8_weights(group):
+        return fp8_grad_input(grads, weights, step, term)
+    inverse, column = COMMON_SCALE([weight.scale.reshape(-1, 1) for weight in weights], group.width)
+    transposed = transpose([weight.data for weight in weights], inverse, step.rhs)
+    scale = column if step.casts[0].per_row else column[0, 0]
+    return matmul_plus(quantize(grads, step.casts[0]), transposed, scale, step, group.dtype, None, term)
+
+
+class _AdaptedLinears(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: _Group, x: Tensor, calibration: Tensor | None, *flat: Any) -> tuple[Tensor, ...]:
+        given = _Tensors.from_flat(group, flat)
+        downs, ups = ([matrix.contiguous() for matrix in matrices] for matrices in (given.downs, given.ups))
+        packed, inputs = PACK_ADAPTERS(downs, ups, group.thin_dtype), _for_thin_matmuls(given.inputs or [x], group)
+        thin = PROJECT(inputs, packed, 0, padded_rank(group.rank), group.factors)
+        terms: list[LowRank | None] = [None] * len(group.outputs)
+        for index, member in enumerate(group.adapted):
+            terms[member] = LowRank(thin[index : index + 1], group.unpack(packed)[1][index])
+
+        if group.frozen:
+            kept = weights = list(map(Quantized, given.weights, given.scales, given.offsets))
+        else:
+            kept = weights = [quantize([weight], group.recipe.forward.rhs) for weight in given.weights]
+            if not _keeps_fp8_weights(group):
+                kept = [Quantized(weight, cast.scale) for weight, cast in zip(given.weights, weights, strict=True)]
+        results = _base_forward(group, x, calibration, weights, given.biases, terms)
+
+        needs = _Tensors.from_flat(group, ctx.needs_input_grad[3:])
+        trains = [ctx.needs_input_grad[1] or bias for bias in needs.biases]
+        for index, member in enumerate(group.adapted):
+            trains[member] |= needs.downs[index] or needs.ups[index]
+        ctx.mark_non_differentiable(*(result for result, flag in zip(results, trains, strict=True) if not flag))
+        ctx.set_materialize_grads(False)
+        ctx.group, ctx.dtypes = group, [getattr(tensor, "dtype", None) for tensor in (x, calibration, *flat)]
+        ctx.save_for_backward(packed, thin, *itertools.chain(*kept), *inputs)
+        return tuple(results)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
+        group, (packed, thin, *saved) = ctx.group, ctx.saved_tensors
+        count, adapters, rank = len(given), len(group.adapted), padded_rank(group.rank)
+        weights, inputs = [Quantized(*saved[3 * i : 3 * i + 3]) for i in range(count)], saved[3 * count :]
+        needs, downs = _Tensors.from_flat(group, ctx.needs_input_grad[3:]), group.unpack(packed)[0]
+        grads = [
+            thin.new_zeros((thin.shape[1], width), dtype=group.dtype) if grad is None else grad
+            for grad, width in zip(given, group.outputs, strict=True)
+        ]
+        with torch.autocast(thin.device.type, enabled=False):
+            own = _for_thin_matmuls([grads[member] for member in group.adapted], group)
+            d_thin = PROJECT(own, packed, downs.numel(), rank, group.factors)
+            term = None if needs.inputs else LowRank(d_thin, downs)
+            d_x = _base_backward(group, grads, weights, term) if ctx.needs_input_grad[1] else None
+            d_inputs = [d_thin[index] @ downs[index] if need else None for index, need in enumerate(needs.inputs)]
+            d_biases = [g.sum(0, dtype=torch.float32) if n else None for g, n in zip(grads, needs.biases, strict=True)]
+
+            dtype = _Tensors.from_flat(group, ctx.dtypes[2:]).downs[0]
+            parts = ADAPTER_GRADS(inputs, own, thin, d_thin, group.rank, dtype).split(group.sizes(group.rank))
+            used = [given[member] is not None for member in group.adapted]
+            d_downs = [part.view(group.rank, -1) if u else None for part, u in zip(parts, used, strict=False)]
+            d_ups = [part.view(-1, group.rank) if u else None for part, u in zip(parts[adapters:], used, strict=True)]
+
+        results = (d_x, None, *[None] * (3 * count), *d_biases, *d_downs, *d_ups, *d_inputs)
+        wanted = zip(results, ctx.needs_input_grad[1:], ctx.dtypes, strict=True)
+        return None, *(result.to(dtype) if need and result is not None else None for result, need, dtype in wanted)
+
+
+def _adapted_linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    scales: Sequence[Tensor | None],
+    offsets: Sequence[Tensor | None],
+    biases: Sequence[Tensor | None],
+    downs: Sequence[Tensor],
+    ups: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    calibration: Tensor | None,
+    adapted: Sequence[int],
+    factors: Sequence[float],
+    dtype: torch.dtype,
+    thin_dtype: torch.dtype,
+    checkpointed: bool,
+    recipe: str,
+) -> list[Tensor]:
+    """Return each linear's result. To that of linear `adapted[i]`, add `factors[i] * (x @ downs[i].T) @ ups[i].T`.
+
+    With `inputs`, adapter i reads `inputs[i]` in place of x. Frozen weights come with scales, and are held as
+    `frozen_linear` takes them.
+    """
+    decoded, frozen, rows, width = decode_recipe(recipe), scales[0] is not None, count_rows(x), int(x.shape[-1])
+    outputs, rank = tuple(int(weight.shape[0]) for weight in weights), int(downs[0].shape[0])
+    group = _Group(
+        decoded, frozen, checkpointed, dtype, thin_dtype, width, outputs, tuple(adapted), tuple(factors), rank
+    )
+    if frozen:
+        cast = decoded.forward.rhs
+        weights = [weight.view(cast.format.dtype) for weight in weights]
+        scales, offsets = ([t if t is None else t.view(cast.scale_dtype) for t in ts] for ts in (scales, offsets))
+        calibration = None if calibration is None else calibration.view(torch.float32)
+    else:
+        weights = [weight.contiguous() for weight in weights]
+    flat = _Tensors(weights, scales, offsets, biases, downs, ups, [own.reshape(rows, width) for own in inputs])
+    with torch.autocast(x.device.type, enabled=False):
+        results = _AdaptedLinears.apply(group, x.reshape(rows, width), calibration, *itertools.chain(*flat))
+    return [result.view(*x.shape[:-1], size) for result, size in zip(results, outputs, strict=True)]
+
+
+LIBRARY.define(
+    "adapted_linear(Tensor x, Tensor[] weights, Tensor?[] scales, Tensor?[] offsets, Tensor?[] biases, Tensor[] downs, "
+    "Tensor[] ups, Tensor[] inputs, Tensor? calibration, int[] adapted, float[] factors, ScalarType dtype, "
+    "ScalarType thin_dtype, bool checkpointed, str recipe) -> Tensor[]"
+)
+LIBRARY.impl("adapted_linear", _adapted_linear, "CompositeImplicitAutograd")
+ADAPTED_LINEAR = torch.ops.fp8pass.adapted_linear.default

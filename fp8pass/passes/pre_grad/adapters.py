@@ -1,0 +1,183 @@
+"""Before autograd, once the linears are converted: make one op of neighbouring linears and their LoRA adapters."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fp8pass._torch import dynamo
+from fp8pass._torch.tensors import fake_value, is_plain, size_hint
+from fp8pass.formats import E4M3
+from fp8pass.kernels.codegen.program import count_rows
+from fp8pass.kernels.low_rank import MOST_ADAPTERS
+from fp8pass.kernels.transpose_cast import ALIGNMENT
+from fp8pass.ops import support
+from fp8pass.ops.dispatch import FEW_TOKENS, plain_calls
+from fp8pass.ops.library import decode_recipe
+from fp8pass.ops.linear_adapted import ADAPTED_LINEAR
+from fp8pass.ops.support import MODEL_DTYPES
+from fp8pass.passes import editing
+from fp8pass.passes.pre_grad.match_adapters import Adapter, Base, Mismatch, find_bases, match_adapter
+from fp8pass.passes.pre_grad.writes import Writes
+from fp8pass.report import log
+
+
+class _Member(NamedTuple):
+    base: Base
+    adapter: Adapter | None
+
+    @property
+    def result(self) -> fx.Node:
+        return self.adapter.result if self.adapter else self.base.node
+
+    @property
+    def operands(self) -> list[fx.Node]:
+        base, adapter = self
+        nodes = [base.x, base.weight, base.scale, base.offset, base.bias, base.calibration]
+        nodes += [adapter.down, adapter.up, adapter.input, *adapter.multipliers] if adapter else []
+        return [node for node in nodes if node is not None]
+
+
+def _why_not_base(base: Base) -> str | None:
+    """Return why the op cannot compute a linear, or would be slower at it."""
+    x, weight, result = map(fake_value, (base.x, base.weight, base.node))
+    recipe, device, tokens = decode_recipe(base.recipe), support.describe(x.device), size_hint(count_rows(x))
+    if not all(is_plain(fake_value(node)) for node in _Member(base, None).operands) or base.dtype not in MODEL_DTYPES:
+        return "an operand is a tensor subclass or has no kernel for its dtype"
+    if weight.requires_grad:
+        return "the base's weight trains"
+    if int(x.shape[-1]) % ALIGNMENT or int(result.shape[-1]) % ALIGNMENT or not weight.numel():
+        return f"a width is not a multiple of {ALIGNMENT}"
+    if not tokens or (tokens <= FEW_TOKENS and not result.requires_grad and not _feeds_training(base.node)):
+        return "its token count is small or depends on the data"
+    if base.scale is not None:
+        return device.why_no_kernels
+    if not recipe.reuses_rows or any(step.rhs.format != E4M3 for step in recipe.steps[:2]):
+        return f"the recipe {recipe.name!r} does not scale its weights by rows"
+    return device.why_not(recipe)
+
+
+def _feeds_training(node: fx.Node) -> bool:
+    """The first adapted layer of a model has no gradient, but its sum with the adapter has."""
+    return any(getattr(fake_value(user), "requires_grad", False) for user in node.users)
+
+
+def _why_not_at(position: fx.Node, member: _Member, writes: Writes) -> str | None:
+    """Return why a linear and its adapter cannot be computed just before `position`, or None if they can."""
+    if found := writes.to(member.operands, after=position):
+        return f"{found[0].node} may write to an operand"
+    for node in editing.ancestors(member.operands, position):
+        value = fake_value(node)
+        movable = node.op == "placeholder" or node.target in ("item", torch.ops.aten.t.default)
+        own = member.adapter is not None and node in member.adapter.nodes
+        if node >= position and not (movable or own or isinstance(value, torch.SymFloat)):
+            return f"its operand {node} is computed in between"
+    node = position
+    while node < member.result:
+        if node.op.startswith("call") and fake_value(node) is None:
+            return f"{node} has a side effect in between, such as entering autocast"
+        node = node.next
+    return None
+
+
+def _member(base: Base, writes: Writes) -> _Member:
+    try:
+        member = _Member(base, match_adapter(base))
+        if member.adapter and (reason := _why_not_at(base.call, member, writes)):
+            raise Mismatch(reason)
+    except Mismatch as reason:
+        log.debug("what is added to %s is not fused as an adapter: %s", base.node, reason)
+        return _Member(base, None)
+    return member
+
+
+def _may_join(member: _Member, group: list[_Member], writes: Writes) -> bool:
+    ours, theirs = ((base.x, base.calibration, base.dtype, base.recipe) for base in (member.base, group[0].base))
+    adapters = [adapter for _, adapter in (*group, member) if adapter]
+    return (
+        ours == theirs
+        and len(adapters) <= MOST_ADAPTERS
+        and len({adapter.kind for adapter in adapters}) <= 1
+        and _why_not_at(group[0].base.call, member, writes) is None
+    )
+
+
+def _find_groups(graph: fx.Graph, share: bool) -> list[list[_Member]]:
+    """Only neighbours share, as in `group_by_input`. A group in which no linear has an adapter is left as it is."""
+    groups: list[list[_Member]] = []
+    writes = Writes(graph)
+    for base in find_bases(graph):
+        if reason := _why_not_base(base):
+            log.debug("%s takes no fused adapter: %s", base.node, reason)
+            continue
+        member = _member(base, writes)
+        if share and groups and _may_join(member, groups[-1], writes):
+            groups[-1].append(member)
+        elif _why_not_at(base.call, member, writes) is None:
+            groups.append([member])
+    return [group for group in groups if any(adapter for _, adapter in group)]
+
+
+def _replace(group: list[_Member], checkpointed: bool) -> None:
+    bases = [base for base, _ in group]
+    adapters = {index: adapter for index, (_, adapter) in enumerate(group) if adapter}
+    first = bases[0]
+    position, graph = first.call, first.call.graph
+
+    def add(like: fx.Node, value: Any, target: Callable[..., Any], *args: Any) -> fx.Node:
+        node = graph.call_function(target, args)
+        node.meta = {**like.meta, "example_value": value}
+        return node
+
+    def scaled_up(adapter: Adapter) -> fx.Node:
+        up = adapter.up
+        for multiplier in adapter.multipliers:
+            up = add(adapter.result, fake_value(up), operator.mul, up, multiplier)
+        return up
+
+    for node in sorted(editing.ancestors([node for member in group for node in member.operands], position)):
+        if node > position:
+            position.prepend(node)
+    with graph.inserting_before(position):
+        values = [fake_value(member.result) for member in group]
+        call = add(
+            position,
+            values,
+            ADAPTED_LINEAR,
+            first.x,
+            *([getattr(base, field) for base in bases] for field in ("weight", "scale", "offset", "bias")),
+            [adapter.down for adapter in adapters.values()],
+            [scaled_up(adapter) for adapter in adapters.values()],
+            [adapter.input for adapter in adapters.values() if adapter.input],
+            first.calibration,
+            list(adapters),
+            [adapter.factor for adapter in adapters.values()],
+            first.dtype,
+            next(iter(adapters.values())).dtype,
+            checkpointed,
+            first.recipe,
+        )
+        for index, member in enumerate(group):
+            member.result.replace_all_uses_with(add(member.result, values[index], operator.getitem, call, index))
+    replaced = [node for adapter in adapters.values() for node in adapter.nodes]
+    editing.erase_unused(graph, [*replaced, *(node for base in bases for node in (base.node, base.call))])
+
+
+def fuse_adapters(gm: fx.GraphModule, share: bool = True, checkpointed: bool = False) -> None:
+    """Fuse the adapters in a graph of Dynamo's, and in the bodies of its checkpoints and other plain regions."""
+    for node in gm.graph.nodes:
+        if (name := dynamo.region_name(node)) in dynamo.PLAIN_REGIONS:
+            body = getattr(gm, node.args[dynamo.PLAIN_REGIONS[name][0]].target)
+            fuse_adapters(body, share, checkpointed or name == "tag_activation_checkpoint")
+    groups = _find_groups(gm.graph, share)
+    for group in reversed(groups):  # last first, since a group's input may be the result of the one before it
+        log.debug("fused with their adapters: %s", ", ".join(base.node.name for base, _ in group))
+        _replace(group, checkpointed)
+    if groups:
+        dynamo.show_policy_plain_matmuls(gm, plain_calls)
+        gm.graph.lint()
+        gm.recompile()
