@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -10,15 +11,35 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
+
+
+def _contents(container: Any) -> list[tuple[Any, Any]]:
+    return list(container.items() if isinstance(container, dict) else ((None, item) for item in container))
+
+
+def _refill(container: Any, contents: list[tuple[Any, Any]]) -> None:
+    if [(key, id(item)) for key, item in _contents(container)] == [(key, id(item)) for key, item in contents]:
+        return
+    container.clear()
+    for key, item in contents:
+        if isinstance(container, dict):
+            container[key] = item
+        else:
+            (container.add if isinstance(container, set) else container.append)(item)
+
 
 @contextmanager
 def swapped_state(model: nn.Module, stand_in: Callable[[nn.Module, str, Tensor], Tensor]) -> Iterator[None]:
     """Replace each tensor that a module holds. Afterwards every attribute and hook of every module is as it was."""
     originals = {module: dict(vars(module)) for module in model.modules()}
+    values = [value for attributes in originals.values() for value in attributes.values()]
+    # A subclass, such as diffusers' config, may not survive `copy`. It stays in place, and is refilled if it changes.
+    subclassed = [(v, _contents(v)) for v in values if isinstance(v, _CONTAINERS) and type(v) not in _CONTAINERS]
     try:
         for module, attributes in originals.items():
             own = vars(module)
-            own |= {key: value.copy() for key, value in attributes.items() if isinstance(value, dict | list | set)}
+            own |= {key: value.copy() for key, value in attributes.items() if type(value) in _CONTAINERS}
             for tensors in (own, module._parameters, module._buffers):
                 tensors |= {key: stand_in(module, key, t) for key, t in tensors.items() if isinstance(t, Tensor)}
         yield
@@ -26,6 +47,8 @@ def swapped_state(model: nn.Module, stand_in: Callable[[nn.Module, str, Tensor],
         for module, attributes in originals.items():
             vars(module).clear()
             vars(module).update(attributes)
+        for container, contents in subclassed:
+            _refill(container, contents)
 
 
 def with_visible_body(function: Any) -> Callable[..., Any]:

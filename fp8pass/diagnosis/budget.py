@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fp8pass.diagnosis.measuring import Trial, output_error
+from fp8pass.diagnosis.measuring import Trial, output_error, why_unmeasurable
 from fp8pass.progress import track
 from fp8pass.recipes import Recipe
 from fp8pass.report import Finding
@@ -64,6 +64,8 @@ class Adviser:
 
     def __call__(self, max_error: float, margin: float) -> list[str]:
         target, want = max_error * (1 - margin), self._trial.outputs({})
+        if reason := why_unmeasurable(want):
+            raise ValueError(f"no budget can be checked, as {reason}; explain other weights or another batch")
         order = tuple(sorted(self._worth, key=lambda name: -self._harm[name] / self._worth[name]))
         ticks = iter(track(range(len(order).bit_length() + 3), "Trying exclusions", self._progress))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +29,10 @@ from fp8pass.report import Decision
 _UNCALLED = "not called as a linear layer on this batch"
 
 
+def every_recipe(recipe: Recipes, why_not: Callable[[Recipe], str | None]) -> bool:
+    return not any(why_not(get_recipe(one)) for one in (recipe.values() if isinstance(recipe, Mapping) else [recipe]))
+
+
 class Options(NamedTuple):
     filter: Filter
     recipe: Recipes
@@ -36,12 +42,7 @@ class Options(NamedTuple):
     protect: bool
     cuda_graphs: bool
     gpu: Device | None
-
-    @property
-    def frozen(self) -> bool:
-        """Whether the recipes are for quantize_ rather than for the backend."""
-        recipes = self.recipe.values() if isinstance(self.recipe, Mapping) else [self.recipe]
-        return all(get_recipe(recipe).why_not_storable() is None for recipe in recipes)
+    frozen: bool  # whether the decisions are those of quantize_ rather than of the backend
 
     def backend(self) -> Any:
         """Building it checks the options. Frozen layers are fused by a backend that selects no others."""
@@ -57,6 +58,7 @@ class Verdicts(NamedTuple):
     decisions: list[Decision]
     graph: fx.Graph  # with the converted layers in place
     weight_bytes: int
+    arithmetic: Counter[Decision]  # multiply-adds in the call; for frozen layers, per token
 
     @property
     def converted(self) -> dict[str, Recipe]:
@@ -81,6 +83,9 @@ def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verd
     policy = backend.policy._replace(cuda_graphs=options.cuda_graphs, device=options.gpu or CPU)
     outcome = rewrite_graph(module, _Namer(), backend.selection, policy)
     decisions = [decision for _, decision in outcome.verdicts]
+    arithmetic: Counter[Decision] = Counter()
+    for candidate, decision in outcome.verdicts:
+        arithmetic[decision] += candidate.site.tokens * math.prod(candidate.site.widths)
     reached = {decision.name for decision in decisions}
     for name, layer in Structure(model).layers.items():
         if layer.frozen_recipe is not None:
@@ -88,7 +93,7 @@ def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verd
         elif name not in reached:
             recipe, reason, _ = backend.choose(layer)
             decisions.append(Decision(name, False, reason or _UNCALLED, recipe))
-    return Verdicts(decisions, module.graph, count_bytes(model))
+    return Verdicts(decisions, module.graph, count_bytes(model), arithmetic)
 
 
 def _freeze(site: Site, layer: Layer, recipe: Recipe, fake_mode: Any) -> None:
@@ -110,12 +115,14 @@ def _freeze(site: Site, layer: Layer, recipe: Recipe, fake_mode: Any) -> None:
 
 def _frozen(model: nn.Module, recording: Recording, options: Options) -> Verdicts:
     chooser, decisions, chosen, size = options.chooser(), [], {}, count_bytes(model)
+    arithmetic: Counter[Decision] = Counter()
     for name, target in find_targets(model).items():
         recipe, reason = chooser.choose(target)
         decisions.append(target.decision(reason))
         if recipe is not None:
             chosen[name] = recipe
             decisions[-1] = dataclasses.replace(decisions[-1], converted=True, recipe=recipe, frozen=True)
+            arithmetic[decisions[-1]] = math.prod(target.shape.matrix)
             size += stored_bytes(layout(target.shape.matrix, recipe).values()) - target.weight.nbytes
 
     graph = recording.module().graph
@@ -134,7 +141,7 @@ def _frozen(model: nn.Module, recording: Recording, options: Options) -> Verdict
                 _freeze(
                     site, layer, chosen[layer.name] if runs else chosen[layer.name].weight_only(), recording.fake_mode
                 )
-    return Verdicts(decisions, graph, size)
+    return Verdicts(decisions, graph, size, arithmetic)
 
 
 def take_decisions(model: nn.Module, recording: Recording, options: Options) -> Verdicts:

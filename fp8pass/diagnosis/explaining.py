@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -14,20 +13,21 @@ from torch import Tensor, nn
 
 from fp8pass._torch import require_supported_version
 from fp8pass._torch.tensors import fake_value
-from fp8pass.cost.cards import local_gpu, named_gpu, rates_of
+from fp8pass.cost.cards import MEASURED, local_gpu, named_gpu, rates_of
 from fp8pass.diagnosis.budget import Adviser, pattern_for
-from fp8pass.diagnosis.deciding import Options, Verdicts, take_decisions
+from fp8pass.diagnosis.deciding import Options, Verdicts, every_recipe, take_decisions
 from fp8pass.diagnosis.forecast.steps import Forecast, host_notes
-from fp8pass.diagnosis.measuring import Trial, output_error
+from fp8pass.diagnosis.measuring import Trial, output_error, why_unmeasurable
 from fp8pass.diagnosis.recording import Recording, record
 from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values
 from fp8pass.frozen.targets import count_bytes
-from fp8pass.layers.selection import Filter, Recipes
+from fp8pass.layers.selection import Filter, Recipes, check_option
 from fp8pass.layers.structure import check_model
 from fp8pass.ops.linear_experts import GROUPED_LINEAR
 from fp8pass.ops.support import CPU
 from fp8pass.passes.pipeline import with_passes
 from fp8pass.progress import track
+from fp8pass.recipes import Recipe
 from fp8pass.report import Finding, Report, Totals, abbreviate, first_line
 
 _LEAST_GAIN = 0.01  # a layer that gains no speed is still worth its size, which it saves when frozen
@@ -46,6 +46,14 @@ class _Study:
         self.findings: dict[str, Finding] = {}
         self.totals = Totals(gpu=options.gpu.name if options.gpu else None)
         self.notes: list[str] = []
+        self._excluded: dict[str, None] = {}  # the names for which a callable `exclude` has said yes
+        if callable(exclude := options.exclude):
+            self._options = options._replace(exclude=functools.partial(self._excludes, exclude))
+
+    def _excludes(self, exclude: Callable[[str, Any], bool], name: str, module: Any) -> bool:
+        if excluded := exclude(name, module):
+            self._excluded[name] = None
+        return excluded
 
     def _found(self, name: str, **fields: Any) -> None:
         self.findings[name] = dataclasses.replace(self.findings.get(name, Finding()), **fields)
@@ -62,12 +70,13 @@ class _Study:
             self.notes.append("Time and memory are predicted as if gradient checkpointing were off.")
         if gpu is None:
             self.notes.append("The model is not on a GPU, so no speed is predicted; name one, as in gpu='H100'.")
-        else:
+        elif rates := rates_of(gpu):
+            measured = " and ".join(MEASURED)
             self.notes.append(
-                "Speeds are predicted, from rates measured on H100 and H200."
-                if (rates := rates_of(gpu)) and rates.measured
-                else f"Only Hopper's rates are measured. Those of the {gpu.name} are scaled from data sheets, so its "
-                "speeds are rough."
+                f"Speeds are predicted, from rates measured on {measured}."
+                if rates.measured
+                else f"Only the rates of {measured} are measured. Those of the {gpu.name} are scaled from data sheets, "
+                "so its speeds are rough."
             )
 
     def measure_layers(self) -> None:
@@ -87,6 +96,11 @@ class _Study:
             )
 
     def measure_output(self) -> None:
+        if reason := why_unmeasurable(self._want):
+            self.notes.append(f"No output error is measured, as {reason}.")
+            return
+        if count := sum(int(output.isnan().sum()) for output in self._want):
+            self.notes.append(f"The output error leaves out {count:,} values that are NaN without quantization too.")
         converted, selected = self.verdicts.converted, self.verdicts.selected
         always = output_error(self._trial.outputs(selected), self._want)
         if converted.keys() >= self.findings.keys():
@@ -106,7 +120,7 @@ class _Study:
             Forecast(rates_of(options.gpu or CPU), narrow, self._backward, options.cuda_graphs) for _ in range(2)
         )
         sharded = any(node.target == GROUPED_LINEAR for node in self.verdicts.graph.nodes)
-        settings = with_passes({}, options.backend().features._replace(sharded=sharded))
+        settings = with_passes({}, options.backend().features._replace(sharded=sharded, batch=False))
         known: dict[Any, Any] = {}
         try:
             before.add_graph(self._recording.graph, names, {}, known)
@@ -118,7 +132,7 @@ class _Study:
             self._found(name, fusions=sorted(after.fusions[name], key=lambda text: text[0] == "G"))
             if options.frozen and before.layer_seconds[name] and after.layer_seconds[name]:
                 self._found(name, speedup=round(before.layer_seconds[name] / after.layer_seconds[name], 2))
-        if options.gpu is not None:
+        if rates_of(options.gpu or CPU) is not None:
             self.totals = dataclasses.replace(
                 self.totals, seconds_before=before.seconds(), seconds_after=after.seconds()
             )
@@ -130,15 +144,14 @@ class _Study:
 
     def adviser(self, progress: bool) -> Adviser:
         worth: dict[str, float] = {}
-        for decision in self.verdicts.decisions:
+        for decision, arithmetic in self.verdicts.arithmetic.items():
             finding = self.findings.get(decision.name, Finding())
             if decision.converted and finding.output_snr is not None:
                 speedup = decision.predicted_speedup or finding.speedup or math.inf
-                arithmetic = math.prod(map(int, re.findall(r"\d+", decision.shape.partition("(")[0])))
                 worth[decision.name] = worth.get(decision.name, 0) + arithmetic * max(1 - 1 / speedup, _LEAST_GAIN)
         exclude: Any = self._options.exclude
         if callable(exclude):
-            excluded = [pattern_for(d.name) for d in self.verdicts.decisions if d.reason == "excluded"]
+            excluded = list(map(pattern_for, self._excluded))
         else:
             excluded = list(exclude) if isinstance(exclude, list | tuple | set) else [exclude] * (exclude is not None)
 
@@ -167,6 +180,7 @@ def explain(
     filter: Filter = None,
     recipe: Recipes = "rowwise_fp8_wgrad",
     exclude: Filter = None,
+    frozen: bool | None = None,
     backward: bool = False,
     gpu: str | None = None,
     full_size: Tensor | tuple[Any, ...] | Mapping[str, Any] | None = None,
@@ -184,6 +198,8 @@ def explain(
     Args:
         filter, exclude, when, activations, protect: As for `fp8_backend`.
         recipe: One for `fp8_backend`, or one for `quantize_`, whose decisions are then shown.
+        frozen: Whether to show the decisions of `quantize_` or of `fp8_backend`, for a recipe that both take, such as
+            "float8". By default those of `quantize_`.
         backward: Judge a training step. Gradients come from the model's loss if it returns one, else from noise.
         gpu: The card to decide and predict for, such as "H100". By default the one that the model is on.
         full_size: Inputs of the size that you will run, to decide and predict for in place of the first positional
@@ -195,7 +211,10 @@ def explain(
     check_model("explain", model)
     device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
     card = local_gpu(device) if gpu is None else named_gpu(gpu)
-    options = Options(filter, recipe, exclude, when, activations, protect, cuda_graphs, card)
+    check_option("frozen", frozen, (None, True, False))
+    storable, trainable = (every_recipe(recipe, why) for why in (Recipe.why_not_storable, Recipe.why_not_trainable))
+    shows_frozen = storable if frozen is None else frozen
+    options = Options(filter, recipe, exclude, when, activations, protect, cuda_graphs, card, shows_frozen)
     batch = Batch(args, kwargs)
     options.backend()
     if options.frozen:
@@ -205,6 +224,8 @@ def explain(
     with torch.inference_mode(False):
         for step in track(steps, "Explaining", progress):
             step()
+    if frozen is None and storable and trainable:
+        study.notes.append("These are the decisions of quantize_; pass frozen=False for those of fp8_backend.")
     if not real:
         study.notes.append("No error is measured, as the model or the batch has no values.")
     return Report(

@@ -30,6 +30,14 @@ def _energy(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor / peak)) ** 2 * peak * peak
 
 
+def why_unmeasurable(outputs: Sequence[Tensor]) -> str | None:
+    """Return why no error can be relative to the unquantized model's outputs, if none can."""
+    if any(output.nan_to_num(0, 0, 0).any() for output in outputs):
+        return None
+    kind = "zero" if all(output.isfinite().all() for output in outputs) else "NaN or infinite"
+    return f"the unquantized model's output on this batch is {kind}"
+
+
 def output_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
     """|got - want| / |want| where `want` is finite; for several tensors, the root mean square of that."""
     squares = []

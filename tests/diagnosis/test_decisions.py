@@ -145,7 +145,7 @@ def test_cards_are_found_by_their_drivers_names_and_say_what_they_lack():
     assert named_gpu("NVIDIA H100 80GB HBM3").name == "H100" and named_gpu("NVIDIA GH200 480GB").name == "GH200"
     old = explain(Net(), torch.randn(8, 32), gpu="NVIDIA A100-SXM4-80GB", when="always")
     assert not old.converted and "compute capability 8.0" in old.skipped["blocks.0.a"]
-    assert any("Only Hopper's rates are measured" in note for note in old.notes)
+    assert any("Only the rates of H100 and H200 are measured" in note for note in old.notes)
 
 
 @pytest.mark.gpu
@@ -188,3 +188,15 @@ def test_a_model_that_cannot_be_explained_is_refused():
     with pytest.raises(ValueError, match="reads the values of a tensor"):
         explain(Module(lambda m, x: m.a(x) * x.max().item(), a=nn.Linear(32, 32)), x.to("meta"))
     assert "selects no layer" in explain(Net(), x, filter="nothing").notes[0]
+
+
+def test_a_recipe_that_both_routes_take_can_be_explained_for_either():
+    model, x = Net(), torch.randn(8, 32)
+    stored, compiled = (explain(model, x, recipe="float8", gpu="H100", frozen=frozen) for frozen in (None, False))
+    assert stored.converted and all(decision.frozen for decision in stored.decisions if decision.converted)
+    assert any("pass frozen=False" in note for note in stored.notes) and stored.bytes_after < stored.bytes_before
+    assert not compiled.converted and "predicted to lose" in compiled.skipped["blocks.0.a"]
+    assert compiled.bytes_after == compiled.bytes_before
+    for recipe, frozen, remedy in (("int4_wo", False, "pass it to quantize_"), ("rowwise", True, "for training")):
+        with pytest.raises(ValueError, match=remedy):
+            explain(model, x, recipe=recipe, frozen=frozen)

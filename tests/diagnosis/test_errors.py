@@ -164,3 +164,22 @@ def test_memory_does_not_grow_with_the_number_of_layers(monkeypatch):
     )
     assert explain(model, x, backward=True).findings == unbounded
     assert max(peaks) == 0
+
+
+@pytest.mark.parametrize(
+    ("factor", "kind"), [(math.nan, "NaN or infinite"), (math.inf, "NaN or infinite"), (0, "zero")]
+)
+def test_an_output_with_no_size_has_no_relative_error(factor, kind):
+    report = explain(Module(lambda m, x: m.a(x) * factor, a=nn.Linear(32, 32)), torch.randn(16, 32))
+    assert report.totals.output_error is None and "Output error" not in str(report)
+    assert any(f"output on this batch is {kind}" in note for note in report.notes)
+    assert 24 < report.findings["a"].output_snr < 34
+    with pytest.raises(ValueError, match=kind):
+        report.suggest(0.1)
+
+
+def test_an_output_that_is_partly_nan_is_measured_on_the_rest():
+    x = torch.randn(16, 32)
+    x[3, 0] = math.nan
+    report = explain(Module(lambda m, x: m.a(x), a=nn.Linear(32, 32)), x)
+    assert 0.01 < report.totals.output_error < 0.06 and any("leaves out 32 values" in note for note in report.notes)

@@ -18,6 +18,8 @@ from fp8pass.diagnosis.forecast.lowering import Lowered, Subgraph, base_of, lowe
 from fp8pass.kernels.codegen.program import decode
 from fp8pass.ops.library import FUSED_ROWS, QUANTIZE_ROWS
 from fp8pass.ops.scaled_mm import RESCALE
+from fp8pass.passes.editing import copy_graph
+from fp8pass.passes.post_grad.batch_launches import batch_launches
 from fp8pass.passes.producers import aten
 
 # Hosts, as multiples of the cost model's launch times. The spread of the nine equally likely ones is fitted to bench/.
@@ -48,6 +50,12 @@ def _fused_with(kernel: Any) -> str | None:
     return "bias sum" if any(output.kind == "column_sum" for output in program.outputs) else None
 
 
+def _host_seconds(graph: fx.Graph, card: Rates) -> float:
+    batched = copy_graph(graph)
+    batch_launches(batched)
+    return sum(time.host for time in roofline.node_times(batched, card).values())
+
+
 class _Reading:
     """What one lowered segment says. Layers are known by the positions of their weights among its inputs."""
 
@@ -64,6 +72,7 @@ class _Reading:
         for graph, operand in ((lowered.forward, "X"), (lowered.backward, "G")):
             if graph is not None:
                 owners = self._read(graph, owners, operand, roofline.node_times(graph, card) if card else {})
+                self.host += _host_seconds(graph, card) if card else 0
 
     def _read(
         self, graph: fx.Graph, given: dict[str, frozenset[int]], operand: str, times: dict[fx.Node, roofline.Time]
@@ -89,7 +98,6 @@ class _Reading:
             elif kernel in times:
                 self.seconds.append((own, times[kernel].gpu))
         self.gpu += sum(time.gpu for time in times.values())
-        self.host += sum(time.host for time in times.values())
         return owners
 
 
