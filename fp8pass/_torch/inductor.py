@@ -11,7 +11,6 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8pass._torch import multi_kernel
-from fp8pass._torch.wrapper import launch_from_wrapper as launch_from_wrapper
 
 Pass = Callable[[fx.Graph], None]
 JOINT = "joint_custom_post_pass"

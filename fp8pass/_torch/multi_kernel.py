@@ -17,6 +17,9 @@ SETTINGS = {OPTION: 1, "bundle_triton_into_fx_graph_cache": False}
 # torch 2.11 numbers multi-kernels afresh in each function of a generated module, so one replaces another. Nested
 # regions, control flow and the partitions of a CUDA graph become such functions.
 NAMES_UNIQUE_FROM = (2, 16)
+# The higher-order ops whose bodies become no such function.
+_INLINED = {*dynamo.PLAIN_REGIONS, "autograd_function_apply", "flex_attention", "flex_attention_backward"}
+_INLINED -= {"invoke_subgraph"}
 
 
 def is_safe(gm: fx.GraphModule, settings: dict[str, Any]) -> bool:
@@ -30,9 +33,9 @@ def is_safe(gm: fx.GraphModule, settings: dict[str, Any]) -> bool:
     if torch_release() >= NAMES_UNIQUE_FROM:
         return True
     graphs = [module.graph for module in gm.modules() if isinstance(module, fx.GraphModule)]
-    regions = {dynamo.region_name(node) for graph in graphs for node in graph.nodes}
-    inlined = {None, *dynamo.PLAIN_REGIONS} - {"invoke_subgraph"}
-    return not settings.get("triton.cudagraphs", config.triton.cudagraphs) and regions <= inlined
+    bodies = [node for graph in graphs for node in graph.find_nodes(op="get_attr")]
+    regions = {dynamo.region_name(user) for body in bodies for user in body.users}
+    return not settings.get("triton.cudagraphs", config.triton.cudagraphs) and regions <= {None, *_INLINED}
 
 
 def for_graph(gm: fx.GraphModule, settings: dict[str, Any], wanted: bool) -> dict[str, Any]:

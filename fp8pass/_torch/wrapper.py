@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -189,7 +188,7 @@ def _warn_once(warn: Callable[[str], None]) -> Callable[[Any, Exception], None]:
     return tell
 
 
-def launch_from_wrapper(op: Any, launcher: Callable[..., Any], warn: Callable[[str], None] = warnings.warn) -> None:
+def launch_from_wrapper(op: Any, launcher: Callable[..., Any], warn: Callable[[str], None]) -> None:
     """Teach Inductor to replace one of our ops on CUDA by the kernel launches of `launcher(*args, runtime)`.
 
     That takes private APIs. If they fail, the compiled code calls the op, as it would any custom op.

@@ -70,7 +70,7 @@ def broken_lowering(monkeypatch):
 
 
 def check_fallback(device):
-    with pytest.warns(UserWarning, match="could not launch") as caught:
+    with pytest.warns(fp8pass.Fp8Warning, match="could not launch") as caught:
         got, want, _ = compile_and_run(swiglu().to(device), tokens(256, device))
     assert_fp8(got, want)
     (message,) = [str(warning.message) for warning in caught if "could not launch" in str(warning.message)]
@@ -103,10 +103,7 @@ def double(x, runtime=EAGER):
 
 @pytest.fixture(scope="module")
 def double_op():
-    library.register_with_inductor()
-    op = library.define("test_double(Tensor x) -> Tensor", lambda x: x * 2, double, lambda x: x.new_empty(x.shape))
-    wrapper.launch_from_wrapper(op, double)
-    return op
+    return library.define("test_double(Tensor x) -> Tensor", lambda x: x * 2, double, lambda x: x.new_empty(x.shape))
 
 
 def check_descriptors(op, device):
@@ -128,7 +125,7 @@ def test_the_wrapper_passes_descriptors_and_stages(fake_cuda, double_op):
 def test_a_card_without_tma_calls_the_op(fake_cuda, double_op):
     """Inductor would take the kernel for dead code there."""
     fake_cuda.card = "L40S"
-    with pytest.warns(UserWarning, match="TMA descriptors only on"):
+    with pytest.warns(fp8pass.Fp8Warning, match="TMA descriptors only on"):
         check_descriptors(double_op, "cpu")
     assert fake_cuda.python_calls("forward") == {"test_double": 2}
 

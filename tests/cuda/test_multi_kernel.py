@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import fx, nn
 from torch._inductor import config
+from torch.utils.checkpoint import checkpoint
 
 import fp8pass
 from fp8pass._torch import multi_kernel, torch_release
@@ -57,6 +58,20 @@ def test_cuda_graphs_override_the_processs_setting_where_torch_mixes_kernels_up(
     assert multi_kernel.for_graph(gm, graphed, wanted=False).get(multi_kernel.OPTION, 1) == (0 if OLD else 1)
     assert multi_kernel.for_graph(gm, {**graphed, multi_kernel.OPTION: 1}, wanted=True)[multi_kernel.OPTION] == 1
     assert multi_kernel.for_graph(gm, {}, wanted=False) == {} and config.triton.multi_kernel
+
+
+def test_only_bodies_that_become_functions_count_as_unsafe():
+    class Doubled(torch.autograd.Function):
+        forward = backward = staticmethod(lambda context, x: x * 2)
+
+    def is_safe(function):
+        found = []
+        compiled = torch.compile(function, backend=lambda gm, _: found.append(multi_kernel.is_safe(gm, {})) or gm)
+        compiled(torch.ones(2, requires_grad=True))
+        return found == [True]
+
+    assert is_safe(lambda x: Doubled.apply(checkpoint(torch.sin, x, use_reentrant=False)))
+    assert is_safe(lambda x: torch.cond(x[0] > 0, torch.sin, torch.cos, (x,))) == (not OLD)
 
 
 def test_torch_gives_two_multi_kernels_one_name_only_in_the_releases_that_we_avoid(fake_cuda):

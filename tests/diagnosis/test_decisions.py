@@ -92,7 +92,9 @@ def test_the_cost_model_decides_as_it_would_on_the_named_card(compiled, monkeypa
     with torch.device("meta"):
         model, x = Stack(Shape(1024, 8192, 8, 2, 1, 8, 2048)).bfloat16(), torch.empty(8, 2048, 1024).bfloat16()
     report = explain(model, x.requires_grad_(), backward=True, gpu="H100")
-    monkeypatch.setattr("fp8pass.passes.pre_grad.decide.support", SimpleNamespace(describe=lambda _: named_gpu("H100")))
+    monkeypatch.setattr(
+        "fp8pass.passes.pre_grad.thresholds.support", SimpleNamespace(describe=lambda _: named_gpu("H100"))
+    )
     assert set(report.decisions) == set(compiled(model, x, backward=True)[1].decisions)
     assert "blocks.0.up_proj" in report.converted and "only from" in report.skipped["blocks.0.o_proj"]
     assert report.totals.output_error is None and any("No error is measured" in note for note in report.notes)

@@ -76,16 +76,16 @@ def test_a_speedup_that_depends_on_the_host_comes_with_its_range():
         notes = [note for note in report.notes if "depends on the CPU" in note]
         return report.totals.speedup, [float(x) for note in notes for x in re.findall(r"([\d.]+)x", note)]
 
-    middling, (fast, slow) = ranges(1024)
+    middling, (fast, slow) = ranges(256)
     assert fast >= round(middling, 2) >= slow and fast > 1 > slow
-    assert ranges(1024, cuda_graphs=True)[1] == ranges(16384)[1] == []
+    assert ranges(256, cuda_graphs=True)[1] == ranges(16384)[1] == []
 
 
 def test_a_step_that_only_slow_hosts_hold_up_is_not_predicted_at_its_best():
     def speedup(tokens, **options):
         return explain(*llama(1, tokens), recipe="float8", gpu="H100", **options).totals.speedup
 
-    assert 1 < speedup(2048) < 0.98 * speedup(2048, cuda_graphs=True)
+    assert 1 < speedup(512) < 0.98 * speedup(512, cuda_graphs=True)
     assert speedup(16384) == pytest.approx(speedup(16384, cuda_graphs=True))
 
 

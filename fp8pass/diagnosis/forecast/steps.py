@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from statistics import NormalDist, geometric_mean
+from statistics import geometric_mean
 from typing import Any
 
 from torch import fx
@@ -22,9 +21,8 @@ from fp8pass.passes.editing import copy_graph
 from fp8pass.passes.post_grad.batch_launches import batch_launches
 from fp8pass.passes.producers import aten
 
-# Hosts, as multiples of the cost model's launch times. The spread of the nine equally likely ones is fitted to bench/.
-_HOSTS = [math.exp(NormalDist(sigma=0.5).inv_cdf((index + 0.5) / 9)) for index in range(9)]
-_FAST_HOST, _SLOW_HOST = 0.6, 2.0  # the ends of the range that a note gives
+# Hosts, as multiples of the cost model's launch times: a fast one, the cost model's own and a slow one.
+_HOSTS = (0.6, 1.0, 2.0)
 _WIDE_RANGE = 1.1  # the ratio of two speed-ups from which one figure would mislead
 _CALL_SECONDS = (3e-5, 1.5e-3)  # to enter compiled code, and to start a backward pass too
 _ACTIVATIONS = ("sigmoid", "tanh", "erf", "exp", "relu", "where")
@@ -114,7 +112,7 @@ class Forecast:
     def seconds(self, hosts: Sequence[float] = _HOSTS) -> float:
         """A host launches while the GPU computes, so the slower of them sets the pace.
 
-        This is the mean over hosts: if the median one keeps up with the GPU, it alone would give the best case.
+        This is the mean over hosts: if the middle one keeps up with the GPU, it alone would give the best case.
         """
         return self._gpu if self._cuda_graphs else geometric_mean(max(self._gpu, host * self._host) for host in hosts)
 
@@ -150,7 +148,7 @@ class Forecast:
 
 def host_notes(before: Forecast, after: Forecast) -> list[str]:
     """The range of the speed-up, if it depends on how fast the host launches kernels."""
-    fast, slow = (before.seconds([host]) / after.seconds([host]) for host in (_FAST_HOST, _SLOW_HOST))
+    fast, slow = (before.seconds([host]) / after.seconds([host]) for host in (min(_HOSTS), max(_HOSTS)))
     if max(fast, slow) < _WIDE_RANGE * min(fast, slow):
         return []
     return [

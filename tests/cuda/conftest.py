@@ -1,1 +1,0 @@
-from tests.fake_cuda import fake_cuda  # noqa: F401
