@@ -57,7 +57,9 @@ def _predicate(option: str, value: Filter) -> Callable[[str, Any], bool]:
     return lambda name, module: any(pattern.search(name) for pattern in patterns)
 
 
-def _planned(plan: Report | str | None) -> dict[str, Choice]:
+def _planned(plan: Report | str | None, with_loss: bool) -> dict[str, Choice]:
+    """Return a plan's choices. A head that ran with its loss gave up no precision in its logits, so that decision
+    says nothing for a graph in which it stands alone."""
     if isinstance(plan, str):
         plan = Report.from_json(plan)
     if plan is not None and not isinstance(plan, Report):
@@ -65,7 +67,7 @@ def _planned(plan: Report | str | None) -> dict[str, Choice]:
     choices: dict[str, Choice] = {}
     for decision in plan.decisions if plan else ():
         earlier = choices.setdefault(decision.name, Choice(None, "not converted in the plan"))
-        if decision.recipe is not None and not decision.frozen:
+        if decision.recipe is not None and not decision.frozen and (with_loss or not decision.with_loss):
             pinned = dict(earlier.pinned)
             thresholds = [
                 tokens for tokens in (pinned.get(decision.training), decision.min_tokens) if tokens is not None
@@ -93,18 +95,19 @@ class Selection:
         for _, found in self._recipes:
             if reason := why_unfit(found):
                 raise ValueError(f"cannot use the recipe {found.name!r} here: {reason}")
-        self._plan = _planned(plan)
+        self._plans = {with_loss: _planned(plan, with_loss) for with_loss in (False, True)}
 
-    def choose(self, layer: Layer) -> Choice:
-        if layer.name in self._plan:
-            return self._plan[layer.name]
+    def choose(self, layer: Layer, with_loss: bool = False) -> Choice:
+        """`with_loss` says that the layer feeds a cross-entropy, where a head is converted without being asked for."""
+        if layer.name in self._plans[with_loss]:
+            return self._plans[with_loss][layer.name]
         if self._includes is not None and not self._includes(layer.name, layer.module):
             return Choice(None, "not matched by the filter")
         if self._excludes(layer.name, layer.module):
             return Choice(None, "excluded")
         if self._protect and layer.role in _PROTECTED:
             return Choice(None, f"{_PROTECTED[layer.role]}; pass protect=False to convert it")
-        if self._includes is None and layer.role in _SPARED:
+        if self._includes is None and layer.role in _SPARED and not with_loss:
             return Choice(None, f"{_SPARED[layer.role]}; pass a filter that matches it to convert it")
         recipe = next((recipe for pattern, recipe in self._recipes if pattern.search(layer.name)), None)
         return Choice(recipe, "" if recipe else "no key of the recipe dict matches it; the key '' matches every layer")

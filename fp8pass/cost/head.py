@@ -1,0 +1,61 @@
+"""The predicted time of a head with its cross-entropy, with FP8 gradients and without."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from fp8pass.cost.cards import Rates
+from fp8pass.cost.linears import BANDWIDTH_SHARE, HALF_RATE_K, HALF_RATE_K_FP8
+
+# Times bf16's, without fast accumulation.
+_FP8_RATE = 1.7
+# Finding the weight's scale reads two bytes a value, and the cast reads two and writes one.
+_WEIGHT_BYTES = 5
+# Per value of the input: rescaling its gradient, and for the weight's gradient its cast and the targets' fp32 sums.
+_GRAD_INPUT_BYTES, _GRAD_WEIGHT_BYTES = 10, 35
+# The host's time for the op's 30 more launches. The GPU must save this much, so that even a step whose pace the host
+# sets elsewhere has little to lose.
+_HOST_SECONDS = 3e-4
+_MOST_TOKENS = 1 << 20
+
+
+class HeadWork(NamedTuple):
+    features: int
+    classes: int
+    grad_input: bool
+    grad_weight: bool
+
+
+def _seconds(card: Rates, work: HeadWork, tokens: int, fp8: bool) -> float:
+    features, classes, grad_input, grad_weight = work
+
+    def matmul(rows: int, k: int, columns: int, fp8: bool) -> float:
+        arithmetic = 2 * rows * columns * (k + (HALF_RATE_K_FP8 if fp8 else HALF_RATE_K))
+        traffic = (rows + columns) * k * (1 if fp8 else 2) + 2 * rows * columns
+        return max(arithmetic / (card.flops * (_FP8_RATE if fp8 else 1)), traffic / card.bandwidth)
+
+    seconds = matmul(tokens, features, classes, False)
+    seconds += grad_input * matmul(tokens, classes, features, fp8) + grad_weight * matmul(
+        classes, tokens, features, fp8
+    )
+    traffic = tokens * classes * (4 + (grad_input + grad_weight if fp8 else 2))  # two reads of the logits, and G
+    if fp8:
+        traffic += tokens * features * (grad_input * _GRAD_INPUT_BYTES + grad_weight * _GRAD_WEIGHT_BYTES)
+        traffic += classes * features * grad_input * _WEIGHT_BYTES
+    return seconds + traffic / (card.bandwidth * BANDWIDTH_SHARE)
+
+
+def speedup(card: Rates, work: HeadWork, tokens: int) -> float:
+    """Return the GPU's time for head and loss, forward and backward, in compiled bf16 divided by ours."""
+    return _seconds(card, work, tokens, fp8=False) / _seconds(card, work, tokens, fp8=True)
+
+
+@functools.cache
+def break_even(card: Rates, work: HeadWork) -> int | None:
+    """Return the token count from which the GPU saves more time than the host spends, or None if it never does."""
+    tokens, found = _MOST_TOKENS, None
+    while tokens >= 16 and _seconds(card, work, tokens, False) - _seconds(card, work, tokens, True) >= _HOST_SECONDS:
+        found = tokens
+        tokens = tokens * 7 // 8
+    return found
