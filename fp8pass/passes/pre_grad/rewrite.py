@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,11 +18,14 @@ from fp8pass.ops.dispatch import plain_calls
 from fp8pass.ops.library import encode_recipe
 from fp8pass.ops.linear import LINEAR
 from fp8pass.ops.linear_experts import GROUPED_LINEAR
+from fp8pass.ops.returned_logits import ReturnedLogits
 from fp8pass.passes.editing import ancestors, copy_graph
 from fp8pass.passes.pre_grad.decide import Policy, decide
 from fp8pass.passes.pre_grad.expand import Expansion, expand
 from fp8pass.passes.pre_grad.group import Candidate, SharedInput, rule_out_overwritten
+from fp8pass.passes.pre_grad.head import OnReturn, decide_heads, replace_head
 from fp8pass.passes.pre_grad.match import Origin, Origins, match, propagate
+from fp8pass.passes.pre_grad.match_head import loss_trails, match_called_op
 from fp8pass.passes.pre_grad.writes import copy_overwritten_operands
 from fp8pass.report import Decision
 
@@ -40,6 +44,7 @@ class Outcome(NamedTuple):
     verdicts: list[tuple[Candidate, Decision]]
     changed: bool
     checkpointed: bool
+    returned_logits: Sequence[ReturnedLogits] = ()  # the caller must pass these to `reattaching`
 
 
 class _Body(NamedTuple):
@@ -75,7 +80,7 @@ class _Survey:
 
     def _consider(self, node: fx.Node, outer: dict[fx.Node, fx.Node], origins: Origins, obstacle: str | None) -> None:
         propagate(node, origins)
-        if site := match(node, origins):
+        if site := match(node, origins) or match_called_op(node):
             matrix = (origins[site.weight].matrix if site.weight in origins else None) or outer.get(
                 site.weight, site.weight
             )
@@ -199,21 +204,65 @@ def _replace(group: SharedInput) -> None:
             graph.erase_node(earlier_call)
 
 
-def rewrite_graph(gm: fx.GraphModule, namer: Namer, selection: Selection, policy: Policy) -> Outcome:
+def _adopt(expansion: Expansion) -> dict[fx.Node, fx.Node]:
+    """Put an expansion to use, and return the nodes that it erases with those that take their places."""
+    original, _, result = expansion
+    users: list[Any] = list(original.users)
+    moved = {original: result} if isinstance(result, fx.Node) else {user: result[user.args[1]] for user in users}
+    expansion.adopt()
+    return moved
+
+
+def _following(candidates: Sequence[Candidate], moved: dict[fx.Node, fx.Node]) -> list[Candidate]:
+    return [c._replace(site=replace(c.site, x=moved[c.site.x])) if c.site.x in moved else c for c in candidates]
+
+
+def _adopt_heads(survey: _Survey, graph: fx.Graph) -> None:
+    """A head that is written as an einsum can only be followed to its loss once it is spelled out."""
+    sites = {candidate.site.node for candidate in survey.candidates}
+    spelled = {expansion.original: expansion for expansion in survey.expansions}
+    for _, nodes in list(loss_trails(graph)) if spelled else ():
+        source = next((node for node in nodes if node in sites or node in spelled), None)
+        if source is not None and (expansion := spelled.pop(source, None)):
+            survey.expansions.remove(expansion)
+            survey.candidates = _following(survey.candidates, _adopt(expansion))
+
+
+def rewrite_graph(
+    gm: fx.GraphModule, namer: Namer, selection: Selection, policy: Policy, on_return: OnReturn | None = None
+) -> Outcome:
+    """Convert a graph's selected linears in place, and return a verdict on every linear in it.
+
+    The survey finds the linears, also in the bodies of checkpoints and other regions, and inside ops such as attention,
+    which it spells out on trial. Then everything is decided: first the heads that feed a cross-entropy, then the other
+    linears, in groups that share an input. Only then is the graph edited. A trial spelling or a body's private copy is
+    kept only if it holds a converted layer, so a graph with none compiles as it would have.
+
+    `on_return` says what to do with a head whose logits are among the graph's outputs.
+    """
     survey = _Survey(namer, selection)
     survey.visit(gm, {}, {}, None)
-    survey.candidates = rule_out_overwritten(survey.candidates)
-    groups, decisions = decide(survey.candidates, policy)
+    _adopt_heads(survey, gm.graph)
+    candidates = rule_out_overwritten(survey.candidates)
+    heads = decide_heads(candidates, gm.graph, selection, policy, on_return) if on_return else {}
+    linears = [candidate for candidate in candidates if candidate.site not in heads]
+    groups, decisions = decide(linears, policy)
+    verdicts = {pair[0].site: pair for pair in zip(linears, decisions, strict=True)}
+    verdicts |= {site: (verdict.candidate, verdict.decision) for site, verdict in heads.items()}
 
+    # Last first, since a head's input may be an earlier head's logits.
+    fused = [verdict.head for verdict in reversed(heads.values()) if verdict.head]
+    returned = [output for head in fused for output in replace_head(head, on_return)]
     accepted = {member.site.node for group in groups for member in group}
+    moved: dict[fx.Node, fx.Node] = {}
     for expansion in survey.expansions:
         if accepted.isdisjoint(expansion.nodes):
             expansion.discard()
         else:
-            expansion.adopt()
+            moved |= _adopt(expansion)
     changed = {node.graph for node in accepted}
     for group in reversed(groups):  # last first, since a site's input may be the site before it
-        (_replace if group[0].site.offsets is None else _replace_experts)(group)
+        (_replace if group[0].site.offsets is None else _replace_experts)(_following(group, moved))
     for graph in changed:
         copy_overwritten_operands(graph)
     installed: dict[Any, str] = {}
@@ -227,4 +276,5 @@ def rewrite_graph(gm: fx.GraphModule, namer: Namer, selection: Selection, policy
             checkpointed |= dynamo.region_name(body.call) == "tag_activation_checkpoint"
     gm.graph.lint()
     gm.recompile()
-    return Outcome(list(zip(survey.candidates, decisions, strict=True)), bool(changed), checkpointed)
+    converted = bool(changed) or any(verdict.decision.converted for verdict in heads.values())
+    return Outcome([verdicts[candidate.site] for candidate in candidates], converted, checkpointed, returned)
