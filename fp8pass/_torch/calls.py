@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import itertools
 import sys
 import threading
 import types
@@ -18,6 +19,7 @@ from torch.utils import checkpoint
 from fp8pass._torch import dynamo
 
 _DEFAULT_RECOMPILE_LIMIT = 8
+_steps = itertools.count(-(2**40), -1)  # torch counts its own steps from zero
 _NO_HOOK = -1  # the ids of real hooks count up from zero
 
 
@@ -89,14 +91,41 @@ def tracer_needs_one_graph() -> bool:
 
 def tracer_backend() -> Any:
     """What the user passed as `backend` for the frame that Dynamo is tracing, without torch's wrappers."""
-    backend = dynamo.current_output().compiler_fn
-    while True:
-        names = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn")
-        holder = getattr(backend, "__self__", backend)  # DDP's optimizer gives Dynamo a method
-        inner = next((found for name in names if (found := getattr(holder, name, None)) is not None), None)
-        if inner is None or inner is backend:
-            return backend
-        backend = inner
+    return _innermost(dynamo.current_output().compiler_fn)
+
+
+def _innermost(backend: Any) -> Any:
+    holder = getattr(backend, "__self__", backend)  # DDP's optimizer gives Dynamo a method
+    for name in ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn"):
+        if (inner := getattr(holder, name, None)) is not None and inner is not backend:
+            return _innermost(inner)
+    return backend
+
+
+# Returns what an enclosing torch.compile would compile a new frame with. It is written in C, so it makes no frame.
+enclosing_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def asks_for_cuda_graphs(compiler: Any) -> bool:
+    """Whether a result of `enclosing_compiler` is Inductor in a mode with CUDA graphs."""
+    backend = _innermost(compiler)
+    return isinstance(backend, torch._TorchCompileInductorWrapper) and bool(backend.config.get("triton.cudagraphs"))
+
+
+@contextmanager
+def one_cuda_graph_step() -> Iterator[None]:
+    """Make all the CUDA graphs that run inside part of one step, so that none overwrites the outputs of another.
+
+    Without gradients, each compiled call would start a step. `cudagraph_mark_step_begin` prevents that too, but from
+    then on no step in the process starts by itself.
+    """
+    from torch._inductor.cudagraph_trees import MarkStepBox
+
+    before, MarkStepBox.mark_step_counter = MarkStepBox.mark_step_counter, next(_steps)
+    try:
+        yield
+    finally:
+        MarkStepBox.mark_step_counter = before
 
 
 class Setting:

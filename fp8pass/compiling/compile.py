@@ -11,7 +11,7 @@ from torch import nn
 from fp8pass._torch import inductor
 from fp8pass.backend import Fp8Backend, fp8_backend
 from fp8pass.compiling import routes
-from fp8pass.compiling.installing import install
+from fp8pass.compiling.installing import Compilers, install
 from fp8pass.conversion import reset_compile_caches
 from fp8pass.layers.selection import Filter, check_option
 from fp8pass.layers.structure import Structure, unwrapped
@@ -46,8 +46,10 @@ def compile_(
     check_option("regional", regional, (None, True, False))
     backend = fp8_backend(filter, model=model, **backend_options)
     settings = inductor.settings_for(mode, options)  # a bad mode or option raises here rather than at the first call
-    compiler = functools.partial(
-        torch.compile, backend=backend, mode=mode, options=options, dynamic=dynamic, fullgraph=fullgraph
+    compiler = functools.partial(torch.compile, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
+    compilers = Compilers(
+        usual=functools.partial(compiler, mode=mode, options=options),
+        with_cuda_graphs=functools.partial(compiler, options={**settings, "triton.cudagraphs": True}),
     )
     root = unwrapped(model)
     layers = {
@@ -60,6 +62,6 @@ def compile_(
     else:
         route = routes.whole(root)
     backend.coverage.tolerates_checkpoints = True
-    install(root, route, backend, compiler, strict)
+    install(root, route, backend, compilers, strict)
     reset_compile_caches()  # Dynamo remembers the frames that it once gave up on
     return backend

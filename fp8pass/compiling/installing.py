@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,21 +23,44 @@ _RECOMPILE_LIMIT = 64
 Run = Callable[[bool, tuple[Any, ...], dict[str, Any]], Any]
 
 
+class Compilers(NamedTuple):
+    usual: Compiler
+    with_cuda_graphs: Compiler
+
+
 def _spread(function: Callable[..., Any]) -> Run:
     return lambda checkpointed, args, kwargs: function(*args, **kwargs)
+
+
+def _runs(model: nn.Module, route: routes.Route, compiler: Compiler) -> dict[nn.Module, Run]:
+    eager = {module: _spread(calls.plain_call(module)) for module in [*routes.generators(model), *route.eager]}
+    compiled = {module: _spread(compiler(calls.compilable_call(module))) for module in [*route.parts, *route.outer]}
+    return eager | compiled | block_calls(route.blocks, compiler)
+
+
+class _Running(threading.local):
+    runs: dict[nn.Module, Run] | None = None  # of the outermost call in this thread
 
 
 class _Calls:
     """The calls into one model. The outermost in each thread applies Dynamo's settings."""
 
-    def __init__(self, model: nn.Module, route: routes.Route, backend: Fp8Backend, strict: bool) -> None:
-        self._model, self._coverage, self._strict = model, backend.coverage, strict
+    def __init__(
+        self, model: nn.Module, route: routes.Route, backend: Fp8Backend, compilers: Compilers, strict: bool
+    ) -> None:
+        self._model, self._route, self._compilers = model, route, compilers
+        self._coverage, self._strict = backend.coverage, strict
         self._settings = calls.call_settings(
             strict, _RECOMPILE_LIMIT if route.blocks else None, kv_cache.DYNAMIC_SOURCES if route.blocks else None
         )
-        self._thread, self._checked = threading.local(), False
+        self.runs, self._forwards = _runs(model, route, compilers.usual), set(routes.generators(model))
+        self._running, self._checked = _Running(), False
 
-    def install(self, module: nn.Module, run: Run, *, inlines: bool, is_forward: bool) -> None:
+    @functools.cached_property
+    def _runs_with_cuda_graphs(self) -> dict[nn.Module, Run]:
+        return self.runs | _runs(self._model, self._route, self._compilers.with_cuda_graphs)
+
+    def install(self, module: nn.Module, inlines: bool) -> None:
         """`inlines` says whether a graph that an fp8pass backend is to compile takes the module in, or breaks at it."""
         plain, untraced = calls.plain_call(module), torch.compiler.disable(self._run)
 
@@ -44,27 +69,30 @@ class _Calls:
             return calls.tracer_needs_one_graph() or (inlines and isinstance(calls.tracer_backend(), Fp8Backend))
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() and is_inlined():
-                return plain(*args, **kwargs)
-            return untraced(run, is_forward, args, kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                return plain(*args, **kwargs) if is_inlined() else untraced(module, None, args, kwargs)
+            return untraced(module, calls.enclosing_compiler(), args, kwargs)
 
         calls.never_trace_frame(call)
         calls.replace_call(module, call)
 
-    def _run(self, run: Run, is_forward: bool, args: Any, kwargs: Any) -> Any:
+    def _run(self, module: nn.Module, enclosing: Any, args: Any, kwargs: Any) -> Any:
         checkpointed = calls.is_called_by_checkpoint()
-        if getattr(self._thread, "inside", False):
-            return run(checkpointed, args, kwargs)
-        self._thread.inside = True
+        if (runs := self._running.runs) is not None:
+            return runs[module](checkpointed, args, kwargs)
+        # transformers compiles each decoding step with CUDA graphs if the cache is static. Our code runs in its place.
+        replays = bool(enclosing) and not torch.is_grad_enabled() and calls.asks_for_cuda_graphs(enclosing)
+        runs = self._running.runs = self._runs_with_cuda_graphs if replays else self.runs
         for setting in self._settings:
             setting.enter()
         try:
-            result = run(checkpointed, args, kwargs)
+            with calls.one_cuda_graph_step() if replays else contextlib.nullcontext():
+                result = runs[module](checkpointed, args, kwargs)
         finally:
-            self._thread.inside = False
+            self._running.runs = None
             for setting in self._settings:
                 setting.leave()
-        if is_forward and not self._checked:
+        if module in self._forwards and not self._checked:
             missed = self._coverage.audit(self._model, warns=not self._strict)
             if missed and self._strict:
                 raise RuntimeError(f"{missed} Exclude them, or pass strict=False.")
@@ -72,15 +100,11 @@ class _Calls:
         return result
 
 
-def install(model: nn.Module, route: routes.Route, backend: Fp8Backend, compiler: Compiler, strict: bool) -> None:
+def install(model: nn.Module, route: routes.Route, backend: Fp8Backend, compilers: Compilers, strict: bool) -> None:
     """Replace the calls of a route's modules, and remove those of an earlier `compile_`."""
-    forwards = routes.generators(model)
-    runs: dict[nn.Module, Run] = {module: _spread(calls.plain_call(module)) for module in [*forwards, *route.eager]}
-    compiled = {module: _spread(compiler(calls.compilable_call(module))) for module in [*route.parts, *route.outer]}
-    runs |= compiled | block_calls(route.blocks, compiler)
+    model_calls, compiled = _Calls(model, route, backend, compilers, strict), {*route.parts, *route.outer}
     for module in model.modules():
-        if calls.was_replaced(module):
+        if module in model_calls.runs:
+            model_calls.install(module, inlines=module in compiled)
+        elif calls.was_replaced(module):
             calls.replace_call(module, None)
-    model_calls = _Calls(model, route, backend, strict)
-    for module, run in runs.items():
-        model_calls.install(module, run, inlines=module in compiled, is_forward=module in forwards)
