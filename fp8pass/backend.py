@@ -12,6 +12,7 @@ from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_o
 from fp8pass.layers.structure import Layer
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
 from fp8pass.passes.pipeline import Features, with_passes
+from fp8pass.passes.pre_grad.adapters import fuse_adapters
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
 from fp8pass.passes.pre_grad.rewrite import rewrite_graph
 from fp8pass.passes.pre_grad.thresholds import share_of_step
@@ -87,6 +88,8 @@ class Fp8Backend:
                 checkpointed=outcome.checkpointed or any(body is not gm for body in frozen),
                 sharded=any(decision.converted and candidate.sharded for candidate, decision in outcome.verdicts),
             )
+            if features.fuse:
+                fuse_adapters(gm, features.share)
             settings = with_passes(inductor.with_multi_kernel(gm, settings, self._multi_kernel), features)
         return guarded.wrap(inductor.compile_graph(gm, example_inputs, settings), list(roots))
 
