@@ -19,7 +19,7 @@ from fp8pass.passes import editing
 def cast_weights_in_backward(graph: fx.Graph) -> None:
     """Pin to the backward every node that prepares a weight for one of the backward's matmuls."""
     forward = editing.forward_nodes(graph)
-    inputs = [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+    inputs = [node for node in graph.nodes if inductor.is_incoming_gradient(node)]
     after_gradients = editing.reachable(inputs, lambda node: node.users)
     matmul: Any
     for matmul in graph.nodes:
