@@ -135,6 +135,7 @@ def _linear(
     decoded = decode_recipe(recipe)
     if empty or dtype not in MODEL_DTYPES or support.describe(x.device).why_not(decoded):
         return [F.linear(x, weight, bias) for weight, bias in pairs]
+    x = x.to(dtype)  # as autocast does: the backward keeps this copy, so `h += linear(h)` is allowed
     with torch.autocast(x.device.type, enabled=False):
         if not decoded.reuses_rows:
             flat = x.reshape(rows, x.shape[-1])
