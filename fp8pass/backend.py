@@ -11,6 +11,7 @@ from fp8pass._torch import dynamo, inductor, require_supported_version
 from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_option
 from fp8pass.layers.structure import Layer
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
+from fp8pass.ops.returned_logits import reattaching
 from fp8pass.passes.pipeline import Features, with_passes
 from fp8pass.passes.pre_grad.adapters import fuse_adapters
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
@@ -42,7 +43,9 @@ class Fp8Backend:
         fp8_activations: bool = False,
         fuse: bool = True,
         multi_kernel: bool = True,
+        return_logits: bool = True,
     ) -> None:
+        self.return_logits = return_logits
         self.selection, self.policy = selection, policy._replace(earlier={})
         self.features, self._multi_kernel = Features(fuse, policy.share, fp8_activations), multi_kernel
         self._names = Names(model)
@@ -72,7 +75,7 @@ class Fp8Backend:
             may_guard=dynamo.may_guard_on_sizes(),
             step_share=share_of_step(gm.graph, set(stored.values())),
         )
-        outcome = rewrite_graph(gm, namer, self.selection, policy)
+        outcome = rewrite_graph(gm, namer, self.selection, policy, "reattach" if self.return_logits else "drop")
 
         guarded = GuardedGraph(self._names, self.selection, self.coverage)
         guarded.guard(outcome.verdicts, namer)
@@ -91,7 +94,8 @@ class Fp8Backend:
             if features.fuse:
                 fuse_adapters(gm, features.share)
             settings = with_passes(inductor.with_multi_kernel(gm, settings, self._multi_kernel), features)
-        return guarded.wrap(inductor.compile_graph(gm, example_inputs, settings), list(roots))
+        compiled = reattaching(inductor.compile_graph(gm, example_inputs, settings), outcome.returned_logits)
+        return guarded.wrap(compiled, list(roots))
 
     def choose(self, layer: Layer) -> Choice:
         """The recipe that the options give a layer, or why they give it none."""
@@ -118,6 +122,7 @@ def fp8_backend(
     protect: bool = True,
     share: bool = True,
     fuse: bool = True,
+    return_logits: bool = True,
 ) -> Fp8Backend:
     """A torch.compile backend that runs the selected linear layers in FP8, forward and backward.
 
@@ -126,6 +131,7 @@ def fp8_backend(
     Args:
         filter: A regex searched in each layer's `named_modules()` name, a list of them, or a callable
             `(name, module) -> bool`. "" selects every layer; None every layer but embedders and output heads.
+            A head that feeds a cross-entropy counts too: it keeps its logits exact, and gets FP8 gradients.
         recipe: A recipe's name, a Recipe, or a `{regex: recipe}` dict in which the first match wins.
         exclude: Like `filter`, for layers to leave alone.
         when: "faster" leaves alone the layers that are predicted to lose on this GPU; "always" converts them too.
@@ -136,10 +142,12 @@ def fp8_backend(
         protect: Leave LoRA adapters and MoE routers alone even if the filter matches them.
         share: Let neighbouring linears on one input share their quantization and their backward matmuls.
         fuse: Quantize inside the kernel that produces a tensor, and recompute that tensor rather than save it.
+        return_logits: False saves the memory of a converted head's logits: in training they are returned as None.
     """
     require_supported_version()
     selection = Selection(filter, exclude, recipe, protect, plan)
     check_option("when", when, ("faster", "always"))
+    check_option("return_logits", return_logits, (True, False))
     check_option("activations", activations, (None, "fp8"))
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(
@@ -148,7 +156,15 @@ def fp8_backend(
     if activations and not fuse:
         raise ValueError("activations='fp8' relies on fused kernels; leave fuse=True")
     policy = Policy(always=when == "always", share=share)
-    return Fp8Backend(selection, policy, model, fp8_activations=bool(activations), fuse=fuse, multi_kernel=multi_kernel)
+    return Fp8Backend(
+        selection,
+        policy,
+        model,
+        fp8_activations=bool(activations),
+        fuse=fuse,
+        multi_kernel=multi_kernel,
+        return_logits=return_logits,
+    )
 
 
 # What backend="fp8pass" names. It is built without fp8_backend so that importing never raises.

@@ -75,7 +75,7 @@ class _LayerGuard:
 
     def admit(self, holder: Any) -> bool:
         layer, root = self._names.layer(Owner(holder, self._attribute))
-        choice = self._selection.choose(layer)
+        choice = self._selection.choose(layer, self._decision.with_loss)
         if not choice.compiles_like(self._choice):
             return False
         decision = replace(self._decision, name=layer.name)
