@@ -12,6 +12,7 @@ from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_o
 from fp8pass.layers.structure import Layer
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
 from fp8pass.ops.returned_logits import reattaching
+from fp8pass.passes.joint.saved_activations import activation_notices
 from fp8pass.passes.pipeline import Features, with_passes
 from fp8pass.passes.pre_grad.adapters import fuse_adapters
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
@@ -83,6 +84,9 @@ class Fp8Backend:
         opaque = stored.keys() - {decision.name for _, decision in outcome.verdicts}
         self.coverage.saw_graph(roots, opaque, dynamo.exhausted_function())
         for notice in device_notices(candidate for candidate, _ in outcome.verdicts):
+            self.coverage.notify(notice)
+        trained = [decision.recipe for _, decision in outcome.verdicts if decision.converted and decision.training]
+        for notice in activation_notices(trained if self.features.fp8_activations else ()):
             self.coverage.notify(notice)
 
         frozen = [module for module in gm.modules() if _has_frozen_layers(module)]
