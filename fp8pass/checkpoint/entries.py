@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8pass.checkpoint.files import Stored
-from fp8pass.formats import Cast
+from fp8pass.formats import INT4, Cast
 from fp8pass.frozen.modules import Shape
 from fp8pass.frozen.weights import FrozenWeight, layout
 from fp8pass.recipes import Recipe
@@ -27,7 +27,8 @@ class Entry:
         origin: The file and key, for messages.
         dtype: For a quantized weight, the one that it was computed in, if the file tells.
         transposed: As in `Shape`. None for a matrix of (outputs, inputs), however its module lays it out.
-        remark: What the report should say of it.
+        remark: For one that was quantized in the file and is plain here, what the report should say of that.
+        notes: For a quantized one, how it differs from what the file describes.
     """
 
     origin: str
@@ -37,6 +38,7 @@ class Entry:
     recipe: Recipe | None = None
     transposed: bool | None = None
     remark: str = ""
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def plain(cls, stored: Stored) -> Entry:
@@ -132,7 +134,8 @@ def concatenate(parts: Sequence[Entry]) -> Entry:
         tensors = {f: torch.cat(v) if f in BY_ROWS else torch.stack(v).amax(0) for f, v in joined.items()}
         return FrozenWeight(recipe, (shape[0], shape[1]), tensors)
 
-    return replace(first, shape=shape, recipe=recipe, read=read)
+    notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
+    return replace(first, shape=shape, recipe=recipe, read=read, notes=notes)
 
 
 def stack(parts: Sequence[Entry], experts: int) -> Entry:
@@ -141,3 +144,34 @@ def stack(parts: Sequence[Entry], experts: int) -> Entry:
     shape = (experts, whole.shape[0] // experts, *whole.shape[1:])
     read = whole.read if whole.recipe else lambda: whole.read().view(shape)
     return replace(whole, shape=shape, read=read, transposed=False)
+
+
+def transposed(entry: Entry) -> Entry:
+    """A stack of experts with each matrix transposed, exactly.
+
+    Square blocks of scales are transposed along with the values. Any other quantized stack keeps its matrix, and
+    only its `transposed` flag changes.
+    """
+    count, height, width = entry.shape
+    shape, recipe = (count, width, height), entry.recipe
+    if recipe is None:
+        return replace(entry, shape=shape, read=lambda: entry.read().mT)
+    size, other = recipe.forward.rhs.block
+    if (
+        entry.transposed
+        or recipe.forward.rhs.format == INT4
+        or not size
+        or size != other
+        or height % size
+        or width % size
+    ):
+        return replace(entry, shape=shape, transposed=not entry.transposed)
+
+    def read() -> FrozenWeight:
+        tensors = {
+            field: value.unflatten(0, (count, -1)).mT.contiguous().flatten(0, 1) if field in BY_ROWS else value
+            for field, value in entry.read().tensors.items()
+        }
+        return FrozenWeight(recipe, (count * width, height), tensors)
+
+    return replace(entry, shape=shape, read=read)

@@ -1,22 +1,26 @@
-"""A model's entries as compressed-tensors names and describes them, for vLLM and transformers."""
+"""A model's entries as compressed-tensors names and groups them, for vLLM and transformers."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from fp8pass.checkpoint.entries import Entry, keeps_values, recast, rows
-from fp8pass.checkpoint.key_mapping import from_transformers, is_transformers
-from fp8pass.checkpoint.native import tensors_of
-from fp8pass.formats import E4M3, INT8, PER_ROW, PER_TENSOR, Cast
+from fp8pass.checkpoint.entries import Entry, keeps_values, recast, rows, transposed
+from fp8pass.checkpoint.experts import STACKS
+from fp8pass.checkpoint.export_schemes import WAY_OUT, describe, is_packed, symmetric, without_offsets
+from fp8pass.checkpoint.key_mapping import from_transformers, is_transformers, published_transposed
 from fp8pass.frozen.targets import find_targets
 from fp8pass.layers.structure import join
 from fp8pass.recipes import FROZEN, Recipe
 from fp8pass.report import abbreviate, warn
+
+Reader = Literal["vllm", "transformers"] | None
+Parts = dict[str, Entry]  # what one tensor of the model becomes, by its keys in the file
 
 # vLLM runs each of these as one layer.
 _FUSED = (
@@ -24,64 +28,35 @@ _FUSED = (
     ("gate_proj", "up_proj"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("query", "key", "value"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
 )
-# vLLM runs 8-bit experts only under these, and so never weight-only.
+# vLLM runs experts with a scale for each row or block only under these, and so never weight-only.
 _FOR_EXPERTS = tuple(FROZEN[name] for name in ("float8", "float8_blockwise", "int8_w8a8_dq"))
-_WAY_OUT = "save with format='fp8pass'"
 
 
-def _arguments(cast: Cast, row: str) -> dict[str, Any]:
-    """Its QuantizationArgs. `row` is the side's word for one."""
-    fields: dict[str, Any] = {"num_bits": 8, "type": "int" if cast.format == INT8 else "float", "symmetric": True}
-    fields["dynamic"] = row == "token" and cast.scaling == "dynamic"
-    if cast.block in (PER_ROW, PER_TENSOR):
-        return fields | {"strategy": row if cast.per_row else "tensor"}
-    if cast.block[0] == 1:
-        return fields | {"strategy": "group", "group_size": cast.block[1]}
-    return fields | {"strategy": "block", "block_structure": list(cast.block)}
-
-
-def _scheme(key: str, recipe: Recipe) -> dict[str, Any]:
-    step = recipe.forward
-    formats = {cast.format for cast in step.casts}
-    int8 = formats == {INT8} and step.kernel == "int8" and step.outlier_threshold is None
-    named = all(cast.block in (PER_ROW, PER_TENSOR) or None not in cast.block for cast in step.casts)
-    if not (named and (int8 or formats == {E4M3})):
-        raise ValueError(
-            f"{key!r} is frozen as {recipe.name!r}, and the export holds only e4m3 recipes and 'int8'; {_WAY_OUT}"
-        )
-    return {
-        "weights": _arguments(step.rhs, "channel"),
-        "input_activations": step.lhs and _arguments(step.lhs, "token"),
-        "format": "int-quantized" if int8 else "float-quantized" if step.lhs else "naive-quantized",
-    }
-
-
-def _check_fused(entries: dict[str, Entry]) -> None:
-    groups: dict[object, dict[str, Recipe | None]] = {}
+def _fused_groups(entries: dict[str, Entry]) -> Iterable[list[str]]:
+    """The keys of the weights that vLLM runs as one layer, as it does a module's stacks of experts."""
+    groups: dict[object, list[str]] = {}
     for key, entry in entries.items():
         parent, _, name = key.removesuffix(".weight").rpartition(".")
         fused = next((names for names in _FUSED if name in names), None)
-        if len(entry.shape) == 3 or (fused and len(entry.shape) == 2):  # and so it runs a module's stacks of experts
-            groups.setdefault((parent, len(entry.shape) == 3 or fused), {})[key] = entry.recipe
-    for members in groups.values():
-        if len(set(members.values())) > 1:
-            states = ", ".join(f"{key!r} is {r.name if r else 'not frozen'}" for key, r in members.items())
-            raise ValueError(f"vLLM runs these as one layer, but {states}; freeze them alike, or {_WAY_OUT}")
+        if len(entry.shape) == 3 or (fused and len(entry.shape) == 2):
+            groups.setdefault((parent, len(entry.shape) == 3 or fused), []).append(key)
+    return groups.values()
 
 
-def _with_quantized_inputs(entries: dict[str, Entry]) -> dict[str, Entry]:
-    """The frozen stacks of experts whose values suit a recipe that vLLM runs, under that recipe."""
-
-    def under(recipe: Recipe, entry: Entry) -> Entry:
-        return replace(entry, recipe=recipe, read=lambda: recast(entry.read(), recipe))
-
-    return {
-        key: under(recipe, entry)
-        for key, entry in entries.items()
-        for recipe in _FOR_EXPERTS
-        if entry.recipe and len(entry.shape) == 3 and keeps_values(entry.recipe.forward.rhs, recipe.forward.rhs)
-    }
+def _check(entries: dict[str, Entry]) -> None:
+    if not any(entry.recipe for entry in entries.values()):
+        raise ValueError("no layer of this model is frozen, so there is nothing to export; call quantize_ first")
+    for keys in _fused_groups(entries):
+        recipes = {key: entries[key].recipe for key in keys}
+        if len(set(recipes.values())) > 1:
+            states = ", ".join(f"{key!r} is {r.name if r else 'not frozen'}" for key, r in recipes.items())
+            raise ValueError(f"vLLM runs these as one layer, but {states}; freeze them alike, or {WAY_OUT}")
+    for key, entry in entries.items():
+        if entry.recipe and entry.transposed and len(entry.shape) == 2:
+            raise ValueError(f"{key!r} belongs to a Conv1D, which compressed-tensors does not quantize; {WAY_OUT}")
 
 
 def _reverted(root: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -90,56 +65,113 @@ def _reverted(root: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     return revert(root, dict(state)) if revert and is_transformers(root) else state
 
 
-def _experts(root: Any, key: str, entry: Entry) -> dict[str, Entry]:
-    """A stack of experts as one matrix each. Row numbers go through the conversion in place of the weights."""
-    count, width = entry.laid_out.matrix
-    numbers = _reverted(root, {key: torch.arange(count, device="cpu").view(*entry.shape[:2], 1).repeat(1, 1, 2)})
-    if not all(name.endswith(".weight") and part.dim() == 2 and part.shape[1] == 2 for name, part in numbers.items()):
+def _one_by_one(root: Any, key: str, entry: Entry, usual_names: bool) -> Parts:
+    """A stack of experts as one matrix each, or {} if a plain one is stored whole.
+
+    Row numbers go through transformers' conversion in place of the weights. With `usual_names` there is no such
+    conversion, and the matrices are named as llm-compressor names them.
+    """
+    count, width = entry.shape[0] * entry.shape[1], entry.shape[2]
+    numbers = {key: torch.arange(count, device="cpu").view(*entry.shape[:2], 1).repeat(1, 1, 2)}
+    module, _, attribute = key.rpartition(".")
+    if not usual_names:
+        numbers = _reverted(root, numbers)
+    elif names := next(iter(STACKS.get(attribute, ())), None):
+        numbers = {
+            f"{module}.{index}.{name}.weight": part
+            for index, expert in enumerate(numbers[key])
+            for name, part in zip(names, expert.chunk(len(names)), strict=True)
+        }
+    matrices = all(name.endswith(".weight") and part.shape[1:] == (2,) for name, part in numbers.items())
+    if not matrices or entry.transposed:
         if entry.recipe:
-            raise ValueError(f"compressed-tensors has no layout for the stack {key!r}; exclude it, or {_WAY_OUT}")
+            raise ValueError(f"compressed-tensors has no layout for the stack {key!r}; exclude it, or {WAY_OUT}")
         return {}
     matrix = entry if entry.recipe else replace(entry, shape=(count, width), read=lambda: entry.read().flatten(0, 1))
     return {name: rows(matrix, int(part.min()), int(part.max()) + 1) for name, part in numbers.items()}
 
 
-def export(root: Any, entries: dict[str, Entry]) -> tuple[dict[str, Entry], dict[str, Any]]:
-    """The entries by their keys in the file, and the quantization_config."""
-    if not any(entry.recipe for entry in entries.values()):
-        raise ValueError("no layer of this model is frozen, so there is nothing to export; call quantize_ first")
-    _check_fused(entries)
-    stacks = _with_quantized_inputs(entries)
-    entries = entries | stacks
-    targets = {name if name in entries else join(name, "weight") for name in find_targets(root)}
-    blanks = {key: torch.empty(entry.shape, device="meta") for key, entry in entries.items()}
+def _split(root: Any, entries: dict[str, Entry], targets: set[str], reader: Reader) -> dict[str, Parts]:
+    """Each of the model's tensors under the keys that it has in the file."""
+    either_way = published_transposed(root, entries)
+    blanks = {key: torch.empty(entry.shape, device="meta") for key, entry in entries.items() if key not in either_way}
     renamed = {id(blank): key for key, blank in _reverted(root, blanks).items()}
-    result: dict[str, Entry] = {}
+    result = {}
+    for key, entry in entries.items():
+        apart = key in targets and len(entry.shape) == 3 and (key not in either_way or reader == "vllm")
+        parts = _one_by_one(root, key, entry, key in either_way) if apart else {}
+        result[key] = parts or {renamed.get(id(blanks.get(key)), key): entry}
+    return result
+
+
+def _why_plain(entry: Entry, parts: Parts, reader: Reader) -> str | None:
+    """Why a frozen weight cannot be quantized in the file."""
+    if entry.recipe is None:
+        return None
+    cast = entry.recipe.forward.rhs
+    if any(len(part.shape) == 3 for part in parts.values()):
+        return "transformers reads this model's experts only unquantized; pass reader='vllm' to keep them quantized"
+    sizes = [pair for part in parts.values() for pair in zip(part.shape, cast.block, strict=True)]
+    if any(size and length % size for length, size in sizes):
+        return (
+            f"readers take only whole blocks of {cast.block}; a recipe with scales by row, such as 'float8', fits all"
+        )
+    if reader == "transformers" and len(entry.shape) == 3 and cast.format.is_fp8 and cast.grouped:
+        return "transformers does not read experts with blocks of FP8; the recipe 'float8' suits it"
+    return None
+
+
+def _spared(entries: dict[str, Entry], files: dict[str, Parts], reader: Reader) -> dict[str, str]:
+    """The frozen weights that are written as plain ones, each with the reason."""
+    reasons = {key: why for key, entry in entries.items() if (why := _why_plain(entry, files[key], reader))}
+    for keys in _fused_groups(entries):
+        if why := next((reasons[key] for key in keys if key in reasons), None):
+            reasons |= dict.fromkeys(keys, why)
+    if all(key in reasons for key, entry in entries.items() if entry.recipe):
+        key, why = next(iter(reasons.items()))
+        raise ValueError(f"no layer would be quantized in the export, {key!r} among them, as {why}. Or {WAY_OUT}")
+    return reasons
+
+
+def _plain(entry: Entry) -> Entry:
+    return Entry(entry.origin, entry.shape, entry.dtype, lambda: entry.values().to(entry.dtype))
+
+
+def _under(recipe: Recipe, entry: Entry) -> Entry:
+    return replace(entry, recipe=recipe, read=lambda: recast(entry.read(), recipe))
+
+
+def _as_published(root: Any, result: dict[str, Entry]) -> dict[str, Entry]:
+    """Qwen3-VL-MoE's stacks as (experts, inputs, outputs). transformers tells by the shape, so none may be square."""
+    stacks = {key: result[key] for key in published_transposed(root, result) if len(result[key].shape) == 3}
+    square = {key.rpartition(".")[0] for key, entry in stacks.items() if entry.shape[1] == entry.shape[2]}
+    return {key: transposed(entry) for key, entry in stacks.items() if key.rpartition(".")[0] not in square}
+
+
+def _config(entries: dict[str, Entry], files: dict[str, Parts], targets: set[str]) -> dict[str, Any]:
     groups: dict[Recipe | None, dict[str, None]] = {}
     groups[None] = dict.fromkeys(key.removesuffix(".weight") for key in sorted(targets - entries.keys()))  # tied heads
-    for key, entry in entries.items():
-        if entry.recipe and entry.transposed:
-            raise ValueError(f"{key!r} belongs to a Conv1D, which compressed-tensors does not quantize; {_WAY_OUT}")
-        parts = _experts(root, key, entry) if key in targets and len(entry.shape) == 3 else {}
-        result |= (parts := parts or {renamed.get(id(blanks[key]), key): entry})
-        if key in targets or entry.recipe:  # transformers goes by the modules' names, and vLLM by the file's
-            module = key.rpartition(".")[0]
-            if key in stacks:  # transformers finds the experts' scheme only by a pattern
-                module = f"re:{re.escape(module)}$"
-            for name, part in [(module, next(iter(parts.values()))), *parts.items()]:
-                groups.setdefault(part.recipe, {})[name.removesuffix(".weight")] = None
+    stacks: dict[str, Recipe | None] = {}
+    for key, parts in files.items():
+        recipe, module = next(iter(parts.values())).recipe, key.rpartition(".")[0]
+        if key in targets or recipe:  # transformers goes by the modules' names, and vLLM by the file's
+            names = [module, *(name.removesuffix(".weight") for name in parts)]
+            if len(entries[key].shape) == 3:
+                stacks[pattern := f"re:{re.escape(module)}$"] = recipe
+                if recipe:  # transformers finds the experts' scheme only by a pattern
+                    names[0] = pattern
+                elif key in parts:  # vLLM asks about each expert's matrices, however they are stored
+                    names.append(rf"re:{re.escape(module)}\..*")
+            groups.setdefault(recipe, {}).update(dict.fromkeys(names))
     ignored = list(groups.pop(None))
-    schemes = [
-        _scheme(next(iter(names)), recipe) | {"targets": list(names)} for recipe, names in groups.items() if recipe
-    ]
-    if len(schemes) == 1 and not any(len(entry.shape) == 3 for entry in entries.values() if entry.recipe):
+    schemes = [describe(next(iter(names)), r) | {"targets": list(names)} for r, names in groups.items() if r]
+    if len(schemes) == 1 and not any(stacks.values()):
         schemes[0]["targets"] = ["Linear"]
-    if stacks:
-        warn(
-            f"vLLM cannot run weight-only experts, so the export has it quantize the inputs of "
-            f"{abbreviate(list(stacks))}. "
-            "Their weights keep their values. To keep the inputs in 16 bits, exclude the experts from quantize_"
-        )
+    if stacks and not any(stacks.values()) and any(scheme["weights"]["type"] == "int" for scheme in schemes):
+        # transformers 5.27 unpacks even plain experts, unless their scheme is FP8. `ignore` keeps this one from use.
+        schemes.append(describe("", FROZEN["float8_weight_only"]) | {"targets": list(stacks)})
     formats = {scheme["format"] for scheme in schemes}
-    return result, {
+    return {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
@@ -149,10 +181,38 @@ def export(root: Any, entries: dict[str, Entry]) -> tuple[dict[str, Entry], dict
     }
 
 
-def exported_tensors(key: str, entry: Entry) -> dict[str, Tensor]:
-    tensors = tensors_of(key, entry)
-    if entry.recipe is None:
-        return tensors
-    if (inputs := entry.recipe.forward.lhs) and inputs.scaling == "unit":
-        tensors[key.removesuffix("weight") + "input_scale"] = torch.ones(1, device="cpu")
-    return {name: torch.atleast_1d(tensor) for name, tensor in tensors.items()}
+def export(root: Any, entries: dict[str, Entry], reader: Reader) -> tuple[dict[str, Entry], dict[str, Any]]:
+    """The entries by their keys in the file, and the quantization_config. It warns of each departure from the model."""
+    _check(entries)
+    targets = {name if name in entries else join(name, "weight") for name in find_targets(root)}
+    files = _split(root, entries, targets, reader)
+    spared, departures = _spared(entries, files, reader), dict[str, list[str]]()
+    for key, entry in entries.items():
+        if (recipe := entry.recipe) is None:
+            continue
+        parts, message = files[key], None
+        fitting = [each for each in _FOR_EXPERTS if keeps_values(recipe.forward.rhs, each.forward.rhs)]
+        if key in spared:
+            files[key] = {name: _plain(part) for name, part in parts.items()}
+            message = "the export holds {} dequantized, as " + spared[key]
+        elif without_offsets(recipe) != recipe:
+            files[key] = {name: symmetric(part) for name, part in parts.items()}
+            message = (
+                "compressed-tensors has no offsets, so {} are quantized a second time, which adds half to their "
+                "error. Frozen as fp8pass.get_recipe('int4').weight_only(), they would be exported exactly"
+            )
+        elif len(entry.shape) == 3 and fitting and not (reader == "transformers" and is_packed(recipe)):
+            files[key] = {name: _under(fitting[0], part) for name, part in parts.items()}
+            message = (
+                "vLLM cannot run weight-only experts, so the export has it quantize the inputs of {}. "
+                "Their weights keep their values. To keep the inputs in 16 bits, exclude the experts from quantize_"
+            ) * (reader != "transformers")
+            if reader is None and fitting[0] != FROZEN["float8"]:
+                message += ". transformers does not read experts in this form; for it, pass reader='transformers'"
+        if message:
+            departures.setdefault(message, []).append(key)
+    config = _config(entries, files, targets)
+    for message, keys in departures.items():
+        warn(message.replace("{}", abbreviate(keys)))
+    result = {name: part for parts in files.values() for name, part in parts.items()}
+    return result | _as_published(root, result), config

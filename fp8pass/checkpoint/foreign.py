@@ -3,58 +3,40 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fp8pass.checkpoint.entries import Entry, recast, stack
+from fp8pass.checkpoint import codes as unpacking
+from fp8pass.checkpoint import scales
+from fp8pass.checkpoint.codes import FORMATS, Codes
+from fp8pass.checkpoint.entries import Entry, recast, stack, transposed
 from fp8pass.checkpoint.files import Checkpoint, Stored
-from fp8pass.checkpoint.schemes import STATIC, WAY_OUT, Scheme, find_schemes
-from fp8pass.formats import BLOCK, E4M3, E5M2, INT8, PER_COLUMN, PER_ROW, PER_TENSOR, Cast, Matmul
+from fp8pass.checkpoint.header_schemes import comfy_schemes, torchao_schemes
+from fp8pass.checkpoint.scales import Scale, take_scale
+from fp8pass.checkpoint.schemes import STATIC, WAY_OUT, Inputs, Scheme, config_schemes
+from fp8pass.formats import BLOCK, E4M3, E5M2, INT4, INT8, PER_COLUMN, PER_ROW, PER_TENSOR, Cast, Matmul
 from fp8pass.frozen.weights import FrozenWeight
+from fp8pass.kernels import reference
 from fp8pass.kernels.reference import Block, scale_shape
 from fp8pass.recipes import FROZEN, Recipe
 
-_FORMATS = {format.dtype: format for format in (E4M3, E5M2, INT8)}
-# Each name of a scale, and how it becomes the factor of the stored values. In spite of its name, `_inv` is one.
-_Names = dict[str, Callable[[Tensor], Tensor]]
-_SCALES: _Names = {
-    **dict.fromkeys(("weight_scale", "weight_scale_inv", "scale_weight"), torch.clone),
-    "SCB": lambda amax: amax / 127,
-}
-_INPUT_SCALES: _Names = dict.fromkeys(("input_scale", "activation_scale", "scale_input"), torch.clone)
-_FLUX_API_SCALES: _Names = {"scale_reciprocal": torch.clone, "scale": torch.reciprocal}
-_FLUX_API_INPUT_SCALES: _Names = {f"input_{name}": convert for name, convert in _FLUX_API_SCALES.items()}
-_MUST_BE_ZERO = ("weight_zero_point", "input_zero_point", "weight_format")
+_NO_KERNEL = "no kernel multiplies these weights by inputs quantized as the file asks, so the inputs are not quantized"
+_ROUNDED = "the integers are the file's, but the scales or offsets of their groups are rounded to bf16"
 
 
-def _take(left: dict[str, Stored], start: str, names: _Names) -> tuple[Stored, Tensor] | None:
-    """A scale that goes by any of these names, checked. One that goes by two must say the same twice."""
-    found = [(left.pop(start + name), convert) for name, convert in names.items() if start + name in left]
-    scales = [convert(stored.read().float()) for stored, convert in found]
-    for (stored, _), scale in zip(found, scales, strict=True):
-        if not stored.dtype.is_floating_point:
-            raise ValueError(f"{stored} is {stored.dtype}, which is not read as a scale; load the 16-bit weights")
-        if len(bad := scale[~(scale.isfinite() & (scale >= 0))]):
-            raise ValueError(f"{stored} gives a scale of {bad[0].item()}; the checkpoint must be quantized again")
-        if scale.shape != scales[0].shape or not torch.allclose(scale, scales[0], rtol=0.02, atol=0):
-            raise ValueError(f"{stored} contradicts {found[0][0].key!r}; remove the one that is stale")
-    return (found[0][0], scales[0]) if found else None
-
-
-def _block(stored: Stored, found: tuple[int, ...], matrix: tuple[int, ...], declared: Block | None) -> Block:
-    """Which block gives a matrix a scale of this shape, axes of one aside."""
+def _block(scale: Scale, found: tuple[int, ...], matrix: tuple[int, int], declared: Block | None) -> Block:
+    """Which block gives a matrix a scale of the shape `found`, axes of one aside."""
     blocks: list[Block] = [declared] if declared else [PER_TENSOR, PER_ROW, (BLOCK, BLOCK)]
-    if not declared and found == (1, matrix[1]) != (1, 1):  # Llama 4's experts are stored transposed
+    if not declared and found == (1, matrix[1]) != (1, 1):
         return PER_COLUMN
     for block in blocks:
         if [size for size in scale_shape(matrix, block) if size != 1] == [size for size in found if size != 1]:
             return block
     wanted = " or ".join(dict.fromkeys(str(scale_shape(matrix, block)) for block in blocks))
     raise ValueError(
-        f"{stored} has shape {stored.shape}, but a weight of {matrix} takes a scale of {wanted}; "
+        f"{scale.stored} has shape {scale.stored.shape}, but a weight of {matrix} takes a scale of {wanted}; "
         "check that config.json lies beside the weights and gives their block size"
     )
 
@@ -64,98 +46,207 @@ def _outline(step: Matmul) -> object:
     return [replace(cast, exact_scale=True) for cast in step.casts], step.outlier_threshold, step.fixed_outliers
 
 
-def _recipe(weight: Cast, inputs: Cast | str | None, threshold: float | None) -> Recipe:
+def _recipe(weight: Cast, inputs: Inputs, threshold: float | None) -> Recipe:
     """Rows are more accurate and quicker to quantize than tensors, so they are used unless the file says otherwise."""
     if not isinstance(inputs, Cast) and weight.block == PER_TENSOR:
         weight = replace(weight, block=PER_ROW)
     if isinstance(inputs, str):
-        inputs = Cast(INT8 if weight.format == INT8 else E4M3, (1, weight.block[1]))
+        inputs = Cast(INT8 if weight.format.is_integer else E4M3, (1, weight.block[1]))
     kernel = Matmul(inputs, weight).kernel
     # With no kernel, rounding the input would gain nothing.
     step = Matmul(inputs if kernel else None, weight, kernel == "fp8", threshold if kernel == "int8" else None)
     return next((known for known in FROZEN.values() if _outline(known.forward) == _outline(step)), Recipe(step))
 
 
-def _weight(data: Stored, start: str, scheme: Scheme, left: dict[str, Stored]) -> Entry | None:
-    """Takes the scales whose keys begin with `start` out of `left`. None if there are none."""
-    format, flux_api = _FORMATS.get(data.dtype) or scheme.format, data.key.endswith("float8_data")
-    names = _FLUX_API_SCALES if flux_api else _SCALES
-    if start.endswith("_"):  # a stack of experts
-        names = {name.removeprefix("weight_"): convert for name, convert in names.items()}
-    if format is None or not (found := _take(left, start, names)):
-        return None
-    (stored, scale), shape = found, data.shape
-    for name in _MUST_BE_ZERO:
-        if (other := left.pop(start + name, None)) and other.read().float().any():
-            raise ValueError(f"{other} is not zero; only symmetric, row-major weights are read, or 16-bit ones")
+def _inputs(codes: Codes, start: str, scheme: Scheme, left: dict[str, Stored]) -> tuple[Inputs, Tensor | None]:
+    """How a layer's input is cast, and its static scale. The keys that concern the input are taken out of `left`."""
+    flux_api, inputs = codes.stored.key.endswith("float8_data"), scheme.inputs
     left.pop(start + "input_scale_ub", None)  # fbgemm's cap on a dynamic scale: we never clip
-
-    inputs, given = scheme.inputs, _take(left, start, _FLUX_API_INPUT_SCALES if flux_api else _INPUT_SCALES)
+    given = take_scale(left, start, scales.FLUX_API_INPUT if flux_api else scales.INPUT)
+    zero = left.pop(start + "input_zero_point", None)
+    if scheme.replaced_inputs:
+        return inputs, None
+    if zero and zero.read().float().any():
+        raise ValueError(f"{zero} is not zero, though this layer's inputs are symmetric; mend the config")
+    if given and math.prod(given.shape) not in (1, codes.shape[0] if len(codes.shape) == 3 else 1):
+        raise ValueError(f"{given.stored} has shape {given.shape}, but an input scale is one value; {WAY_OUT}")
     if flux_api:  # it calibrates for e5m2 unless told otherwise, and e5m2 cannot saturate where e4m3 would not
         inputs = replace(STATIC, format=E5M2)
-    elif given and inputs == "any" and format != INT8:  # ComfyUI writes 1 for a layer that was not calibrated
-        inputs = "dynamic" if bool((given[1] == 1).all()) else STATIC
+    elif given and inputs == "any" and codes.format.is_fp8:
+        # ComfyUI casts a layer's input to the format of its weight, and writes 1 for one that was not calibrated.
+        inputs = "dynamic" if bool((given.read() == 1).all()) else replace(STATIC, format=codes.format)
     elif given and inputs != STATIC and not (inputs is None and scheme.block is None):
-        raise ValueError(f"{given[0]} would go unused, as this layer's inputs are not static; mend the config")
+        raise ValueError(f"{given.stored} would go unused, as this layer's inputs are not static; mend the config")
     elif not given and inputs == STATIC:
-        raise ValueError(f"{data.file}: {start + 'input_scale'!r} is missing, though the config says static; mend it")
-    if given and given[1].numel() not in (1, shape[0] if len(shape) == 3 else 1):
-        raise ValueError(f"{given[0]} has shape {given[0].shape}, but an input scale is one value; {WAY_OUT}")
+        raise ValueError(
+            f"{codes.stored.file}: {start + 'input_scale'!r} is missing, though the config says static; mend it"
+        )
+    return inputs, given and given.read().max()
 
-    def values() -> Tensor:
-        return data.read().view(format.dtype)  # ComfyUI may store FP8 as bytes
 
-    if len(shape) not in (2, 3):  # a convolution, say
-        if scale.numel() not in (1, *shape[:1]):
-            raise ValueError(f"{stored} has shape {stored.shape}, which does not suit a weight of {shape}; {WAY_OUT}")
-        factor = scale.reshape(-1, *[1] * (len(shape) - 1))
-        return Entry(str(data), shape, torch.float32, lambda: values().float() * factor, remark="dequantized")
+def _scales_columns(codes: Codes, scale: Scale, scheme: Scheme) -> bool:
+    """Whether a stack has a scale for each entry of its last axis, as one of (experts, inputs, outputs) does."""
+    (_, rows, columns), found = codes.shape, scale.shape[1:]
+    if columns == 1 or [size for size in found if size != 1] != [columns]:
+        return False
+    if scheme.block:
+        return scheme.block == PER_COLUMN
+    if rows == columns and len(found) == 1 and scale.stored.key.endswith("_weight_scale"):
+        raise ValueError(f"{scale.stored} could scale the rows or the columns of its square matrices; {WAY_OUT}")
+    return rows != columns or found == (1, columns)
 
-    count, matrix = math.prod(shape[:-2]), (shape[-2], shape[-1])
-    if len(shape) == 2 or scale.numel() == 1:
-        scale = scale.expand(count, *scale.shape)
-    if len(scale) != count:
-        raise ValueError(f"{stored} has shape {stored.shape}, but there are {count} experts; {WAY_OUT}")
-    cast = Cast(format, _block(stored, tuple(scale.shape[1:]), matrix, scheme.block))
-    recipe = _recipe(cast, inputs, scheme.outlier_threshold if stored.key.endswith("SCB") else None)
+
+def _convolution(codes: Codes, scale: Scale) -> Entry:
+    shape = codes.shape
+    if math.prod(scale.shape) not in (1, *shape[:1]):
+        raise ValueError(f"{scale.stored} has shape {scale.shape}, which does not suit a weight of {shape}; {WAY_OUT}")
+
+    def read() -> Tensor:
+        return codes.read().float() * scale.read().reshape(-1, *[1] * (len(shape) - 1))
+
+    return Entry(str(codes.stored), shape, torch.float32, read, remark="dequantized")
+
+
+def _reordered(codes: Codes, scale: Scale, zeros: unpacking.Zeros | None, groups: Stored) -> Entry:
+    """A matrix whose groups are not runs of columns: `groups` gives each column's."""
+    fits = groups.shape == codes.shape[1:] and len(scale.shape) == 2 and groups.dtype in (torch.int32, torch.int64)
+    if not fits or groups.read().min() < 0 or groups.read().max() >= scale.shape[1]:
+        raise ValueError(f"{groups} does not give a group of {scale.stored.key!r} for each column; fetch it again")
+
+    def read() -> Tensor:
+        values, index = reference.unpack(codes.read(), codes.shape[1]).float(), groups.read().long()
+        return (values - zeros()[:, index] if zeros else values) * scale.read()[:, index]
+
+    remark = "dequantized: its groups are not runs of columns; pass recipe= to requantize it"
+    return Entry(str(codes.stored), codes.shape, torch.float32, read, remark=remark)
+
+
+def _zero_points(
+    codes: Codes, scale: Scale, start: str, scheme: Scheme, left: dict[str, Stored]
+) -> unpacking.Zeros | None:
+    """None for a symmetric weight, whose zero points may be stored, but must be zero."""
+    stored, order = left.pop(start + "weight_zero_point", None), left.pop(start + "weight_format", None)
+    if order and order.read().float().any():
+        raise ValueError(f"{order} is not zero; only row-major weights are read, or 16-bit ones")
+    if stored is None and scheme.asymmetric:
+        key = start + "weight_zero_point"
+        raise ValueError(f"{codes.stored.file}: {key!r} is missing, though the config says asymmetric; mend it")
+    if stored is None or (stored.dtype != torch.int32 and not stored.read().float().any()):
+        return None
+    if scheme.asymmetric is False or not codes.format.is_integer or len(codes.shape) != 2:
+        if not stored.read().float().any():
+            return None
+        raise ValueError(f"{stored} is not zero; that is read only for a matrix of integers declared asymmetric")
+    return unpacking.zero_points(stored, codes, scale.shape)
+
+
+def _weight(codes: Codes, start: str, scheme: Scheme, left: dict[str, Stored]) -> Entry | None:
+    """Take the scales whose keys begin with `start` out of `left`, and pair them with the codes. None without any."""
+    names = scales.STACK if start.endswith("_") else scales.WEIGHT
+    names = scales.FLUX_API_WEIGHT if codes.stored.key.endswith("float8_data") else names
+    if not (scale := take_scale(left, start, names, scheme.exponents)):
+        return None
+    if 0 in codes.shape:
+        raise ValueError(f"{codes.stored} has shape {codes.shape}, and so no values; fetch the checkpoint again")
+    if scheme.tiled and len(codes.shape) == 2:
+        scale = scales.untiled(scale, *scale_shape(codes.shape, (1, 32)))
+    zeros, (inputs, input_scale) = _zero_points(codes, scale, start, scheme, left), _inputs(codes, start, scheme, left)
+    if len(codes.shape) not in (2, 3):
+        return _convolution(codes, scale)
+
+    stacked, shared = len(codes.shape) == 3, math.prod(scale.shape) == 1
+    if stacked and not shared and scale.shape[0] != codes.shape[0]:
+        raise ValueError(f"{scale.stored} has shape {scale.shape}, but there are {codes.shape[0]} experts; {WAY_OUT}")
+    turned, matrix = stacked and _scales_columns(codes, scale, scheme), (codes.shape[-2], codes.shape[-1])
+    matrix = matrix[::-1] if turned else matrix
+    block = PER_ROW if turned else _block(scale, () if shared else scale.shape[stacked:], matrix, scheme.block)
+    if not stacked and block[1] and (groups := left.pop(start + "weight_g_idx", None)):
+        index = groups.read().flatten().tolist()
+        if set(index) != {-1} and index != [column // block[1] for column in range(matrix[1])]:
+            return _reordered(codes, scale, zeros, groups)
+
+    cast = Cast(codes.format, block, levels="asymmetric" if zeros else "tight" if codes.format == INT4 else "symmetric")
+    recipe = _recipe(cast, inputs, scheme.outlier_threshold if scale.stored.key.endswith("SCB") else None)
     as_stored = replace(recipe, forward=replace(recipe.forward, rhs=cast))
 
-    def expert(index: int) -> Entry:
+    def factors(expert: int | None) -> dict[str, Tensor]:
+        values = scale.read(expert)
+        return {"scale": values} | ({"offset": -zeros() * values} if zeros else {})
+
+    def part(expert: int | None) -> Entry:
         def read() -> FrozenWeight:
-            tensors = {"data": values().view(count, *matrix)[index]}
-            tensors["scale"] = scale[index].reshape(scale_shape(matrix, cast.block))
+            tensors = {
+                f: v.reshape(scale_shape(matrix, block)).to(cast.scale_dtype) for f, v in factors(expert).items()
+            }
+            tensors["data"] = codes.read(expert).t().contiguous() if turned else codes.read(expert)
             if recipe.forward.calibrated:
-                tensors["input_scale"] = given[1].max() if given else scale.new_zeros(())
+                tensors["input_scale"] = tensors["scale"].new_zeros(()) if input_scale is None else input_scale
             return recast(FrozenWeight(as_stored, matrix, tensors), recipe)
 
-        return Entry(str(data), matrix, torch.float32, read, recipe)
+        return Entry(str(codes.stored), matrix, torch.float32, read, recipe, notes=notes)
 
-    return expert(0) if len(shape) == 2 else stack([expert(index) for index in range(count)], count)
+    rounded = cast.scale_dtype != torch.float32 and any((v != v.bfloat16()).any() for v in factors(None).values())
+    unquantized = inputs not in (None, "any") and recipe.forward.lhs is None and not stacked
+    said = (codes.note, _ROUNDED * rounded, _NO_KERNEL if unquantized else scheme.replaced_inputs)
+    notes = tuple(filter(None, said))
+    if not stacked:
+        return part(None)
+    whole = stack([part(expert) for expert in range(codes.shape[0])], codes.shape[0])
+    return transposed(whole) if turned else whole
+
+
+def _has_no_scale(stored: Stored) -> ValueError:
+    return ValueError(
+        f"{stored} is {stored.dtype} and has no scale beside it, though this checkpoint is scaled. "
+        f"Scales are known as {', '.join(scales.WEIGHT)}; fetch the checkpoint again, or rename them"
+    )
+
+
+def _stack_scheme(scheme: Scheme, name: str, tensors: dict[str, Stored]) -> Scheme:
+    """fbgemm scales the last axis of both stacks. For `down_proj` it stores [E, N, 1], which reads as rows if square.
+
+    Its `gate_up_proj_scale` of [E, 1, N] shows the layout even if there is no config.
+    """
+    sibling = tensors.get(f"{name}.gate_up_proj_scale")
+    fbgemm = sibling and len(sibling.shape) == 3 and sibling.shape[1] == 1 < sibling.shape[2]
+    return scheme._replace(block=PER_COLUMN) if scheme.block is None and (scheme.stacks_by_column or fbgemm) else scheme
 
 
 def read(checkpoint: Checkpoint, prefix: str) -> dict[str, Entry]:
     """The tensors whose keys begin with `prefix`. FP8 ones that rightly have no scale stay plain."""
-    schemes = find_schemes(checkpoint)
-    left = {key: stored for key, stored in checkpoint.tensors.items() if key.startswith(prefix)}
+    schemes, tensors = torchao_schemes(checkpoint)
+    schemes = schemes or comfy_schemes(checkpoint) or config_schemes(checkpoint)
+    left = {key: stored for key, stored in tensors.items() if key.startswith(prefix)}
     entries, unscaled = {}, []
     for key, stored in list(left.items()):
         name, dot, attribute = key.rpartition(".")
+        linear = attribute in ("weight", "weight_packed", "float8_data")
+        blocks = attribute.endswith("_blocks") and key.removesuffix("blocks") + "scales" in left
+        narrow = stored.dtype in FORMATS or (stored.dtype == torch.uint8 and attribute == "weight")
         if key.endswith(("scaled_fp8", ".comfy_quant")):
             del left[key]
-        elif key in left and (stored.dtype in _FORMATS or (stored.dtype == torch.uint8 and attribute == "weight")):
-            linear = attribute in ("weight", "float8_data")
-            scheme = schemes(name if linear else key)
-            if entry := _weight(stored, name + dot if linear else key + "_", scheme, left):
-                del left[key]
-                key = name + dot + "weight" if linear else key
-                left.pop(key, None)  # flux-fp8-api's placeholder
-                entries[key] = entry
-            elif stored.dtype.is_floating_point and len(stored.shape) in (2, 3):
-                unscaled.append((stored, attribute == "float8_data" or scheme.scaled))
+        if key not in left or not (narrow or blocks or attribute == "weight_packed"):
+            continue
+        target = name + dot + "weight" if linear else key.removesuffix("_blocks") if blocks else key
+        start, scheme = name + dot if linear else target + "_", schemes(name if linear else key)
+        codes: Codes | None
+        if blocks:
+            codes, scheme = unpacking.mxfp4_stack(stored), Scheme(None, (1, 32), exponents=True)
+        elif attribute == "weight_packed":
+            codes = unpacking.packed(stored, start, scheme, left)
+        else:
+            codes, scheme = unpacking.plain(stored, scheme), scheme if linear else _stack_scheme(scheme, name, tensors)
+        if codes and (entry := _weight(codes, start, scheme, left)):
+            del left[key]
+            if (other := left.pop(target, None)) and attribute != "float8_data":  # flux-fp8-api has a placeholder
+                raise ValueError(f"{stored} and {other.key!r} are the same weight; remove the one that is stale")
+            # gpt-oss's blocks are (experts, outputs, inputs), and its module holds their transposes.
+            entries[target] = transposed(entry) if blocks else entry
+        elif attribute in ("weight_packed", "float8_data"):
+            raise _has_no_scale(stored)
+        elif stored.dtype.is_floating_point and len(stored.shape) in (2, 3):
+            unscaled.append((stored, scheme.scaled))
     for stored, scaled in unscaled:
         if scaled or (scaled is None and entries):
-            raise ValueError(
-                f"{stored} is {stored.dtype} and has no scale beside it, though this checkpoint is scaled. "
-                f"Scales are known as {', '.join(_SCALES)}; fetch the checkpoint again, or rename them"
-            )
+            raise _has_no_scale(stored)
     return entries | {key: Entry.plain(stored) for key, stored in left.items()}

@@ -8,20 +8,15 @@ from collections.abc import Collection
 from typing import Any
 
 from fp8pass._torch.dynamo import WRAPPER_ATTRIBUTES
-from fp8pass.checkpoint import flux
-from fp8pass.checkpoint.entries import Entry, stack
+from fp8pass.checkpoint import flux, single_files
+from fp8pass.checkpoint.entries import Entry
+from fp8pass.checkpoint.experts import stack_experts, turn_stacks
 from fp8pass.checkpoint.lazy import converted
 from fp8pass.checkpoint.places import Place, walk
 from fp8pass.report import abbreviate
 
 _BUNDLED = "model.diffusion_model."  # beside text encoders and a VAE, or alone
 _WRAPPERS = re.compile(rf"(?<![^.])({'|'.join([*WRAPPER_ATTRIBUTES, 'base_layer'])})\.")
-_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.weight")
-_STACKS: dict[str, list[tuple[str, ...]]] = {
-    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
-    "up_proj": [("up_proj",)],
-    "down_proj": [("down_proj",), ("w2",)],
-}
 _SCALE = re.compile(r"scale|zero_point|offset|SCB|absmax|amax|quant|g_idx")
 _CACHE_SCALE = re.compile(r"\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.output_scale)$")
 _STALE = re.compile(r"(^|\.)(rotary_emb\.inv_freq|position_ids|attn\.masked_bias)$")
@@ -82,6 +77,18 @@ def _unwrapped(entries: dict[str, Entry], places: dict[str, Place]) -> dict[str,
     return _rekeyed(entries, names)
 
 
+def _transposes_if_needed(transform: Any) -> bool:
+    steps = getattr(transform, "operations", ())
+    return bool(steps) and all(getattr(step, "check_dims", False) for step in steps)
+
+
+def published_transposed(root: Any, keys: Collection[str]) -> set[str]:
+    """The stacks of experts that transformers reads in either orientation, as it does Qwen3-VL-MoE's."""
+    mapping = from_transformers("get_model_conversion_mapping")
+    transforms = list(filter(_transposes_if_needed, mapping(root))) if mapping and is_transformers(root) else []
+    return {key for key in keys if any(each.rename_source_key(key)[1] is not None for each in transforms)}
+
+
 def _as_transformers_would(
     root: Any, entries: dict[str, Entry], places: dict[str, Place], ours: bool
 ) -> dict[str, Entry]:
@@ -89,14 +96,15 @@ def _as_transformers_would(
     mapping = from_transformers("get_model_conversion_mapping")
     transforms = mapping(root) if mapping else []
     modules, base = {name for name, _, _ in walk(root)}, f"{root.base_model_prefix}."
-    names = {}
+    names, either_way = {}, []
     for key in sorted(entries, key=lambda key: [part.zfill(9) if part.isdigit() else part for part in key.split(".")]):
         name, reordered = key, False
         for transform in transforms:
             if not hasattr(transform, "operations"):
                 name = transform.rename_source_key(name)[0]
             elif transform.rename_source_key(name)[1] is not None:
-                reordered |= not all(getattr(step, "check_dims", False) for step in transform.operations)
+                reordered |= not _transposes_if_needed(transform)
+                either_way += [key] * (not ours and _transposes_if_needed(transform))
         spellings = (key, name) if ours else (name, key)  # we save a model's tensors as it holds them
         guesses = [guess for each in spellings for guess in (each, base + each, each.removeprefix(base))]
         near = [guess for guess in guesses if guess in places or re.sub(r"(\.\d+\.\w+)?\.\w+$", "", guess) in modules]
@@ -106,35 +114,21 @@ def _as_transformers_would(
                 f"{entries[key].origin} is one that transformers rearranges as it loads; use from_pretrained and "
                 "quantize_, or pass a function as convert="
             )
-    return _rekeyed(entries, names)
-
-
-def _stack_experts(entries: dict[str, Entry], places: dict[str, Place]) -> None:
-    for module in {match[1] for key in entries if key not in places and (match := _EXPERT.fullmatch(key))}:
-        for attribute, spellings in _STACKS.items():
-            place = places.get(f"{module}.{attribute}")
-            names = next((names for names in spellings if f"{module}.0.{names[0]}.weight" in entries), None)
-            if place and names and place.tensor.dim() == 3:
-                keys = [f"{module}.{index}.{name}.weight" for index in range(len(place.tensor)) for name in names]
-                first = entries[keys[0]]
-                for key in keys:
-                    if key not in entries or entries[key].shape != first.shape:
-                        found = f"has shape {entries[key].shape}" if key in entries else "is missing"
-                        raise ValueError(
-                            f"{first.origin} has shape {first.shape}, but {key!r} {found}; build the model from the "
-                            "checkpoint's config"
-                        )
-                entries[f"{module}.{attribute}"] = stack([entries.pop(key) for key in keys], len(place.tensor))
+    entries = _rekeyed(entries, names)
+    turn_stacks(entries, places, [names[key] for key in either_way])
+    return entries
 
 
 def match_names(root: Any, entries: dict[str, Entry], places: dict[str, Place], ours: bool) -> dict[str, Entry]:
     """What convert="auto" does."""
     entries = _unwrapped(entries, places)
+    if converter := single_files.find_converter(root):
+        return entries if ours else single_files.to_diffusers(root, converter, entries, places)
     if flux.applies(entries, places):
         return converted(entries, flux.to_diffusers)
     if is_transformers(root):
         entries = _as_transformers_would(root, entries, places, ours)
-    _stack_experts(entries, places)
+    stack_experts(entries, places)
     return entries
 
 

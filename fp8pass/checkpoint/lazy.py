@@ -52,7 +52,13 @@ class Lazy:
     """Stands for a tensor. A quantized one carries its scales, which follow its rows."""
 
     def __init__(self, entry: Entry) -> None:
-        self.entry, self.shape, self.ndim, self.dtype = entry, torch.Size(entry.shape), len(entry.shape), entry.dtype
+        self._entry, self.shape, self.ndim, self.dtype = entry, torch.Size(entry.shape), len(entry.shape), entry.dtype
+        self.used = False
+
+    @property
+    def entry(self) -> Entry:
+        self.used = True
+        return self._entry
 
     def like(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")

@@ -53,7 +53,7 @@ def _fill(step: LoadAction, work: torch.device, home: torch.device) -> None:
             weight = FrozenWeight(recipe, weight.shape, copies)
         else:
             weight = freeze(target.shape.to_matrix(entry.read()), recipe, work).to(home)
-        install(target.module, target.layer.attribute, target.shape, weight, dtype)
+        install(target.module, target.layer.attribute, entry.laid_out if entry.recipe else target.shape, weight, dtype)
     elif place.frozen:
         restore(*place.holders[0], _copy(entry.read(), dtype, home))
     elif (place.tensor.device, place.tensor.dtype) == (home, dtype) and not place.tensor.is_inference():
@@ -156,6 +156,9 @@ def load_(
         warnings.append(f"no layer was frozen ({'; '.join(why)})")
     if names := [step.place.keys[0] for step in steps if step.entry.remark and not step.recipe]:
         notes.append(f"{len(names)} weights were dequantized ({abbreviate(names)})")
+    for note in dict.fromkeys(note for step in steps for note in step.entry.notes):
+        names = [step.place.keys[0] for step in steps if note in step.entry.notes]
+        notes.append(f"for {len(names)} weights, {note} ({abbreviate(names)})")
     if names := still_calibrating(model):
         notes.append(
             f"{len(names)} layers will calibrate over their first calls, or in calibrate() ({abbreviate(names)})"

@@ -153,7 +153,8 @@ class Planner:
         recipe, reason = self.asked.choose(thawed) if self.asked else (None, "")
         allowed, refusal, _ = self._allowed.choose(target.layer)
         if stored := entry.recipe:
-            unlike = None if entry.laid_out == target.shape else "the file has it transposed"
+            fits = entry.laid_out == target.shape or target.layer.role == "experts"  # which are held either way
+            unlike = None if fits else "the file has it transposed"
             if why := refusal or thawed.obstacle or unlike:
                 entry = entry.dequantized(why)
                 return LoadAction(place, entry, dtype, target, None, entry.remark)
@@ -174,6 +175,7 @@ class Planner:
             reason = entry.remark or "not quantized in the file; pass recipe= to quantize it"
         if recipe and entry.dtype == E5M2.dtype and (not self.asked or recipe.forward.rhs.scaling == "unit"):
             recipe = get_recipe(recipe, weight_format=E5M2)
+        reason = "; ".join(filter(None, (reason, *entry.notes)))
         return LoadAction(place, entry, dtype, target, recipe, reason)
 
     def _as_stored(self, recipe: Recipe, target: Target) -> tuple[Recipe, str]:

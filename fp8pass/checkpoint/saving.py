@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from fp8pass.checkpoint import exporting, native
+from fp8pass.checkpoint import export_schemes, exporting, native
 from fp8pass.checkpoint.entries import Entry
 from fp8pass.checkpoint.folders import replacing
 from fp8pass.checkpoint.key_mapping import is_transformers
@@ -80,6 +80,7 @@ def save(
     path: str | os.PathLike[str],
     *,
     format: Literal["fp8pass", "compressed-tensors"] = "fp8pass",
+    reader: Literal["vllm", "transformers"] | None = None,
     overwrite: bool = False,
     max_shard_bytes: int = 5_000_000_000,
     tokenizer: Any = None,
@@ -89,6 +90,7 @@ def save(
 
     Args:
         format: "fp8pass" holds every recipe, for `load_`. vLLM and transformers also read "compressed-tensors".
+        reader: Which of the two an export is for. It matters only for experts that they cannot both read quantized.
         overwrite: Replace the checkpoint that is there. A folder that holds none is never replaced.
         max_shard_bytes: The most that one file holds, and so the most that is copied to the host at once.
         tokenizer: Anything with `save_pretrained`, such as a tokenizer or processor, to store beside the weights.
@@ -96,6 +98,9 @@ def save(
     """
     check_model("save", model)
     check_option("format", format, ("fp8pass", "compressed-tensors"))
+    check_option("reader", reader, (None, "vllm", "transformers"))
+    if reader and format == "fp8pass":
+        raise ValueError(f"{reader} does not read format='fp8pass'; pass format='compressed-tensors' with reader=")
     if not isinstance(max_shard_bytes, int | float) or not max_shard_bytes >= 1:
         raise ValueError(f"max_shard_bytes must be a positive number of bytes, not {max_shard_bytes!r}")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
@@ -118,12 +123,12 @@ def save(
             raise ValueError(
                 f"the export cannot hold adapters ({abbreviate(adapters)}); save them apart and unload them"
             )
-        entries, quantization = exporting.export(root, entries)
+        entries, quantization = exporting.export(root, entries, reader)
     if extra := [key for key in root.state_dict() if key.endswith("_extra_state")]:
         warn(f"only parameters and buffers are saved, not {abbreviate(extra)}; store these yourself")
 
     # Under the usual name, from_pretrained would read our weights without their scales.
-    stem, tensors_of = ("fp8pass", native.tensors_of) if ours else ("model", exporting.exported_tensors)
+    stem, tensors_of = ("fp8pass", native.tensors_of) if ours else ("model", export_schemes.exported_tensors)
     shards, total = _split(entries, max_shard_bytes), 0
     index: dict[str, str] = {}
     with replacing(path, overwrite) as folder:

@@ -1,19 +1,23 @@
-"""What another library's config or header says about how each layer is quantized."""
+"""What another library's config file says about how each layer is quantized."""
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from fp8pass.checkpoint.files import Checkpoint, parse_json
-from fp8pass.formats import BLOCK, E4M3, E5M2, INT8, PER_ROW, PER_TENSOR, Cast, Format
+from fp8pass.checkpoint.files import Checkpoint
+from fp8pass.formats import BLOCK, E2M1, E4M3, INT4, INT8, PER_ROW, PER_TENSOR, Cast, Format
 from fp8pass.kernels.reference import Block
 
 STATIC = Cast(E4M3, PER_TENSOR, "static", exact_scale=True)
-_COMFY_FORMATS = {"float8_e4m3fn": E4M3, "float8_e5m2": E5M2, "float8_e4m3fn_rowwise": E4M3}
-_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+MX = (1, 32)  # the block of the microscaling formats
 WAY_OUT = "load the 16-bit weights with recipe= instead"
+DYNAMIC_INT8 = "the inputs get symmetric int8 scales for each token, in place of the file's scheme"
+_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8")
+
+Inputs = Cast | Literal["dynamic", "any"] | None
 
 
 class Scheme(NamedTuple):
@@ -24,51 +28,92 @@ class Scheme(NamedTuple):
         block: Of the weight, if it has blocks. Partial edge blocks make it impossible to tell from shapes.
         format: Of the weight, which may be stored as bytes.
         scaled: Whether an FP8 weight must have a scale. None: if any other has.
+        packed: The format of the values in `weight_packed`.
+        asymmetric: Whether the weight has zero points. None: if they are stored.
+        exponents: A scale that is stored as a byte is a power of two.
+        tiled: The scales are in cuBLAS's order.
+        stacks_by_column: The scales of a stack of experts are for its last axis.
+        replaced_inputs: What the report says if `inputs` stands in for the file's scheme, whose scales then go unused.
     """
 
-    inputs: Cast | Literal["dynamic", "any"] | None = "any"
+    inputs: Inputs = "any"
     block: Block | None = None
     format: Format | None = None
     scaled: bool | None = None
     outlier_threshold: float | None = 6.0
+    packed: Format | None = None
+    asymmetric: bool | None = False
+    exponents: bool = False
+    tiled: bool = False
+    stacks_by_column: bool = False
+    replaced_inputs: str = ""
 
 
 Schemes = Callable[[str], Scheme]  # from a layer's name in the file
 
 
-def _unsupported(where: object, key: str, value: object) -> ValueError:
-    return ValueError(f"{where}: {key!r} is {value!r}, which fp8pass does not read; {WAY_OUT}")
+def unsupported(where: object, key: str, value: object) -> ValueError:
+    return ValueError(f"{where}: {key!r} is {value!r:.80}, which fp8pass does not read; {WAY_OUT}")
+
+
+@contextlib.contextmanager
+def parsing(where: object) -> Iterator[None]:
+    """Turn the errors that JSON of an unexpected structure causes into one that names its file."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError, re.error) as error:
+        raise ValueError(f"{where} has malformed quantization settings ({error!r:.200}); fetch it again") from None
+
+
+def _block(where: object, key: str, sizes: Any) -> Block:
+    """Partial blocks are allowed, so a wrong size can give the right number of scales. Real ones are multiples of 8."""
+    if len(sizes) != 2 or not all(type(n) is int and 0 < n <= 1 << 20 and (n == 1 or n % 8 == 0) for n in sizes):
+        raise unsupported(where, key, sizes)
+    return sizes[0], sizes[1]
 
 
 def _cast(where: object, side: str, fields: dict[str, Any]) -> Cast:
-    """From compressed-tensors' QuantizationArgs."""
-    for key, wanted in {"num_bits": 8, "symmetric": True}.items():
-        if fields.get(key, wanted) != wanted:
-            raise _unsupported(where, f"{side}.{key}", fields[key])
-    format, strategy = E4M3 if fields.get("type") == "float" else INT8, fields.get("strategy") or "tensor"
-    blocks: dict[str, Any] = {"tensor": PER_TENSOR, "channel": PER_ROW, "token": PER_ROW}
-    if format == E4M3:
-        blocks |= {"group": (1, fields.get("group_size")), "block": tuple(fields.get("block_structure") or ())}
-    if strategy not in blocks:
-        raise _unsupported(where, f"{side}.strategy", strategy)
-    if side == "weights" or fields.get("dynamic"):
-        return Cast(format, blocks[strategy])
-    if (format, strategy) != (E4M3, "tensor"):
-        raise _unsupported(where, side, f"static {format} by {strategy}")
-    return STATIC
+    """The format and block in compressed-tensors' QuantizationArgs. Its defaults are int8 and the whole tensor."""
+    kind, bits, strategy = fields.get("type", "int"), fields.get("num_bits", 8), fields.get("strategy") or "tensor"
+    format = {("float", 8): E4M3, ("float", 4): E2M1, ("int", 8): INT8, ("int", 4): INT4}.get((kind, bits))
+    if format is None or (format == E2M1 and (strategy, fields.get("group_size")) != ("group", 32)):
+        raise unsupported(where, *((f"{side}.num_bits", bits) if kind in ("int", "float") else (f"{side}.type", kind)))
+    if strategy == "group":
+        return Cast(format, _block(where, f"{side}.group_size", [1, fields["group_size"]]))
+    if strategy == "block":
+        return Cast(format, _block(where, f"{side}.block_structure", fields["block_structure"]))
+    if strategy not in ("tensor", "channel", "token"):
+        raise unsupported(where, f"{side}.strategy", strategy)
+    return Cast(format, PER_TENSOR if strategy == "tensor" else PER_ROW)
+
+
+def _group(where: object, group: dict[str, Any], layout: str) -> Scheme:
+    fields, inputs = group["weights"], group.get("input_activations")
+    weights = _cast(where, "weights", fields)
+    scheme = Scheme(None, weights.block, scaled=True, asymmetric=not fields.get("symmetric", True))
+    scheme = scheme._replace(exponents=not weights.format.is_integer and weights.block == MX)
+    if weights.format == E2M1 or weights.format.is_integer:
+        if "marlin" in layout:
+            raise unsupported(where, "format", layout)
+        scheme = scheme._replace(packed=weights.format)
+    if not inputs:
+        return scheme
+    cast, dynamic = _cast(where, "input_activations", inputs), inputs.get("dynamic")
+    if cast.format.is_integer and not (cast.format == INT8 and dynamic and inputs.get("symmetric", True)):
+        return scheme._replace(inputs="dynamic", replaced_inputs=DYNAMIC_INT8)
+    if not dynamic and cast != Cast(E4M3, PER_TENSOR):
+        raise unsupported(where, "input_activations", f"static {cast.format} by {inputs.get('strategy')}")
+    return scheme._replace(inputs="dynamic" if cast.format == E2M1 else cast if dynamic else STATIC)
 
 
 def _compressed_tensors(where: object, config: dict[str, Any]) -> Schemes:
     if config.get("transform_config"):  # its weights are rotated, and need inputs that are
-        raise _unsupported(where, "transform_config", "set")
+        raise unsupported(where, "transform_config", "set")
     targets: dict[str, Scheme] = {}
     for group in (config.get("config_groups") or {}).values():
-        if (format := group.get("format") or config.get("format")) and "pack" in format:
-            raise _unsupported(where, "format", format)
         if group.get("weights"):
-            weights, inputs = _cast(where, "weights", group["weights"]), group.get("input_activations")
-            inputs = _cast(where, "input_activations", inputs) if inputs else None
-            targets |= dict.fromkeys(group["targets"], Scheme(inputs, weights.block, scaled=True))
+            layout = str(group.get("format") or config.get("format"))
+            targets |= dict.fromkeys(group["targets"], _group(where, group, layout))
     patterns = {re.compile(target[3:]): scheme for target, scheme in targets.items() if target.startswith("re:")}
     classes = [scheme for target, scheme in targets.items() if target.isidentifier() and target[0].isupper()]
     otherwise = targets.get("Linear", classes[0] if classes else Scheme(scaled=True))
@@ -78,9 +123,11 @@ def _compressed_tensors(where: object, config: dict[str, Any]) -> Schemes:
 def _modelopt(where: object, config: dict[str, Any]) -> Schemes:
     def scheme(fields: dict[str, Any]) -> Scheme:
         if (algorithm := str(fields.get("quant_algo")).upper()) not in _MODELOPT:
-            raise _unsupported(where, "quant_algo", fields.get("quant_algo"))
+            raise unsupported(where, "quant_algo", fields.get("quant_algo"))
         if algorithm == "FP8_PB_WO":
             return Scheme(None, (BLOCK, BLOCK), scaled=True)
+        if algorithm == "MXFP8":
+            return Scheme("dynamic", MX, scaled=True, exponents=True)
         return Scheme(STATIC if algorithm == "FP8" else "dynamic", scaled=True)
 
     layers = {name: scheme(fields) for name, fields in (config.get("quantized_layers") or {}).items()}
@@ -94,56 +141,37 @@ def _configured(where: object, config: dict[str, Any]) -> Schemes:
         return _compressed_tensors(where, config)
     if method == "modelopt" or "quant_algo" in config:
         return _modelopt(where, config)
-    if method == "fp8":
-        static, block = config.get("activation_scheme") == "static", config.get("weight_block_size")
-        scheme = Scheme(STATIC if static else "dynamic", block and Cast(E4M3, tuple(block)).block, scaled=True)
+    if method in ("fp8", "mxfp8"):
+        static, sizes = config.get("activation_scheme") == "static", config.get("weight_block_size")
+        block = _block(where, "weight_block_size", sizes) if sizes else MX if method == "mxfp8" else None
+        exponents = block == MX or config.get("scale_fmt") == "ue8m0"
+        scheme = Scheme(STATIC if static else "dynamic", block, scaled=True, exponents=exponents)
     elif method == "fbgemm_fp8":
-        scheme = Scheme("dynamic", scaled=True)
+        scheme = Scheme("dynamic", scaled=True, stacks_by_column=True)
     elif method == "bitsandbytes":
         if config.get("load_in_4bit"):
-            raise _unsupported(where, "load_in_4bit", True)
-        scheme = Scheme(outlier_threshold=config.get("llm_int8_threshold", 6.0) or None)
+            raise unsupported(where, "load_in_4bit", True)
+        threshold = config.get("llm_int8_threshold", 6.0) or None
+        if threshold is not None and not threshold > 0:
+            raise unsupported(where, "llm_int8_threshold", threshold)
+        scheme = Scheme(outlier_threshold=threshold)
+    elif method in ("mxfp4", "torchao"):  # their keys and headers say it all
+        scheme = Scheme(scaled=True)
     else:
-        raise _unsupported(where, "quant_method", method)
+        raise unsupported(where, "quant_method", method)
     return lambda name: scheme
 
 
-def _comfy(checkpoint: Checkpoint) -> Schemes | None:
-    tensors = checkpoint.tensors
-    markers = {key.removesuffix("scaled_fp8"): value for key, value in tensors.items() if key.endswith("scaled_fp8")}
-    layers: dict[str, tuple[object, Any]] = {}
-    for file, metadata in checkpoint.metadata.items():
-        fields = parse_json(metadata.get("_quantization_metadata", "{}"), f"{file}: '_quantization_metadata'")
-        if str(version := fields.get("format_version", 1)).partition(".")[0] not in ("0", "1"):
-            raise _unsupported(file, "format_version", version)
-        layers |= {name: (f"{file}: {name!r}", layer) for name, layer in fields.get("layers", {}).items()}
-    for key, stored in tensors.items():
-        if key.endswith(".comfy_quant"):
-            layers[key.removesuffix(".comfy_quant")] = stored, parse_json(bytes(stored.read().tolist()), stored)
-
-    def scheme(name: str) -> Scheme:
-        where, layer = layers.get(name) or layers.get(name.removeprefix("model.diffusion_model."), (None, None))
-        if layer is None:
-            marker = markers.get(max((prefix for prefix in markers if name.startswith(prefix)), key=len, default=""))
-            return Scheme(None if marker and marker.shape == (2,) else "any", scaled=False)
-        layer = layer if isinstance(layer, dict) else {"format": layer}
-        if layer.get("format") not in _COMFY_FORMATS:
-            raise _unsupported(where, "format", layer.get("format"))
-        inputs: Any = None if layer.get("full_precision_matrix_mult") else "any"
-        return Scheme(inputs, format=_COMFY_FORMATS[layer["format"]], scaled=True)
-
-    return scheme if markers or layers else None
+def quantization_settings(config: dict[str, Any]) -> Any:
+    """What a config.json says of quantization. Null, like nothing, means that the model is not quantized."""
+    text = config.get("text_config")
+    return config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
 
 
-def find_schemes(checkpoint: Checkpoint) -> Schemes:
-    where: object = checkpoint.path
-    try:
-        if comfy := _comfy(checkpoint):
-            return comfy
-        for name, key in (("config.json", "quantization_config"), ("hf_quant_config.json", "quantization")):
-            where, config = checkpoint.config(name)
-            if fields := config.get(key) or (config.get("text_config") or {}).get(key):
-                return _configured(where, fields)
-    except (LookupError, TypeError, AttributeError, re.error) as error:
-        raise ValueError(f"{where} has malformed quantization settings ({error!r}); fetch it again") from None
-    return lambda name: Scheme()
+def config_schemes(checkpoint: Checkpoint) -> Schemes:
+    where, config = checkpoint.config("config.json")
+    if not (settings := quantization_settings(config)):
+        where, config = checkpoint.config("hf_quant_config.json")
+        settings = config.get("quantization")
+    with parsing(where):
+        return _configured(where, settings) if settings else lambda name: Scheme()

@@ -111,6 +111,59 @@ def test_a_comfy_bundle_with_bytes_and_a_header(tmp_path):
         load_(model, file, prefix="vae.")
 
 
+@pytest.mark.parametrize("marker", [{"p.comfy_quant": comfy(format="float8_e5m2")}, {"scaled_fp8": torch.empty(0)}, {}])
+def test_the_input_scale_of_an_e5m2_layer_is_not_used_for_e4m3(marker, tmp_path):
+    (data, scale, want), x = quantized(TENSOR, E5M2), torch.randn(32, K)
+    tensors = {"p.weight": data, "p.weight_scale": scale[0, 0], "p.input_scale": x.abs().max() / 57344}
+    report = load_(model := one_layer(), write(tmp_path, tensors | marker))
+    assert torch.equal(values(model.p), want) and error(model.p(x), F.linear(x, want)) < 1e-5
+    assert "the inputs are not quantized (p.weight)" in report.notes[0]
+
+
+@pytest.mark.parametrize(("block", "given"), [(TENSOR, {}), (ROW, {}), (ROW, GIVEN)])
+def test_comfy_s_int8(block, given, device, tmp_path):
+    (data, scale, want), x = quantized(block, torch.int8), torch.randn(32, K).bfloat16()
+    tensors = {"p.weight": data, "p.weight_scale": scale, "p.comfy_quant": comfy(format="int8_tensorwise")}
+    report = load_(model := meta(one_layer), write(tmp_path, tensors | given), device=device)
+    assert model.p.recipe.name == "int8_w8a8_dq" and torch.equal(values(model.p).cpu(), want)
+    assert 0.003 < error(model.p(x.to(device)).cpu(), F.linear(x.float(), want)) < 0.02
+    assert ["for each token" in note for note in report.notes] == [True] * len(given)
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "dtype"),
+    [
+        (None, SCALE, torch.uint8),
+        ({"quant_method": "mxfp8"}, INVERSE, torch.uint8),
+        (FP8 | {"weight_block_size": [1, 32], "scale_fmt": "ue8m0"}, INVERSE, torch.float8_e8m0fnu),
+        ({"quant_algo": "MXFP8"}, SCALE, torch.uint8),
+    ],
+)
+def test_mxfp8_s_bytes_are_exponents(config, name, dtype, tmp_path):
+    data, exponents = torch.randn(N, K).to(E4M3), torch.randint(110, 130, (N, 9), dtype=torch.uint8)
+    want, marker = data.float() * (2.0 ** (exponents - 127.0)).repeat_interleave(32, 1)[:, :K], {}
+    if config is None:  # ComfyUI: a tile's 512 bytes are 32 lines, each with 4 columns of 4 rows that lie 32 apart
+        tiles, marker = torch.zeros(256 * 12, dtype=torch.uint8), {"p.comfy_quant": comfy(format="mxfp8")}
+        row, column = torch.meshgrid(torch.arange(N), torch.arange(9), indexing="ij")
+        tiles[(row // 128 * 3 + column // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] = exponents
+        exponents = tiles.view(256, 12)
+    write(tmp_path, {"p.weight": data, f"p.{name}": exponents.view(dtype), **marker}, config)
+    assert load_(model := one_layer(), tmp_path).converted == ["p"] and torch.equal(values(model.p), want)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_groups_that_are_not_runs_of_columns_are_dequantized(shuffled, tmp_path):
+    codes, scale = torch.randint(16, (N, K)), torch.rand(N, K // 16).bfloat16()
+    groups = (torch.randperm(K) if shuffled else torch.arange(K)) // 16
+    words = (codes.view(N, -1, 8) << torch.arange(0, 32, 4)).sum(2).int()
+    tensors = {"packed": words, "scale": scale, "shape": torch.tensor([N, K]), "g_idx": groups.int()}
+    config = compressed({"type": "int", "num_bits": 4, "strategy": "group", "group_size": 16}, None)
+    write(tmp_path, {f"p.weight_{key}": value for key, value in tensors.items()}, config)
+    report = load_(model := one_layer(), tmp_path)
+    assert torch.equal(model.p.weight.clone(), (codes - 8) * scale.float()[:, groups])
+    assert ("not runs of columns" in report.skipped.get("p", "")) == shuffled
+
+
 @pytest.mark.parametrize("calibrated", [True, False])
 def test_flux_fp8_api_s_scales_divide(calibrated, tmp_path):
     data, scale, want = quantized(TENSOR)
@@ -176,6 +229,11 @@ def test_what_is_not_a_linear_layer_is_dequantized(tmp_path):
         (None, {"p.weight_zero_point": torch.ones(N, 1)}, "safetensors: 'p.weight_zero_point' is not zero"),
         (None, {"p.weight": torch.ones(N, K, dtype=torch.int8), "p.weight_scale": None}, "'p.weight' is torch.int8"),
         (None, {"p.comfy_quant": comfy(format="nvfp4")}, "'p.comfy_quant': 'format' is 'nvfp4'"),
+        (None, {"p.comfy_quant": comfy(format="int8_tensorwise", convrot=True)}, "'convrot' is True"),
+        (None, {"p.comfy_quant": comfy(format="int8_tensorwise", params={"convrot": True})}, "'convrot' is True"),
+        (None, {"p.comfy_quant": comfy(format="mxfp8")}, r"scales in tiles take \(256, 12\)"),
+        (None, {"p.weight": None, "p.weight_packed": torch.ones(N, K // 8).int()}, "no config says how that is packed"),
+        (FP8 | {"weight_block_size": [129, 128]}, {}, "config.json: 'weight_block_size' is"),
         ({"quant_method": "awq"}, {}, "config.json: 'quant_method' is 'awq'"),
         ({"quant_algo": "NVFP4"}, {}, "config.json: 'quant_algo' is 'NVFP4'"),
         ({"load_in_8bit": False, "load_in_4bit": True}, {}, "config.json: 'load_in_4bit'"),

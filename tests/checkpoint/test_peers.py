@@ -18,7 +18,9 @@ EXPORTED = ["float8", "float8_tensorwise", "float8_static", "float8_weight_only"
 
 
 def llama():
-    return zoo.llama(hidden_size=128, intermediate_size=256, head_dim=32, num_hidden_layers=1, tie_word_embeddings=True)
+    """Every layer is made of whole blocks of 128."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "num_key_value_heads": 4}
+    return zoo.llama(**sizes, num_hidden_layers=1, tie_word_embeddings=True)
 
 
 def read_with_transformers(folder):
@@ -130,7 +132,7 @@ def test_the_export_has_its_config_ignore_list_and_tokenizer(tmp_path):
     [
         (llama, {"[qv]_proj": "float8"}, "one layer, but .*q_proj.weight' is float8, .*k_proj.weight' is not frozen"),
         (llama, {"gate": "int8", "": "float8"}, "one layer, but .*gate_proj.weight' is int8_w8a8_dq"),
-        (llama, "int4_wo", "q_proj' is frozen as 'int4_w4a16_wo'.*format='fp8pass'"),
+        (llama, "int4", "q_proj' is frozen as 'int4_w4a8_dq'.*format='fp8pass'"),
         (llama, "llm_int8", "is frozen as 'llm_int8'"),
         (MODELS["GPT-2"], "float8", "c_attn.weight' belongs to a Conv1D"),
         (MODELS["GPT-OSS"], "float8", "no layout for the stack .*gate_up_proj'; exclude it"),

@@ -110,13 +110,13 @@ def test_experts_that_are_stored_one_by_one_keep_their_own_scales(block, tmp_pat
         load_(model, write(tmp_path, {key: value for key, value in tensors.items() if ".2.w3" not in key}))
 
 
-@pytest.mark.parametrize(("shape", "stays"), [((3,), True), ((3, 64, 1), True), ((3, 1, 48), False)])
-def test_experts_that_are_stored_as_a_stack(shape, stays, tmp_path):
+@pytest.mark.parametrize("shape", [(3,), (3, 64, 1), (3, 1, 48)])
+def test_experts_that_are_stored_as_a_stack(shape, tmp_path):
     model, key = MODELS["Mixtral"]()[0], "model.layers.0.mlp.experts.down_proj"
     data, scale = torch.randn(3, 64, 48).to(E4M3), torch.rand(shape)
     report = load_(model, write(tmp_path, model.state_dict() | {key: data, key + "_scale": scale}))
     want = data.float() * (scale if scale.dim() == 3 else scale[:, None, None])
-    assert report.converted == [key] * stays
+    assert report.converted == [key]
     assert torch.equal(model.model.layers[0].mlp.experts.down_proj.clone(), want)
 
 

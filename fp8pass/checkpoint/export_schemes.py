@@ -1,0 +1,84 @@
+"""One frozen weight as compressed-tensors describes and stores it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8pass.checkpoint.codes import pack_words
+from fp8pass.checkpoint.entries import Entry
+from fp8pass.checkpoint.native import tensors_of
+from fp8pass.formats import E4M3, INT4, INT8, PER_ROW, PER_TENSOR, Cast, Matmul
+from fp8pass.frozen.weights import freeze
+from fp8pass.kernels import reference
+from fp8pass.recipes import Recipe
+
+WAY_OUT = "save with format='fp8pass'"
+
+
+def is_packed(recipe: Recipe) -> bool:
+    """Whether it is stored as W4A16 or W8A16."""
+    step = recipe.forward
+    return step.lhs is None and step.rhs.format.is_integer and step.rhs.block[0] == 1
+
+
+def without_offsets(recipe: Recipe) -> Recipe:
+    """The nearest recipe that the export holds exactly. Its zero points are integers, and our offsets are not."""
+    cast = recipe.forward.rhs
+    if cast.levels != "asymmetric" or not is_packed(recipe):
+        return recipe
+    return Recipe(Matmul(None, replace(cast, levels="tight" if cast.format == INT4 else "symmetric")))
+
+
+def symmetric(entry: Entry) -> Entry:
+    """The matrix quantized a second time, if it has offsets."""
+    if entry.recipe is None or (recipe := without_offsets(entry.recipe)) == entry.recipe:
+        return entry
+    return replace(entry, recipe=recipe, read=lambda: freeze(entry.values(), recipe))
+
+
+def _arguments(cast: Cast, row: str) -> dict[str, Any]:
+    """Its QuantizationArgs. `row` is the side's word for one."""
+    kind, bits = "int" if cast.format.is_integer else "float", 4 if cast.format == INT4 else 8
+    fields: dict[str, Any] = {"num_bits": bits, "type": kind, "symmetric": True}
+    fields["dynamic"] = row == "token" and cast.scaling == "dynamic"
+    if cast.block in (PER_ROW, PER_TENSOR):
+        return fields | {"strategy": row if cast.per_row else "tensor"}
+    if cast.block[0] == 1:
+        return fields | {"strategy": "group", "group_size": cast.block[1]}
+    return fields | {"strategy": "block", "block_structure": list(cast.block)}
+
+
+def describe(name: str, recipe: Recipe) -> dict[str, Any]:
+    """The config group of a recipe, less its targets. `name` is a layer that has it, for the error."""
+    step = recipe.forward
+    formats = {cast.format for cast in step.casts}
+    int8 = formats == {INT8} and step.kernel == "int8" and step.outlier_threshold is None
+    named = all(cast.block in (PER_ROW, PER_TENSOR) or None not in cast.block for cast in step.casts)
+    if not (named and (int8 or is_packed(recipe) or formats == {E4M3})):
+        raise ValueError(
+            f"{name!r} is frozen as {recipe.name!r}, and the export holds only e4m3 recipes, 'int8', and weight-only "
+            f"int8 and int4; {WAY_OUT}"
+        )
+    layout = "pack" if is_packed(recipe) else "int" if int8 else "float" if step.lhs else "naive"
+    return {
+        "weights": _arguments(step.rhs, "channel"),
+        "input_activations": step.lhs and _arguments(step.lhs, "token"),
+        "format": f"{layout}-quantized",
+    }
+
+
+def exported_tensors(key: str, entry: Entry) -> dict[str, Tensor]:
+    tensors = tensors_of(key, entry)
+    if entry.recipe is None:
+        return tensors
+    step = entry.recipe.forward
+    if step.lhs and step.lhs.scaling == "unit":
+        tensors[key.removesuffix("weight") + "input_scale"] = torch.ones(1, device="cpu")
+    if is_packed(entry.recipe):
+        tensors[key + "_packed"] = pack_words(reference.unpack(tensors.pop(key), entry.shape[1]), step.rhs.format)
+        tensors[key + "_shape"] = torch.tensor(entry.shape, device="cpu")
+    return {name: torch.atleast_1d(tensor) for name, tensor in tensors.items()}
