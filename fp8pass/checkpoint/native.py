@@ -52,6 +52,8 @@ def _encode(recipe: Recipe) -> dict[str, Any]:
         "fixed_outliers": step.fixed_outliers,
         "calibration_calls": recipe.calibration_calls,
     }
+    if recipe.dequantized_backward:
+        fields["dequantized_backward"] = True
     assert _decode(fields) == recipe, f"version {VERSION} of the format cannot hold {recipe}"
     return fields
 
@@ -64,7 +66,8 @@ def _decode(fields: dict[str, Any]) -> Recipe:
         outlier_threshold=fields["outlier_threshold"],
         fixed_outliers=fields["fixed_outliers"],
     )
-    return Recipe(step, calibration_calls=fields["calibration_calls"])
+    dequantized = fields.get("dequantized_backward", False)
+    return Recipe(step, calibration_calls=fields["calibration_calls"], dequantized_backward=dequantized)
 
 
 def field_key(key: str, field: str) -> str:
