@@ -14,7 +14,6 @@ from collections import Counter
 
 import pytest
 import torch
-import triton
 from torch import fx
 from torch._dynamo.device_interface import CudaInterface
 from torch._functorch.aot_autograd import make_boxed_func
@@ -22,10 +21,10 @@ from torch._inductor import compile_fx, config, scheduler
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
 from torch.utils._pytree import tree_map_only
-from triton.backends.compiler import GPUTarget
 
 from fp8pass._torch import inductor
 from fp8pass.cost.cards import named_gpu
+from fp8pass.kernels import _triton
 from fp8pass.ops import support
 
 CUDA = torch.device("cuda", 0)
@@ -54,8 +53,11 @@ def _properties(card):
 
 
 @contextlib.contextmanager
-def _pretend(card):
+def _pretend(card, build):
     """Answer the questions that Inductor and Triton ask about the GPU. No kernel is loaded."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
     found = _properties(card)
     sizes = {"max_shared_mem": found.shared_memory_per_block_optin, "multiprocessor_count": card.processors}
     driver = types.SimpleNamespace(
@@ -76,11 +78,15 @@ def _pretend(card):
         patch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
         patch.setattr(scheduler, "has_triton", lambda *args, **kwargs: True)
         patch.setattr(torch.utils._triton, "has_triton_tensor_descriptor_host_tma", lambda: found.major >= 9)
-        patch.setattr(triton_heuristics.CachingAutotuner, "precompile", _compile_only)
+        patch.setattr(triton_heuristics.CachingAutotuner, "precompile", _compile_only if build else _skip)
         try:
             yield
         finally:
             hints.DeviceProperties.create.cache_clear()
+
+
+def _skip(*args, **kwargs):
+    pass
 
 
 def _compile_only(autotuner, *args, **kwargs):
@@ -134,6 +140,7 @@ class FakeCuda:
 
     def __init__(self, monkeypatch):
         self.card, self.code = "H100", {"forward": [], "backward": []}
+        self.build = True  # whether Triton compiles our kernels, which takes most of the time
         self.modules = []  # each graph, after our passes
         monkeypatch.setattr(support, "describe", lambda device: self._device)
         monkeypatch.setattr(support, "probe_rowwise_matmul", lambda device, dtype: None)
@@ -154,7 +161,7 @@ class FakeCuda:
 
     def _finish(self, gm, inputs, **options):
         codes = self.code["backward" if options.get("is_backward") else "forward"]
-        with _pretend(self._device), pytest.MonkeyPatch.context() as patch:
+        with _pretend(self._device, self.build), pytest.MonkeyPatch.context() as patch:
             patch.setattr(GraphLowering, "save_output_code", codes.append)
             compile_fx.compile_fx_inner(*_on_cuda(gm, inputs), **options)
         compile_fx.view_to_reshape(gm)
@@ -183,4 +190,6 @@ class FakeCuda:
 def fake_cuda(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the GPU's own tests cover this")
+    if torch.version.cuda is None or not _triton.AVAILABLE:
+        pytest.skip("needs Triton and a CUDA build of torch")
     return FakeCuda(monkeypatch)

@@ -31,5 +31,5 @@ def untested_version() -> str | None:
     newest = ".".join(map(str, NEWEST_TESTED))
     return (
         f"this release is tested up to torch {newest}, and found {torch.__version__}. It relies on the compiler's "
-        f"private APIs, so check `fp8pass doctor` and the report, upgrade fp8pass, or install 'torch=={newest}.*'"
+        f"private APIs, so check the report, upgrade fp8pass, or install 'torch=={newest}.*'"
     )

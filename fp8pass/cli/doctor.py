@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fp8pass._torch import require_supported_version
+from fp8pass._torch import require_supported_version, untested_version
 from fp8pass._version import __version__
 from fp8pass.demo.machine import DemoError, plan_for
 from fp8pass.ops import support
@@ -72,7 +72,12 @@ def _examine() -> dict[str, Any]:
     # Probing a card opens a context on it, so only the first of each model is tried.
     cards = {torch.cuda.get_device_name(i): i for i in reversed(range(0 if no_gpu else torch.cuda.device_count()))}
     devices = [*(torch.device("cuda", index) for index in sorted(cards.values())), torch.device("cpu")]
-    return {"versions": versions, "no_gpu": no_gpu, "devices": list(map(_describe, devices))}
+    return {
+        "versions": versions,
+        "untested": untested_version(),
+        "no_gpu": no_gpu,
+        "devices": list(map(_describe, devices)),
+    }
 
 
 def run(args: argparse.Namespace) -> None:
@@ -83,6 +88,8 @@ def run(args: argparse.Namespace) -> None:
     console, table = Console(highlight=False), Table.grid(padding=(0, 2))
     for package, version in found["versions"].items():
         table.add_row(package, version or "not installed")
+    if found["untested"]:
+        table.add_row("", Text(found["untested"], "yellow"))
     if found["no_gpu"]:
         table.add_row("GPU", Text(found["no_gpu"], "yellow"))
     for device in found["devices"]:

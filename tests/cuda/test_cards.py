@@ -66,7 +66,7 @@ def test_rocm_is_declined_with_a_reason(monkeypatch, graphs):
 
 @pytest.mark.parametrize("card", ["RTX 4090", "H100"])
 def test_ada_gets_no_row_scales_from_a_torch_whose_kernel_ignores_the_stream(fake_cuda, card):
-    fake_cuda.card = card
+    fake_cuda.card, fake_cuda.build = card, False
     got, want, _ = compile_and_run(nn.Linear(64, 64).bfloat16(), torch.randn(48, 64, dtype=torch.bfloat16))
     assert_fp8(got, want, 0.07)
     matmuls = [node for gm in fake_cuda.modules for node in calls(gm) if op_name(node) == "_scaled_mm"]

@@ -1,17 +1,21 @@
 """Compiled CUDA code launches our kernels itself, and calls the plain ops if it cannot."""
 
+from __future__ import annotations
+
+from collections import OrderedDict
+
 import pytest
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import nn
 from torch._inductor import lowering
 
 import fp8pass
 from fp8pass._torch import wrapper
+from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, ceil_div
 from fp8pass.ops import library
+from tests.experts import Mixture
 from tests.harness import Module, assert_fp8, compile_and_run, error, fp8_warnings
 
 WIDTH = 128
@@ -57,6 +61,48 @@ def test_a_frozen_graph_launches_our_kernels_from_the_wrapper(fake_cuda, recipe,
     assert ("packed_matmul" in fake_cuda.launches("forward")) == (recipe == "int4_wo")
 
 
+def chain(recipes):
+    """A layer named for each recipe, and the dict that gives it that recipe."""
+    layers = {name: nn.Linear(WIDTH, WIDTH) for name in recipes}
+    return nn.Sequential(OrderedDict(layers)).bfloat16(), {f"^{name}$": name for name in recipes}
+
+
+def launched(fake_cuda):
+    """The kernels of both directions. Only torch's own matmuls may be reached through one of our ops."""
+    calls = fake_cuda.python_calls("forward") + fake_cuda.python_calls("backward")
+    assert all(name.endswith("matmul") and name != "packed_matmul" for name in calls), calls
+    return (fake_cuda.launches("forward") + fake_cuda.launches("backward")).keys()
+
+
+@pytest.mark.slow
+def test_the_other_training_recipes_are_lowered(fake_cuda):
+    fake_cuda.build = False  # tests/kernels/test_builds.py builds these kernels
+    model, recipes = chain(["tensorwise", "blockwise", "int8_training"])
+    got, want, report = compile_and_run(model, tokens(256), recipe=recipes)
+    assert_fp8(got, want)
+    assert len(report.converted) == 3 and {"quantize_strips", "cast_strided"} <= launched(fake_cuda)
+
+
+@pytest.mark.slow
+def test_experts_are_lowered(fake_cuda):
+    fake_cuda.build = False
+    report = compile_and_run(Mixture().bfloat16(), torch.randn(64, 32, dtype=torch.bfloat16))[2]
+    assert len(report.converted) == 2 and {"plan_groups", "transpose_groups"} <= launched(fake_cuda)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("card", "count"), [("H100", 256), ("A100", 4)])
+def test_the_other_frozen_recipes_are_lowered(fake_cuda, card, count):
+    fake_cuda.card, fake_cuda.build = card, False
+    model, recipes = chain(["float8_blockwise", "float8_weight_only", "int8_w8a8_dq", "int4_w4a8_dq", "llm_int8"])
+    x = tokens(count)
+    with torch.no_grad():
+        want = model(x)
+        fp8pass.quantize_(model, recipes, filter="", progress=False)
+        got = torch.compile(model, backend=fp8pass.fp8_backend())(x)
+    assert 0.01 < error(got, want) < 0.15 and "packed_matmul" in launched(fake_cuda)
+
+
 @pytest.fixture
 def broken_lowering(monkeypatch):
     """Inductor's entry point fails as if its signature had changed, after it has added a kernel to the graph."""
@@ -89,7 +135,7 @@ def test_a_broken_lowering_gives_right_results_on_the_gpu(broken_lowering):
         check_fallback("cuda")
 
 
-@triton.jit
+@jit
 def fp8pass_test_double(x, out, ROWS: tl.constexpr):
     out.store([tl.program_id(0) * ROWS, 0], x.load([tl.program_id(0) * ROWS, 0]) * 2)
 

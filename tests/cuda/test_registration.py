@@ -11,6 +11,7 @@ from torch._inductor.codegen.common import custom_backend_passes
 
 import fp8pass
 from fp8pass._torch import NEWEST_TESTED, inductor
+from fp8pass.cli import main
 from fp8pass.ops import library
 from tests.harness import fp8_warnings
 
@@ -51,9 +52,10 @@ def test_code_cached_by_another_version_is_not_served(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("ahead", [0, 1])
-def test_a_torch_newer_than_the_tested_ones_gets_a_warning(monkeypatch, ahead):
+def test_a_torch_newer_than_the_tested_ones_gets_a_warning(monkeypatch, capsys, ahead):
     version = f"{NEWEST_TESTED[0]}.{NEWEST_TESTED[1] + ahead}.1+cu130"
     monkeypatch.setattr(torch, "__version__", version)
     with fp8_warnings() as messages:
         library._first_use_of_inductor.__wrapped__()
     assert len(messages) == ahead and all(version in message for message in messages)
+    assert main(["doctor"]) == 0 and ("tested up to" in capsys.readouterr().out) == bool(ahead)
