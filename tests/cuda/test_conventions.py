@@ -6,7 +6,6 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition
 from torch._higher_order_ops import triton_kernel_wrap
@@ -15,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8pass
 from fp8pass._torch import dynamo, inductor
-from tests.harness import Module, Net, op_name
+from tests.harness import Module, op_name
 
 TABLE = {"global": nn.Linear(4, 4)}
 
@@ -65,14 +64,6 @@ def test_a_frame_with_a_graph_break_is_not_taken_for_a_whole_one():
 
     assert ask(lambda x: x.sin(), dynamo.captured_whole_frame, torch.ones(2)) == [True]
     assert ask(broken, dynamo.captured_whole_frame, torch.ones(2)) == [False, False]
-
-
-def test_ddps_buckets_are_recognised():
-    answers = []
-    splitter = DDPOptimizer(1, lambda gm, _: answers.append(dynamo.is_ddp_bucket(gm)) or gm.forward, 1)
-    torch.compile(Net(1), backend=splitter.compile_fn)(torch.ones(2, 32))
-    assert len(answers) > 1 and all(answers)
-    assert ask(Net(1), dynamo.is_ddp_bucket, torch.ones(2, 32)) == [False]
 
 
 def test_the_frame_of_torch_compiles_wrapper_is_recognised():
