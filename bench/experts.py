@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bench.harness.command import choose_device, make_parser, record
+from bench.harness.contenders import inductor
+from bench.harness.errors import relative_error
 from bench.harness.rows import Row
 from bench.harness.tables import Table, listing
 from bench.harness.timing import interleave, spread, time_steps
@@ -65,7 +67,7 @@ def _measure(name: str, size: Size, device: str, rounds: int, steps: int) -> Ite
         output = compiled(x)
         return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
 
-    backends: dict[str, Any] = {"bf16": "inductor", "fp8pass": fp8_backend("")}
+    backends: dict[str, Any] = {"bf16": inductor, "fp8pass": fp8_backend("")}
     rows: dict[str, Row] = {}
     runs, want = {}, None
     for contender in ("bf16", "fp8pass", "always"):
@@ -73,7 +75,7 @@ def _measure(name: str, size: Size, device: str, rounds: int, steps: int) -> Ite
         runs[contender] = partial(step, torch.compile(model, backend=backend, dynamic=False))
         got = runs[contender]()
         want = want or got
-        errors = [float((a - b).float().norm() / b.float().norm()) for a, b in zip(got, want, strict=True)]
+        errors = [relative_error([a], [b]) for a, b in zip(got, want, strict=True)]
         rows[contender] = {
             "output_error": errors[0],
             "input_grad_error": errors[1],

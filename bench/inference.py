@@ -18,11 +18,12 @@ from bench.harness import tables
 from bench.harness.command import choose_device, make_parser, record
 from bench.harness.compiling import compile_only
 from bench.harness.contenders import BASELINE, Contender
-from bench.harness.entrant import PROFILED_STEPS, relative_error
-from bench.harness.profiling import profile_kernels
+from bench.harness.entrant import PROFILED_STEPS
+from bench.harness.errors import relative_error
+from bench.harness.profiling import load_profiler, profile_kernels
 from bench.harness.rows import Row, installed_version
 from bench.harness.scheduling import Job, call_all, ready_jobs
-from bench.harness.serving import CONTENDERS, SERVICES, Service
+from bench.harness.serving import CONTENDERS, SERVICES, Service, quantizable
 from bench.harness.timing import interleave, spread, time_host, time_launches, time_steps
 from bench.harness.workers import Worker
 from bench.harness.workloads import Workload
@@ -43,8 +44,10 @@ class Server:
 
     def build(self) -> None:
         self.model, self.inputs = self.service.build(self.device)
-        self.wanted = [self.model(x) for x in self.inputs]
+        self.wanted = [self.service.contribution(x, self.model(x)) for x in self.inputs]
+        linears = len(quantizable(self.model))
         backend = self.contender.prepare(self.model)
+        self.layers = {"converted": len(self.contender.converted(self.model, backend)), "linears": linears}
         if still_calibrating(self.model):
             with fp8pass.calibrate(self.model):
                 for x in self.inputs:
@@ -68,7 +71,7 @@ class Server:
     def _first_call(self, x: Tensor, want: Tensor, row: Row) -> Callable[[], object]:
         call = partial(self.model, x)
         row["compile_s"] += time_steps(call, 1)
-        row["error"] = relative_error([call()], [want]) or 0.0
+        row["error"] = relative_error([self.service.contribution(x, call())], [want])
         if not (x.is_cuda and (self.service.graphed or x.shape[1] <= DECODING)):
             return call
         graph = torch.cuda.CUDAGraph()
@@ -86,13 +89,22 @@ class Server:
         return time_steps(call, round(seconds / time_steps(call, 2)) or 1)
 
     def row(self, index: int) -> Row:
-        return self.rows[index]
+        return {**self.rows[index], **self.layers}
 
     def load_profiler(self) -> None:
-        profile_kernels(lambda: torch.ones(1, device=self.device), 1)
+        load_profiler(self.device)
 
     def kernels(self, index: int) -> list[Row]:
         return profile_kernels(self.calls[index], PROFILED_STEPS) if index in self.calls else []
+
+
+def doubt(row: Row, baseline: Row) -> str | None:
+    """Why a quantized contender's row cannot be trusted, if it cannot."""
+    if not row["converted"]:
+        return "it quantized no layer"
+    if row["error"] < 2 * baseline.get("error", 0):
+        return f"its error of {row['error']:.4f} is under twice bf16's, so that figure could miss a wrong matmul"
+    return None
 
 
 def write_profiles(workers: dict[str, Worker], lengths: Sequence[int], path: Path) -> None:
@@ -121,8 +133,11 @@ def run(args: argparse.Namespace, device: str) -> Iterator[Row]:
         for index, length in enumerate(service.lengths):
             samples = interleave({c: partial(w.call, "time_round", index) for c, w in workers.items()}, args.rounds)
             baseline = statistics.median(samples[BASELINE]) if samples[BASELINE] else None
+            plain = workers[BASELINE].call("row", index) or {}
             for name, worker in workers.items():
                 row = worker.call("row", index) or {"failure": worker.failure}
+                if "failure" not in row and name != BASELINE and (reason := doubt(row, plain)):
+                    row["failure"] = f"{worker.name}: {reason}"
                 if "failure" not in row:
                     seconds = statistics.median(samples[name])
                     row |= {
@@ -147,6 +162,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="bf16 always runs")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--profile", action="store_true", help="also write kernel times to inference-profile.txt")
+    parser.set_defaults(timeout=900)  # torchao tunes for minutes
     args = parser.parse_args(argv)
     return record("inference", args, run(args, choose_device(parser, args.tiny)), tables.inference)
 

@@ -19,6 +19,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from bench.harness.command import choose_device, make_parser, record
+from bench.harness.contenders import inductor
+from bench.harness.errors import relative_error
 from bench.harness.rows import Row
 from bench.harness.tables import Table, listing
 from bench.harness.timing import interleave, spread, time_launches, time_steps
@@ -71,13 +73,11 @@ def _measure(workload: Workload, engines: Sequence[str], device: str, rounds: in
         try:
             backend, baseline = fp8_backend("blocks"), _baseline(engine)
             if baseline not in runs:
-                plain = _prepare(workload, baseline.split()[0], "inductor", mesh)
+                plain = _prepare(workload, baseline.split()[0], inductor, mesh)
                 plain()
                 runs[baseline] = plain
             run = _prepare(workload, engine, backend, mesh)
-            errors = [
-                float((a - b).float().norm() / b.float().norm()) for a, b in zip(run(), runs[baseline](), strict=True)
-            ]
+            errors = [relative_error([a], [b]) for a, b in zip(run(), runs[baseline](), strict=True)]
             run()  # DDP sets its buckets in the second step
         except Exception:
             yield {"engine": engine, "failure": traceback.format_exc()}
@@ -86,7 +86,7 @@ def _measure(workload: Workload, engines: Sequence[str], device: str, rounds: in
         rows[engine] = {"output_error": errors[0], "input_grad_error": errors[1]}
         rows[engine] |= {"converted": len(report.converted), "linears": report.total}
     timers = {name: partial(time_steps, run, steps) for name, run in runs.items()}
-    samples = interleave({**timers, **{f"{name} host": partial(time_launches, runs[name]) for name in rows}}, rounds)
+    samples = interleave({**timers, **{f"{name} host": partial(time_launches, runs[name]) for name in runs}}, rounds)
     times = {name: statistics.median(found) for name, found in samples.items()}
     speedups = {engine: times[_baseline(engine)] / times[engine] for engine in rows}
     for engine, row in rows.items():
@@ -94,6 +94,7 @@ def _measure(workload: Workload, engines: Sequence[str], device: str, rounds: in
             "engine": engine,
             "ranks": mesh.size(),
             "bf16_ms": times[_baseline(engine)] * 1e3,
+            "bf16_host_ms": times[f"{_baseline(engine)} host"] * 1e3,
             "step_ms": times[engine] * 1e3,
             "host_ms": times[f"{engine} host"] * 1e3,
             "spread": spread(samples[engine]),
@@ -108,6 +109,7 @@ def table(rows: Sequence[Row]) -> Table:
         "Engine": "{engine}",
         "Ranks": "{ranks}",
         "bf16 ms": "{bf16_ms:.2f}",
+        "bf16 host ms": "{bf16_host_ms:.1f}",
         "Step ms": "{step_ms:.2f}",
         "Host ms": "{host_ms:.1f}",
         "Spread": "{spread:.1%}",

@@ -1,35 +1,28 @@
 """One contender on one workload: everything that `bench.models` measures inside a worker process."""
 
 import importlib
-from collections.abc import Sequence
+import statistics
 
 import torch
 from torch import Tensor
 
 from bench.harness.contenders import Contender
-from bench.harness.profiling import profile_kernels
+from bench.harness.errors import relative_error
+from bench.harness.profiling import load_profiler, profile_kernels
 from bench.harness.rows import Row
-from bench.harness.timing import time_host, time_steps
+from bench.harness.timing import time_host, time_launches, time_steps
 from bench.harness.workloads import BlocksTask, Workload
 from fp8pass.demo.llama import block_linears
 
 PROFILED_STEPS = 3
 
 
-def relative_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float | None:
-    """norm(got - want) / norm(want) over all the tensors together."""
-    if not want:
-        return None
-    difference = torch.stack([(g.float() - w.float()).norm() for g, w in zip(got, want, strict=True)]).norm()
-    return (difference / torch.stack([w.float().norm() for w in want]).norm()).item()
-
-
 def results(task: BlocksTask) -> dict[str, list[Tensor]]:
-    """The output and gradients of one forward and backward pass."""
+    """The output and gradients of one forward and backward pass. A scalar loss would hide errors, so it is left out."""
     output = task.forward_backward()
     weights = [layer.weight for layer in block_linears(task.model).values()]
     return {
-        "output": [output],
+        "output": [output] if output.ndim else [],
         "input_grad": [x.grad for x in task.inputs if x.grad is not None],
         "weight_grad": [weight.grad for weight in weights if weight.grad is not None],
     }
@@ -55,6 +48,7 @@ class Entrant:
     def __init__(self, workload: Workload, contender: Contender, device: str) -> None:
         self.workload, self.contender, self.device = workload, contender, device
         self.row: Row = {}
+        self.host_samples: list[float] = []
         for module in (*workload.imports, *contender.imports):
             importlib.import_module(module)
 
@@ -74,7 +68,7 @@ class Entrant:
         self.row["first_step_s"] = time_steps(self.task.forward_backward, 1)  # mostly Inductor's autotuning
         self.row["compile_s"] = self.row["codegen_s"] + self.row["first_step_s"]
         got = results(self.task)
-        self.row |= {f"{name}_error": relative_error(got[name], want[name]) for name in want}
+        self.row |= {f"{name}_error": relative_error(got[name], want[name]) for name in want if want[name]}
         del got, want
         self.row["saved_bytes"] = saved_bytes(self.task)
         self.row["converted"] = len(self.contender.converted(self.task.model, self.backend))
@@ -87,11 +81,13 @@ class Entrant:
             torch.cuda.reset_peak_memory_stats()
         seconds = time_steps(self.task.step, steps)
         self.row["peak_bytes"] = torch.cuda.max_memory_allocated() if self.device == "cuda" else None
+        self.host_samples.append(time_launches(self.task.step, samples=1))
+        self.row["host_ms"] = statistics.median(self.host_samples) * 1e3
         self.task.release()
         return seconds
 
     def load_profiler(self) -> None:
-        profile_kernels(lambda: torch.ones(1, device=self.device), 1)
+        load_profiler(self.device)
 
     def finish(self) -> tuple[Row, list[Row]]:
         """Returns this entrant's measurements, and its kernels."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType
 
+from bench.harness import sharing
 from bench.harness.rows import Row
 from bench.harness.timing import synchronize
 
@@ -71,7 +72,14 @@ def record_kernels(step: Callable[[], object], steps: int, **options: Any) -> to
 
 
 def profile_kernels(step: Callable[[], object], steps: int) -> list[Row]:
-    return summarise_kernels(record_kernels(step, steps), steps)
+    with sharing.alone():
+        profiler = record_kernels(step, steps)
+    return summarise_kernels(profiler, steps)
+
+
+def load_profiler(device: str) -> None:
+    """Its first use takes seconds, which need not hold up anybody else."""
+    record_kernels(lambda: torch.ones(1, device=device), 1)
 
 
 def summarise_kernels(profiler: torch.profiler.profile, steps: int) -> list[Row]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import fp8pass
 from bench.harness.contenders import BASELINE, Contender
 from bench.harness.workloads import DTYPE, LLAMA_8B, Workload
-from fp8pass.demo.llama import Shape, Stack
+from fp8pass.demo.llama import Shape, Stack, initialise_
 from fp8pass.recipes import FROZEN
 
 
@@ -62,6 +62,11 @@ class Flux(nn.Module):
             attention_head_dim=size,
             axes_dims_rope=(size // 8, size * 7 // 16, size * 7 // 16),
         )
+        # With the default weights the gates are near zero, and the output shows nothing of what the blocks computed.
+        for name, layer in self.model.named_modules():
+            if isinstance(layer, nn.Linear) and "blocks" in name:
+                nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
+                nn.init.normal_(layer.bias, std=1.0 if ".norm" in name else 0.02)
         words = shape.sequence // 8
         self.register_buffer("prompt", torch.randn(1, words, self.model.config.joint_attention_dim))
         self.register_buffer("pooled", torch.randn(1, self.model.config.pooled_projection_dim))
@@ -73,34 +78,40 @@ class Flux(nn.Module):
         return self.model(x[..., :64], self.prompt, self.pooled, self.timestep, self.image_ids, self.text_ids).sample
 
 
-@dataclass(frozen=True)
+def quantizable(model: nn.Module) -> dict[str, nn.Linear]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and "blocks" in name}
+
+
+@dataclass
 class Frozen(Contender):
     recipe: str
 
     def prepare(self, model: nn.Module) -> Any:
-        fp8pass.quantize_(model, self.recipe, filter="blocks", progress=False)
+        self.report = fp8pass.quantize_(model, self.recipe, filter="blocks", progress=False)
         return fp8pass.fp8_backend(exclude="", model=model)
+
+    def converted(self, model: nn.Module, backend: Any) -> list[str]:
+        return self.report.converted
 
 
 @dataclass(frozen=True)
 class TorchaoConfig(Contender):
-    """`tuned` lets the config switch Inductor's tuning on, as it does by default. That compiles for minutes."""
+    """With its default of switching Inductor's tuning on, which compiles for minutes."""
 
     config: str
     options: dict[str, Any] = field(default_factory=dict)
     granularity: str | None = None
-    tuned: bool = False
     imports: tuple[str, ...] = ("torchao.quantization",)
 
     def prepare(self, model: nn.Module) -> Any:
         ao: Any = importlib.import_module("torchao.quantization")
         options = {**self.options, **({"granularity": getattr(ao, self.granularity)()} if self.granularity else {})}
-        ao.quantize_(
-            model,
-            getattr(ao, self.config)(**options, set_inductor_config=self.tuned),
-            lambda m, name: isinstance(m, nn.Linear) and "blocks" in name,
-        )
+        names = quantizable(model)
+        ao.quantize_(model, getattr(ao, self.config)(**options), lambda _, name: name in names)
         return super().prepare(model)
+
+    def converted(self, model: nn.Module, backend: Any) -> list[str]:
+        return [name for name, layer in quantizable(model).items() if type(layer.weight) is not nn.Parameter]
 
 
 _DYNAMIC_FP8 = "Float8DynamicActivationFloat8WeightConfig"
@@ -118,7 +129,6 @@ CONTENDERS: dict[str, Contender] = {
     BASELINE: Contender(),
     **{name: Frozen(name) for name in FROZEN},
     **_TORCHAO,
-    **{f"{name}-tuned": replace(contender, tuned=True) for name, contender in _TORCHAO.items()},
 }
 
 
@@ -143,9 +153,20 @@ class Service:
                 setattr(model, name, getattr(model, name).to(DTYPE))
             return model.eval(), [torch.randn(self.shape.batch, n, self.shape.width).to(DTYPE) for n in self.lengths]
 
+    def contribution(self, x: Tensor, output: Tensor) -> Tensor:
+        """The part of the output that errors are measured on: of a residual stream, what the blocks added to it."""
+        return output.float() - x if self.architecture is _stack else output
+
     def tiny(self) -> "Service":
         shape = replace(Workload(self.shape).tiny().shape, batch=self.shape.batch)
         return replace(self, shape=shape, lengths=tuple(dict.fromkeys(min(n, shape.sequence) for n in self.lengths)))
+
+
+def _stack(shape: Shape) -> nn.Module:
+    stack = Stack(shape)
+    if not stack.cos.is_meta:
+        initialise_(stack, seed=0)
+    return stack
 
 
 def _linears(shape: Shape) -> nn.Module:
@@ -156,16 +177,14 @@ def _mlp(shape: Shape) -> nn.Module:
     return OneBlock(Mlp(shape))
 
 
-_FP8 = ("float8", "torchao-rowwise", "torchao-tensorwise")
-_TUNED = ("torchao-rowwise-tuned", "torchao-tensorwise-tuned")  # a host that sets the pace would hide their gain
 _FLUX = Shape(3072, 12288, 24, 24, layers=3, batch=1, sequence=4096)
 _ONE_SEQUENCE = replace(LLAMA_8B, batch=1, layers=1)
 SERVICES = {
-    "flux": Service(_FLUX, Flux, (4096,), _FP8),
-    "flux-graphed": Service(_FLUX, Flux, (4096,), (*_FP8, *_TUNED), graphed=True),
-    "llama-8b-prefill": Service(LLAMA_8B, Stack, (LLAMA_8B.sequence,), _FP8),
+    "flux": Service(_FLUX, Flux, (4096,), ("float8",)),
+    "flux-graphed": Service(_FLUX, Flux, (4096,), ("float8", "torchao-rowwise", "torchao-tensorwise"), graphed=True),
+    "llama-8b-prefill": Service(LLAMA_8B, _stack, (LLAMA_8B.sequence,), ("float8",)),
     "llama-8b-linears": Service(_ONE_SEQUENCE, _linears, (1, 16), ("float8", "float8_weight_only")),
-    "llama-8b-mlp": Service(_ONE_SEQUENCE, _mlp, (1, 16, 4096), (*FROZEN, *_TORCHAO)),
+    "llama-8b-mlp": Service(_ONE_SEQUENCE, _mlp, (1, 16, 4096), tuple(FROZEN)),
     "llama-8b-mlp-batched": Service(
         _ONE_SEQUENCE, _mlp, (32, 64, 128, 512), ("float8", "float8_weight_only", "int4_w4a16_wo")
     ),

@@ -46,6 +46,7 @@ def models(rows: Sequence[Row]) -> Table:
         "Workload": "{workload}",
         "Contender": "{contender}",
         "Step ms": "{step_ms:.2f}",
+        "Host ms": "{host_ms:.2f}",
         "Spread": "{spread:.1%}",
         "Speed-up": "{speedup:.3f}",
         "Matmul / attn / other ms": "{matmul_ms:.1f} / {attention_ms:.1f} / {other_ms:.1f}",
@@ -121,6 +122,7 @@ def inference(rows: Sequence[Row]) -> Table:
         "Speed-up": "{speedup:.2f}",
         "Error": "{error:.4f}",
         "Compile s": "{compile_s:.0f}",
+        "Quantized layers": "{converted}/{linears}",
     }
     return listing(rows, columns, labels=2)
 

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
+from bench.harness import sharing
+
 L2_FLUSH_BYTES = 256 << 20  # four times the L2 of an H200
 GPU_CYCLES_PER_SECOND = 2e9
 
@@ -63,11 +65,12 @@ def interleave(timers: Mapping[str, Callable[[], float | None]], rounds: int) ->
     """Calls every timer once a round, starting from a different one each time. None is not a sample."""
     names = list(timers)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for first in range(rounds):
-        for turn in range(len(names)):
-            name = names[(first + turn) % len(names)]
-            if (seconds := timers[name]()) is not None:
-                samples[name].append(seconds)
+    with sharing.alone():
+        for first in range(rounds):
+            for turn in range(len(names)):
+                name = names[(first + turn) % len(names)]
+                if (seconds := timers[name]()) is not None:
+                    samples[name].append(seconds)
     return samples
 
 
@@ -97,7 +100,7 @@ def time_kernel(fn: Callable[[], object], repeats: int = 30) -> float:
             fn()
             end.record()
 
-    with _no_garbage_collection():
+    with sharing.alone(), _no_garbage_collection():
         host_seconds = time_host(enqueue)
         synchronize()
         torch.cuda._sleep(int(2 * host_seconds * GPU_CYCLES_PER_SECOND))

@@ -6,11 +6,11 @@ import os
 import tempfile
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 # Imported once, before the fork. None of them may start CUDA, which rules out torchao and transformers.
@@ -49,6 +49,7 @@ class Worker:
         arguments = (theirs, factory, self._crash_log, timeout, threads, caches)
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
+        self.process = psutil.Process(self._process.pid)
         theirs.close()
 
     def call(self, method: str, *args: object) -> Any:
@@ -71,11 +72,6 @@ class Worker:
             print(f"{self.name} failed in {method}; its traceback follows at the end", flush=True)
             self.close()
         return result
-
-    def send_signal(self, number: int) -> None:
-        if self._process.pid is not None and self.failure is None:
-            with suppress(ProcessLookupError):
-                os.kill(self._process.pid, number)
 
     def stop(self) -> None:
         """Starts to end the process. An idle one leaves by itself, and tidies up, when its pipe closes."""

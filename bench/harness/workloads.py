@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from bench.harness.architectures import Gpt2Block, transformers_module, transformers_stack
 from bench.harness.compiling import compile_only
-from bench.harness.contenders import DEFAULT, STANDARD
+from bench.harness.contenders import DEFAULT, STANDARD, inductor
 from fp8pass import Fp8Warning
 from fp8pass.demo.llama import Llama, Shape, Stack, initialise_
 
@@ -96,7 +96,7 @@ class TrainingTask(BlocksTask):
     def compile(self, backend: Any) -> None:
         for block in self.model.blocks:
             block.compile(backend=backend, dynamic=False)
-        self.model.head.compile(dynamic=False)
+        self.model.head.compile(backend=inductor, dynamic=False)
         tokens, targets = self.inputs
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Fp8Warning)  # stopping in the first block looks like missing the others

@@ -120,7 +120,8 @@ class Fp8pass(Frozen):
 
     def layers(self) -> dict[str, int]:
         report = self.backend.report()
-        return {"converted": len(report.converted), "linears": len({each.name for each in report.decisions})}
+        names = {decision.name for decision in report.decisions if "lora_" not in decision.name}
+        return {"converted": len(report.converted), "linears": len(names)}
 
 
 CONTENDERS: dict[str, Eager] = {

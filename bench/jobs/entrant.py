@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._functorch import config as autograd_config
 
-from bench.harness.profiling import record_kernels, summarise_kernels
+from bench.harness.profiling import load_profiler, record_kernels, summarise_kernels
 from bench.harness.rows import Row
 from bench.harness.timing import spread, synchronize, time_launches, time_steps
 from bench.jobs.blocks import forgetting_activations, separate_weights, share_weights
@@ -119,7 +119,7 @@ class Entrant:
         }
 
     def load_profiler(self) -> None:
-        record_kernels(lambda: torch.ones(1, device=self.device), 1)
+        load_profiler(self.device)
 
     def profile(self) -> None:
         self.kernels = record_kernels(self._pass, 1)

@@ -1,6 +1,5 @@
 """Compiles many entrants at once, and gives them the GPU one at a time."""
 
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -8,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from bench.harness import sharing
 from bench.harness.profiling import split
 from bench.harness.rows import Row
 from bench.harness.workers import Worker, compile_threads
@@ -29,21 +29,15 @@ class Turns:
 
     def clock(self) -> float:
         """Seconds, leaving out those in which compiling workers were paused."""
-        return time.monotonic() - self._paused_seconds
+        return time.monotonic() - self._paused_seconds - sharing.paused_seconds()
 
     @contextmanager
     def alone(self, worker: Worker) -> Iterator[None]:
         """Pauses the other workers, so that this one has the GPU and the cores to itself."""
-        with self._starting:
-            others, start = [other for other in self._workers if other is not worker], time.monotonic()
-            try:
-                for other in others:
-                    other.send_signal(signal.SIGSTOP)
-                yield
-            finally:
-                self._paused_seconds += time.monotonic() - start
-                for other in others:
-                    other.send_signal(signal.SIGCONT)
+        with sharing.alone(), self._starting, sharing.paused(w.process for w in self._workers if w is not worker):
+            start = time.monotonic()
+            yield
+            self._paused_seconds += time.monotonic() - start
 
     def measure(self, entrants: Mapping[Key, Callable[[], object]]) -> Iterator[tuple[Key, Row, list[Row]]]:
         """Starts the entrants in order, and yields each one's row and kernels as it finishes."""

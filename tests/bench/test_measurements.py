@@ -5,7 +5,8 @@ import torch
 from torch.autograd import DeviceType
 
 from bench.convergence import FULL, gap
-from bench.harness.entrant import relative_error, results, saved_bytes
+from bench.harness.entrant import results, saved_bytes
+from bench.harness.errors import relative_error
 from bench.harness.profiling import gpu_launches
 from bench.harness.timing import interleave, time_kernel
 from bench.harness.workloads import WORKLOADS

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from bench import experts, sharded
-from bench.harness import rows
+from bench.harness import contenders, rows
 
 
 @pytest.mark.slow
@@ -15,7 +15,7 @@ def test_the_benchmarks_measure_fp8_against_bf16(graphs, monkeypatch, tmp_path, 
     compile = torch.compile  # the baseline would take a C++ build
 
     def uncompiled_baseline(model, backend, **options):
-        return model if backend == "inductor" else compile(model, backend=backend, **options)
+        return model if backend is contenders.inductor else compile(model, backend=backend, **options)
 
     monkeypatch.setattr(torch, "compile", uncompiled_baseline)
     with mock.patch.dict(os.environ):
