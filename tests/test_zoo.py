@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 import fp8pass
 from tests import zoo
-from tests.harness import ABOVE_BF16, assert_quantized, error, fp8_warnings, results
+from tests.harness import ABOVE_BF16, QUANTIZED, assert_quantized, error, fp8_warnings, results
 
 IN_A_BLOCK = r"(layers?|h|block|blocks)\.\d+\."
 
@@ -40,6 +40,24 @@ def test_every_matched_linear_is_converted_forward_and_backward(graphs, name):
         compare(results(model, call=lambda: call(compiled, "cpu")), want)
     assert set(backend.report().converted) == linears(model) and len(linears(model)) == count and not messages
     assert graphs.forward["_scaled_mm"] >= count and graphs.backward["_scaled_mm"] > count / 2
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
+@pytest.mark.parametrize("name", zoo.HEADS)
+def test_classification_heads_and_poolers_run_in_fp8(graphs, name, frozen):
+    build, names = zoo.HEADS[name]
+    (model, call), heads = build(), [rf"(^|\.){re.escape(name)}$" for name in names]
+    want = results(model.eval(), call=lambda: call(model, "cpu"))
+    backend = fp8pass.fp8_backend(heads, when="always")
+    compiled = torch.compile(model, backend=backend)
+    if frozen:
+        assert len(fp8pass.quantize_(model, filter=heads).converted) == len(names)
+        with torch.no_grad():
+            assert QUANTIZED < error(call(compiled, "cpu"), want["output"]) < 0.15
+        assert graphs.before["fp8pass.frozen_linear"] == len(names)
+    else:
+        compare(results(model, call=lambda: call(compiled, "cpu")), want)
+        assert len(backend.report().converted) == graphs.forward["_scaled_mm"] == len(names)
 
 
 @pytest.mark.gpu

@@ -107,3 +107,42 @@ ZOO = {
         8,
     ),
 }
+
+
+def with_head(model_class, config, output="logits"):
+    config.num_hidden_layers = 1
+    return model_class(config), lambda model, device: getattr(model(input_ids=tokens(device)), output)
+
+
+def multiple_choice():
+    model = hf.BertForMultipleChoice(hf.BertConfig(**{**TEXT, "num_hidden_layers": 1}))
+    return model, lambda model, device: model(input_ids=tokens(device).view(2, 3, 3)).logits
+
+
+def siglip_pooler():
+    model = hf.SiglipVisionModel(hf.SiglipVisionConfig(**{**TEXT, "num_hidden_layers": 1}, image_size=8, patch_size=4))
+    return model, lambda model, device: model(normal(device, 2, 3, 8, 8)).pooler_output
+
+
+# Models that pick or pool tokens before their last layers: the builder, and the names of those layers.
+HEADS = {
+    "BERT classifier": (
+        lambda: with_head(hf.BertForSequenceClassification, hf.BertConfig(**TEXT, num_labels=16)),
+        ["bert.pooler.dense", "classifier"],
+    ),
+    "BERT multiple choice": (multiple_choice, ["bert.pooler.dense", "classifier"]),
+    "RoBERTa classifier": (
+        lambda: with_head(hf.RobertaForSequenceClassification, hf.RobertaConfig(**TEXT, num_labels=5)),
+        ["classifier.dense", "classifier.out_proj"],
+    ),
+    "Llama reward model": (
+        lambda: with_head(hf.LlamaForSequenceClassification, hf.LlamaConfig(**DECODER, num_labels=8)),
+        ["score"],
+    ),
+    "CLIP text projection": (
+        lambda: with_head(hf.CLIPTextModelWithProjection, hf.CLIPTextConfig(**TEXT, eos_token_id=2), "text_embeds"),
+        ["text_projection"],
+    ),
+    "SigLIP attention pooler": (siglip_pooler, ["head.mlp.fc1", "head.mlp.fc2"]),
+    "ViT classifier": (vit, ["classifier"]),
+}
