@@ -165,7 +165,7 @@ def test_both_commands_take_a_diffusers_pipeline(tmp_path, capsys):
         ("quantize {model} {model} --overwrite", "holds the model itself"),
         ("quantize {model} {empty}/out --recipe rowwise", "it is for training"),
         ("quantize {model} {empty}/out --filter nothing", "selects no layer"),
-        ("quantize {model} {empty}/out --recipe int4_wo --format compressed-tensors", "the export holds only"),
+        ("quantize {model} {empty}/out --recipe int4 --format compressed-tensors", "the export holds only"),
     ],
 )
 def test_a_mistake_is_one_line_and_writes_nothing(command, message, llama, tmp_path, monkeypatch, capsys):

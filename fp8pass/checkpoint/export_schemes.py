@@ -53,14 +53,14 @@ def _arguments(cast: Cast, row: str) -> dict[str, Any]:
 
 
 def describe(name: str, recipe: Recipe) -> dict[str, Any]:
-    """The config group of a recipe, less its targets. `name` is a layer that has it, for the error."""
+    """The config group of a recipe, less its targets. `name` says in the error what has it."""
     step = recipe.forward
     formats = {cast.format for cast in step.casts}
     int8 = formats == {INT8} and step.kernel == "int8" and step.outlier_threshold is None
     named = all(cast.block in (PER_ROW, PER_TENSOR) or None not in cast.block for cast in step.casts)
     if not (named and (int8 or is_packed(recipe) or formats == {E4M3})):
         raise ValueError(
-            f"{name!r} is frozen as {recipe.name!r}, and the export holds only e4m3 recipes, 'int8', and weight-only "
+            f"{name} is frozen as {recipe.name!r}, and the export holds only e4m3 recipes, 'int8', and weight-only "
             f"int8 and int4; {WAY_OUT}"
         )
     layout = "pack" if is_packed(recipe) else "int" if int8 else "float" if step.lhs else "naive"

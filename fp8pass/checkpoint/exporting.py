@@ -164,7 +164,7 @@ def _config(entries: dict[str, Entry], files: dict[str, Parts], targets: set[str
                     names.append(rf"re:{re.escape(module)}\..*")
             groups.setdefault(recipe, {}).update(dict.fromkeys(names))
     ignored = list(groups.pop(None))
-    schemes = [describe(next(iter(names)), r) | {"targets": list(names)} for r, names in groups.items() if r]
+    schemes = [describe(repr(next(iter(names))), r) | {"targets": list(names)} for r, names in groups.items() if r]
     if len(schemes) == 1 and not any(stacks.values()):
         schemes[0]["targets"] = ["Linear"]
     if stacks and not any(stacks.values()) and any(scheme["weights"]["type"] == "int" for scheme in schemes):

@@ -129,7 +129,7 @@ def check_target(folder: Path, overwrite: bool, option: str = "overwrite=True") 
     if folder.suffix == ".safetensors":
         raise ValueError(f"{folder} names a file, but save writes a folder; leave the suffix out")
     if folder.is_file():
-        raise FileExistsError(f"{folder} is a file, and exists already; choose a folder")
+        raise FileExistsError(f"{folder} is a file that exists already; choose a folder")
     if folder.exists() and (files := [file for file in folder.iterdir() if not file.name.startswith(_DRAFT)]):
         stems = {stem(file) for file in files}
         if STEMS[0] not in stems and not (stems & {*STEMS} and (folder / "config.json").is_file()):

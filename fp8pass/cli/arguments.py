@@ -36,6 +36,7 @@ def _command(commands: Any, name: str, summary: str, reports: bool = True) -> ar
 
 def _add_model(parser: argparse.ArgumentParser, recipe: str, sample: str) -> None:
     parser.add_argument("model", metavar="MODEL", help="a transformers or diffusers model: a hub name or a folder")
+    parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the hub; default: main")
     parser.add_argument("--subfolder", metavar="NAME", help="of a pipeline; default: its transformer or unet")
     parser.add_argument("--recipe", default=recipe, metavar="NAME", help=f"default: {recipe}")
     parser.add_argument("--filter", action="append", metavar="REGEX", help="default: all but embedders and heads")
@@ -43,7 +44,7 @@ def _add_model(parser: argparse.ArgumentParser, recipe: str, sample: str) -> Non
     parser.add_argument("--device", help="where to compute; default: a GPU if there is one")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="what to load the model in")
     given = parser.add_mutually_exclusive_group()
-    given.add_argument("--text", type=Path, metavar="FILE", help=f"text {sample}; default: a built-in passage")
+    given.add_argument("--text", type=Path, metavar="FILE", help=f"UTF-8 text {sample}; default: a built-in passage")
     given.add_argument("--inputs", type=Path, metavar="FILE", help=f"a safetensors file of keyword inputs {sample}")
     parser.add_argument("--tokens", type=_count, default=256, metavar="N", help="how much text to run; default: 256")
 
@@ -59,6 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     explain = _command(commands, "explain", "measure what a recipe does to each layer, and predict its speed")
     _add_model(explain, "rowwise_fp8_wgrad", "to measure on")
+    explain.add_argument("--config-only", action="store_true", help="read no weights: predict speed, but not errors")
     explain.add_argument("--gpu", metavar="NAME", help="the card to predict for; default: the one in use, or H100")
     explain.add_argument("--batch", type=_count, metavar="N", help="the batch size to predict for")
     explain.add_argument("--sequence", type=_count, metavar="N", help="the sequence length to predict for")
@@ -75,6 +77,10 @@ def make_parser() -> argparse.ArgumentParser:
     quantize.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
     quantize.add_argument(
         "--format", choices=["fp8pass", "compressed-tensors"], default="fp8pass", help="the second is for vLLM"
+    )
+    quantize.add_argument("--reader", choices=["vllm", "transformers"], help="which an export's experts must suit")
+    quantize.add_argument(
+        "--drop-unused", action="store_true", help="leave out tensors that the model has no place for"
     )
     quantize.add_argument("--overwrite", action="store_true", help="replace the checkpoint in OUT")
 

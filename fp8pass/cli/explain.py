@@ -58,7 +58,12 @@ def run(args: argparse.Namespace) -> None:
     _check(args)
     device = choose_device(args.device)
     # Most CPUs multiply 16-bit matrices many times slower than fp32 ones.
-    loaded = load(args, args.dtype or ("float32" if device.type == "cpu" else "auto"))
+    loaded = load(args, "float32" if device.type == "cpu" else "auto", writing=False)
+    blank = loaded.model.device.type == "meta"
+    if blank and args.max_error is not None:
+        raise ValueError(f"--max-error needs the weights of {args.model}, to measure errors on; leave it out")
+    gpu = args.gpu or (None if device.type == "cuda" else "H100")
+    device = loaded.model.device if blank else device
     inputs, model = sample(args, loaded, device), loaded.model.to(device)
     backward = len(get_recipe(args.recipe).steps) > 1 if args.backward is None else args.backward
     parameters = inspect.signature(model.forward).parameters
@@ -71,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
         recipe=args.recipe,
         exclude=args.exclude,
         backward=backward,
-        gpu=args.gpu or (None if device.type == "cuda" else "H100"),
+        gpu=gpu,
         full_size=full_size,
         when=args.when,
         **inputs,  # type: ignore[arg-type]
@@ -80,7 +85,9 @@ def run(args: argparse.Namespace) -> None:
     if full_size:
         key = max(full_size, key=lambda key: inputs[key].dim())
         small, large = (" x ".join(map(str, batch[key].shape)) for batch in (inputs, full_size))
-        report.notes += (f"Errors are for {key} of {small}; decisions, speed and memory are for {large} (--batch).",)
+        errors = "Decisions" if blank else f"Errors are for {key} of {small}; decisions"
+        report.notes += (f"{errors}, speed and memory are for {large} (--batch).",)
+    report.notes += loaded.notes
     report.notes += (f"Weights are counted as loaded, in {str(model.dtype).removeprefix('torch.')} (--dtype).",)
     if args.html is not None:
         args.html.write_text(report.to_html(), encoding="utf-8")

@@ -1,121 +1,166 @@
-"""Load a transformers or diffusers model by its hub name or folder. No code from the hub is run."""
+"""Load a transformers or diffusers model, and account for each of its tensors. No code from the hub is run."""
 
 from __future__ import annotations
 
 import argparse
-import importlib
-import json
+import contextlib
+import math
+import re
 import sys
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from fp8pass.checkpoint.files import Checkpoint
+from fp8pass.checkpoint.key_mapping import stale_keys
+from fp8pass.cli.sources import Source, locate, open_weights, quantized_already, require
 from fp8pass.frozen.freezing import check_placement
+from fp8pass.ops.support import MODEL_DTYPES
+from fp8pass.report import abbreviate
 
-_DENOISERS = ("transformer", "unet")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+_SCALE = re.compile(r"(weight_scale|scale_weight|scale_inv|input_scale|zero_point|SCB)$")
+_PRETRAINING = re.compile(r"(^|\.)(pooler|cls\.seq_relationship)\.")  # BERT's uploads carry these whatever their class
 
 
-def _require(package: str, purpose: str, install: str | None = None) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise ImportError(f"{purpose} needs {package} ({error}); run: pip install {install or package}") from error
+class Loaded(NamedTuple):
+    """`tokenizer` is None if the model has none. `notes` are for the command's report."""
+
+    model: Any
+    tokenizer: Any
+    notes: tuple[str, ...] = ()
 
 
 def choose_device(name: str | None) -> torch.device:
     device = check_placement(name or ("cuda" if torch.cuda.is_available() else "cpu"), None)
     assert device is not None
+    if device.type == "meta":
+        raise ValueError("--device meta holds no weights; name a real device, or for explain pass --config-only")
     return device
 
 
-class Source(NamedTuple):
-    name: str
-    subfolder: str = ""
-
-    def find(self, file: str) -> Path | None:
-        if Path(self.name).is_dir():
-            path = Path(self.name, self.subfolder, file)
-            return path if path.is_file() else None
-        purpose = f"finding {self.name!r}, which is not a folder,"
-        hub = _require("huggingface_hub", purpose, "transformers  # or diffusers, for its models")
-        try:
-            return Path(hub.hf_hub_download(self.name, file, subfolder=self.subfolder or None))
-        except (OSError, ValueError):  # offline and through a mirror, a missing file looks like a missing model
-            return None
-
-    def read(self, file: str) -> dict[str, Any] | None:
-        path = self.find(file)
-        try:
-            return None if path is None else dict(json.loads(path.read_text(encoding="utf-8")))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{path} is not a JSON object ({error}); download the model again") from error
+@contextlib.contextmanager
+def _reading(source: Source, library: Any, what: str) -> Iterator[None]:
+    """A library raises anything on a damaged file, and logs pages on a mismatch. Here either becomes one line."""
+    logging = library.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    except Exception as error:
+        if pointer := source.lfs_pointer():
+            raise ValueError(f"{pointer} is a Git LFS pointer; run 'git lfs pull' to fetch the file") from error
+        raise ValueError(
+            f"{library.__name__} cannot load the {what} of {source} ({type(error).__name__}: {str(error)[:400]}); "
+            "check that its files are whole and belong together"
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
 
 
-class Loaded(NamedTuple):
-    model: Any
-    tokenizer: Any  # None if the model has none
-    source: Source
-
-
-def _locate(name: str, subfolder: str | None) -> tuple[Source, dict[str, Any]]:
-    path = Path(name).expanduser()
-    if not path.is_dir() and (
-        path.exists() or name.startswith((".", "~")) or path.is_absolute() or name.count("/") > 1
-    ):
-        raise FileNotFoundError(f"there is no folder {name}; give a model's folder, or a hub name such as owner/model")
-    source = Source(str(path) if path.is_dir() else name, subfolder or "")
-    config = source.read("config.json")
-    if config is None and subfolder is None and (parts := source.read("model_index.json")):
-        source = source._replace(subfolder=next((part for part in _DENOISERS if part in parts), ""))
-        config = source.read("config.json")
-    if config is None and not path.is_dir():
-        raise FileNotFoundError(
-            f"{'/'.join(filter(None, source))!r} is neither a folder nor a model on the Hugging Face hub with a "
-            "config.json; check the name and the connection, and for a gated model run: hf auth login"
+def _model_class(source: Source, library: Any, config: dict[str, Any]) -> tuple[Any, list[str]]:
+    """The class that the config names, or else the Auto class with the same head, and a note if it is the latter."""
+    names = [config["_class_name"]] if "_class_name" in config else config.get("architectures") or ["AutoModel"]
+    if not isinstance(names, list) or not isinstance(name := names[0], str):
+        raise ValueError(f"the config.json of {source} gives its class as {names!r:.80}; list the class's name there")
+    if hasattr(kind := getattr(library, name, None), "from_pretrained"):
+        return kind, []
+    if "_class_name" in config:
+        raise ValueError(f"diffusers {library.__version__} has no {name}; install a newer one")
+    head = re.search(r"For[A-Z]\w+$", name.replace("LMHeadModel", "ForCausalLM"))
+    if (kind := getattr(library, auto := "AutoModel" + (head[0] if head else ""), None)) is None:
+        raise ValueError(
+            f"transformers {library.__version__} has no {name}; install a newer one, or correct 'architectures' in "
+            f"the config.json of {source}"
         )
-    if config is None:
-        raise FileNotFoundError(
-            f"{Path(*source)} has no config.json; give a folder from save_pretrained, or name one with --subfolder"
+    return kind, [f"transformers has no {name}, so the model was built by {auto}."]
+
+
+def _account(source: Source, model: Any, info: dict[str, Any], stored: Checkpoint | None, drop: bool) -> list[str]:
+    """Raise unless the files filled the model and nothing in them was lost. Return a note on what may be left out."""
+    kind, missing, unused = type(model).__name__, sorted(info["missing_keys"]), sorted(info["unexpected_keys"])
+    if scales := [key for key in unused if _SCALE.search(key)]:
+        raise quantized_already(source, f"it has the scale {scales[0]!r}")
+    if mismatched := sorted(info["mismatched_keys"]):
+        key, found, wanted = mismatched[0]
+        raise ValueError(
+            f"{source}: {key!r} has shape {tuple(found)}, but its config.json makes that {tuple(wanted)}; "
+            "check that the files belong together"
         )
-    if "quantization_config" in config or any(Path(*source).glob("fp8pass*.safetensors")):
-        raise ValueError(f"{name} is quantized already; start from its 16-bit weights, or read it with fp8pass.load_")
-    return source, config
+    if missing:
+        spare = f", and holds {len(unused)} others ({abbreviate(unused)})" if unused else ""
+        raise ValueError(
+            f"{source} lacks {len(missing)} of the tensors of a {kind} ({abbreviate(missing)}){spare}. They would be "
+            "random; save the model again without wrappers such as torch.compile's, or correct its config.json"
+        )
+    if not drop and (lost := [key for key in unused if not _PRETRAINING.search(key)]):
+        raise ValueError(
+            f"{source} holds {len(lost)} tensors that a {kind} has no place for ({abbreviate(lost)}); correct "
+            "'architectures' or the sizes in its config.json, or pass --drop-unused to leave them out"
+        )
+    # The library does not report the keys that the model declares to be of no use.
+    left_out = sorted({*unused, *stale_keys(model, set(stored.tensors if stored else ()) - set(model.state_dict()))})
+    return [f"{len(left_out)} tensors that a {kind} does not use were left out ({abbreviate(left_out)})."] * bool(
+        left_out
+    )
 
 
-def load(args: argparse.Namespace, dtype: str) -> Loaded:
-    """On the CPU. `dtype` is a name, or "auto" for the checkpoint's own."""
-    source, config = _locate(args.model, args.subfolder)
-    is_diffusers = "_class_name" in config
-    library = _require("diffusers" if is_diffusers else "transformers", f"loading {args.model}")
+def _stored_dtype(stored: Checkpoint | None) -> torch.dtype:
+    """That of the largest weight. diffusers would otherwise widen every model to fp32."""
+    if stored is None or not stored.tensors:
+        return torch.float32
+    dtype = max(stored.tensors.values(), key=lambda tensor: math.prod(tensor.shape)).dtype
+    return dtype if dtype in MODEL_DTYPES else torch.bfloat16
+
+
+def _open(args: argparse.Namespace) -> tuple[Source, dict[str, Any], Any]:
+    source, config = locate(args.model, args.subfolder, args.revision)
+    library = require("diffusers" if "_class_name" in config else "transformers", f"loading {args.model}")
     if not sys.stderr.isatty():
         library.utils.logging.disable_progress_bar()
-    if is_diffusers:
-        kind = getattr(library, config["_class_name"], None)
-        if kind is None:
-            raise ValueError(f"diffusers {library.__version__} has no {config['_class_name']}; install a newer one")
-        stored = _stored_dtype(source) if dtype == "auto" else getattr(torch, dtype)
-        return Loaded(kind.from_pretrained(source.name, subfolder=source.subfolder, torch_dtype=stored), None, source)
-    kind = getattr(library, (config.get("architectures") or ["AutoModel"])[0], library.AutoModel)
-    options = {"subfolder": source.subfolder, "trust_remote_code": False}
-    model = kind.from_pretrained(source.name, dtype=dtype if dtype == "auto" else getattr(torch, dtype), **options)
+    return source, config, library
+
+
+def _without_weights(source: Source, config: dict[str, Any], library: Any, dtype: str | None) -> Loaded:
+    kind, notes = _model_class(source, library, config)
+    with _reading(source, library, "config"), torch.device("meta"):
+        if "_class_name" in config:
+            model = kind.from_config(config)
+        else:
+            described = library.AutoConfig.from_pretrained(source.name, trust_remote_code=False, **source.options)
+            is_auto = not issubclass(kind, torch.nn.Module)
+            model = kind.from_config(described, trust_remote_code=False) if is_auto else kind(described)
+    named = getattr(torch, str(dtype or config.get("dtype") or config.get("torch_dtype")), None)
+    # The base class's method, since diffusers' own warns about any cast.
+    model = torch.nn.Module.to(model, "meta", named if named in MODEL_DTYPES else torch.bfloat16).eval()
+    return Loaded(model, None, (*notes, "The model was built from its config alone."))
+
+
+def load(args: argparse.Namespace, default_dtype: str, writing: bool) -> Loaded:
+    """The model on the CPU, in `--dtype` or else `default_dtype`, where "auto" is the checkpoint's own.
+
+    Unless the command is `writing` the model, the files may hold tensors that it does not use, and with
+    `--config-only` or a folder that has no weights it is built on the meta device.
+    """
+    source, config, library = _open(args)
+    if not writing and (args.config_only or source.has_only_a_config()):
+        return _without_weights(source, config, library, args.dtype)
+    (kind, notes), stored = _model_class(source, library, config), open_weights(source, config)
+    dtype, options = getattr(torch, args.dtype or default_dtype, "auto"), source.options
+    if "_class_name" in config:
+        settings = {"torch_dtype": _stored_dtype(stored) if dtype == "auto" else dtype}
+    else:
+        options |= {"trust_remote_code": False}
+        settings = {"dtype": dtype, "ignore_mismatched_sizes": True}  # so that they are listed
+    with _reading(source, library, "model"):
+        model, info = kind.from_pretrained(source.name, output_loading_info=True, **settings, **options)
+    notes += _account(source, model, info, stored, drop=not writing or args.drop_unused)
     tokenizer = None
-    if source.find("preprocessor_config.json") or source.find("processor_config.json"):
-        tokenizer = library.AutoProcessor.from_pretrained(source.name, **options)
-    elif any(map(source.find, _TOKENIZER_FILES)):
-        tokenizer = library.AutoTokenizer.from_pretrained(source.name, **options)
-    return Loaded(model, tokenizer, source)
-
-
-def _stored_dtype(source: Source) -> torch.dtype:
-    """That of the largest weight in the first file. diffusers would otherwise widen every model to fp32."""
-    from safetensors import safe_open
-
-    index = source.read("diffusion_pytorch_model.safetensors.index.json")
-    path = source.find(min(index["weight_map"].values()) if index else "diffusion_pytorch_model.safetensors")
-    if path is None:
-        return torch.float32
-    with safe_open(path, "pt") as file:
-        largest = max(map(file.get_slice, file.keys()), key=lambda part: torch.Size(part.get_shape()).numel())
-        return {"F32": torch.float32, "F16": torch.float16}.get(largest.get_dtype(), torch.bfloat16)
+    if "_class_name" not in config:
+        with _reading(source, library, "tokenizer"):
+            if source.find("preprocessor_config.json") or source.find("processor_config.json"):
+                tokenizer = library.AutoProcessor.from_pretrained(source.name, **options)
+            elif any(map(source.find, _TOKENIZER_FILES)):
+                tokenizer = library.AutoTokenizer.from_pretrained(source.name, **options)
+    return Loaded(model, tokenizer, tuple(notes))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import warnings
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import torch
 from rich.console import Console
 
 from fp8pass.checkpoint import save
+from fp8pass.checkpoint.export_schemes import describe, without_offsets
+from fp8pass.checkpoint.folders import check_target, recover
 from fp8pass.cli.models import choose_device, load
 from fp8pass.cli.samples import check_sample, sample
 from fp8pass.frozen.calibration import calibrate
@@ -23,37 +26,53 @@ def _check(args: argparse.Namespace) -> None:
     """Before the model is loaded, which takes a while."""
     check_sample(args)
     Chooser(args.recipe, args.filter, args.exclude)
-    out = args.out.expanduser()
-    if out.is_file() or (out.is_dir() and any(out.iterdir()) and not args.overwrite):
-        way_out = "choose a folder" if out.is_file() else "choose another, or pass --overwrite to replace a checkpoint"
-        raise FileExistsError(f"{args.out} exists already; {way_out}")
-    source = Path(args.model).expanduser()
-    if source.is_dir() and out.is_dir() and any(out.samefile(p) for p in (source, *source.iterdir()) if p.is_dir()):
+    if args.format == "compressed-tensors":
+        describe("each layer", get_recipe(args.recipe))
+    elif args.reader:
+        raise ValueError(f"{args.reader} does not read --format fp8pass; pass --format compressed-tensors")
+    out, source = args.out.expanduser(), Path(args.model).expanduser()
+    source = source.parent if source.is_file() else source
+    parts = (source, source / (args.subfolder or ""), *source.iterdir()) if source.is_dir() else ()
+    if out.is_dir() and any(out.samefile(part) for part in parts if part.is_dir()):
         raise ValueError(f"{args.out} holds the model itself, whose weights would be lost; choose another folder")
+    if out.is_dir():
+        recover(out)
+    check_target(out, args.overwrite, "--overwrite")
+
+
+def _for_a_terminal(warning: str) -> str:
+    """A warning of `save` as a note, in this command's terms."""
+    return re.sub(r"reader='(\w+)'", r"--reader \1", warning.replace("from quantize_", "with --exclude"))
 
 
 def run(args: argparse.Namespace) -> None:
     _check(args)
-    device, calibrated = choose_device(args.device), get_recipe(args.recipe).forward.calibrated
-    loaded = load(args, args.dtype or "auto")
+    device, asked = choose_device(args.device), get_recipe(args.recipe)
+    recipe = without_offsets(asked) if args.format == "compressed-tensors" else asked  # or it is rounded twice
+    loaded, calibrated = load(args, "auto", writing=True), recipe.forward.calibrated
     inputs, model = sample(args, loaded, device) if calibrated else {}, loaded.model
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Fp8Warning)  # the report has them as notes
         report = quantize_(
-            model, args.recipe, filter=args.filter, exclude=args.exclude, device=device, offload=not calibrated
+            model, recipe, filter=args.filter, exclude=args.exclude, device=device, offload=not calibrated
         )
     if not report.converted:
         raise ValueError(f"{report.notes[-1]} Nothing was written")
     if calibrated:
         with calibrate(model), torch.no_grad():
             model(**inputs)
-    save(model, args.out, format=args.format, overwrite=args.overwrite, tokenizer=loaded.tokenizer)
+    report.notes += loaded.notes
+    if recipe != asked:
+        report.notes += ("The weights are symmetric, as W4A16 is: compressed-tensors has no offsets.",)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", Fp8Warning)
+        options = {"format": args.format, "reader": args.reader, "overwrite": args.overwrite}
+        save(model, args.out, tokenizer=loaded.tokenizer, **options)
+    report.notes += tuple(_for_a_terminal(str(each.message)) for each in caught if each.category is Fp8Warning)
     if args.json:
         print(report.to_json())
         return
     Console(highlight=False).print(report)
-    kind = type(model).__name__
+    kind, others = type(model).__name__, f"{args.reader} or " if args.reader else "vLLM, transformers or "
     reader = f"fp8pass.load_(model, {str(args.out)!r}), into a {kind} built from its config.json"
-    print(
-        f"Wrote {args.out}. Read it with {reader if args.format == 'fp8pass' else 'vLLM, transformers or ' + reader}."
-    )
+    print(f"Wrote {args.out}. Read it with {reader if args.format == 'fp8pass' else others + reader}.")

@@ -40,6 +40,17 @@ def check_sample(args: argparse.Namespace) -> None:
     for option, path in (("--text", args.text), ("--inputs", args.inputs)):
         if path is not None and not path.is_file():
             raise FileNotFoundError(f"there is no file {path}; give {option} one that exists")
+    _text(args)
+
+
+def _text(args: argparse.Namespace) -> str:
+    try:
+        text = _PASSAGE if args.text is None else args.text.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{args.text} is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
+    if not text.strip():
+        raise ValueError(f"{args.text} is empty; give --text a file with some text")
+    return text
 
 
 def longest_sequence(model: Any) -> int | None:
@@ -63,14 +74,13 @@ def _from_file(args: argparse.Namespace, model: Any) -> dict[str, Tensor]:
 
 def _from_text(args: argparse.Namespace, loaded: Loaded) -> dict[str, Tensor]:
     model, tokenizer = loaded.model, getattr(loaded.tokenizer, "tokenizer", loaded.tokenizer)
-    if tokenizer is None or getattr(model, "main_input_name", None) != "input_ids":
-        lack = "has no tokenizer" if getattr(model, "main_input_name", None) == "input_ids" else "does not read text"
+    reads_text, blank = getattr(model, "main_input_name", None) == "input_ids", model.device.type == "meta"
+    if not reads_text or (tokenizer is None and not blank):
+        lack = "has no tokenizer" if reads_text else "does not read text"
         raise ValueError(f"{args.model} {lack}; pass --inputs, a safetensors file of its keyword inputs")
-    text = _PASSAGE if args.text is None else args.text.read_text(encoding="utf-8", errors="replace")
-    if not text.strip():
-        raise ValueError(f"{args.text} is empty; give --text a file with some text")
     length = min(args.tokens, longest_sequence(model) or args.tokens)
-    ids = torch.tensor([tokenizer(text, truncation=True, max_length=length)["input_ids"]])
+    tokens = [0] * length if blank else tokenizer(_text(args), truncation=True, max_length=length)["input_ids"]
+    ids = torch.tensor([tokens])
     return {"input_ids": ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})}
 
 
