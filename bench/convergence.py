@@ -1,6 +1,7 @@
-"""Trains a 100M-parameter byte-level Llama from scratch in bf16 and in FP8, and compares held-out losses."""
+"""Trains a 200M-parameter Llama from scratch in bf16 and in FP8, and compares held-out losses."""
 
 import argparse
+import importlib
 import statistics
 import sys
 import sysconfig
@@ -9,19 +10,23 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
 from bench.harness import tables
 from bench.harness.command import choose_device, make_parser, record
 from bench.harness.contenders import BASELINE, Contender, Fp8pass
 from bench.harness.rows import Row
 from bench.harness.workers import Worker, compile_threads
-from fp8pass.demo.corpus import Corpus, bytes_needed, make_batches, read_corpus, standard_library
-from fp8pass.demo.llama import Shape, block_linears
+from fp8pass.demo.corpus import bytes_needed, make_batches, read_corpus, standard_library
+from fp8pass.demo.llama import Shape
 from fp8pass.demo.training import Trainer, learning_rates, new_model
 
 STEPS_PER_POINT = 10  # of the loss curve
+BYTES_PER_TOKEN = 4  # a little more than Python sources have, so that no text is repeated
+CHUNK_BYTES = 1 << 16  # the tokenizer works on chunks in parallel
 
 
 @dataclass(frozen=True)
@@ -30,17 +35,29 @@ class Settings:
     steps: int
     learning_rate: float
     held_out_batches: int
+    tokenizer: str | None = None  # without one, a token is a byte
 
 
-FULL = Settings(Shape(1024, 2816, 16, 16, layers=8, batch=32, sequence=256), 1000, 2e-4, held_out_batches=128)
+class Tokens(NamedTuple):
+    training: Tensor
+    held_out: Tensor
+
+
+FULL = Settings(
+    Shape(1024, 2816, 16, 16, layers=8, batch=32, sequence=256, vocabulary=49152),
+    steps=1000,
+    learning_rate=2e-4,
+    held_out_batches=128,
+    tokenizer="HuggingFaceTB/SmolLM2-135M",
+)
 TINY = Settings(Shape(128, 256, 2, 2, layers=2, batch=4, sequence=32), 30, 1e-3, held_out_batches=8)
 
 # Each run's contender and seed. The seed draws the initial weights and the order of the batches.
 RUNS: dict[str, tuple[Contender, int]] = {
     BASELINE: (Contender(), 0),
     "bf16-second-seed": (Contender(), 1),
-    "fp8pass": (Fp8pass({"when": "always"}), 0),
-    "fp8pass-activations": (Fp8pass({"when": "always", "activations": "fp8"}), 0),
+    "fp8pass": (Fp8pass({"when": "always"}, filter=None), 0),
+    "fp8pass-activations": (Fp8pass({"when": "always", "activations": "fp8"}, filter=None), 0),
 }
 
 
@@ -53,17 +70,18 @@ class Run:
         shape = self.settings.shape
         model = new_model(shape, self.device, self.seed)
         backend = self.contender.prepare(model)
-        for block in model.blocks:
-            block.compile(backend=backend, dynamic=False)
+        for part in (*model.blocks, model.head):
+            part.compile(backend=backend, dynamic=False)
         self.trainer = Trainer(model, model)
         self.trainer.rehearse(torch.randint(shape.vocabulary, (shape.batch, shape.sequence + 1), device=self.device))
-        linears, converted = block_linears(model), self.contender.converted(model, backend)
+        linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+        converted = self.contender.converted(model, backend)
         if isinstance(self.contender, Fp8pass) and (missed := sorted(set(linears) - set(converted))):
-            raise RuntimeError(f"every linear in the blocks must run in FP8, but these do not: {missed}")
+            raise RuntimeError(f"every linear and the head must run in FP8, but these do not: {missed}")
         parameters = sum(parameter.numel() for parameter in model.parameters())
         self.row = {"seed": self.seed, "parameters": parameters, "linears": len(linears), "converted": len(converted)}
 
-    def train(self, corpus: Corpus) -> tuple[Row, list[float]]:
+    def train(self, corpus: Tokens) -> tuple[Row, list[float]]:
         """Returns the run's row, and the loss of each held-out batch."""
         settings = self.settings
         batches = make_batches(corpus.training, settings.shape, settings.steps, self.seed).to(self.device)
@@ -88,18 +106,35 @@ def gap(losses: Sequence[float], baseline: Sequence[float]) -> Row:
     return {"gap": differences.mean().item(), "gap_error": differences.std().item() / len(differences) ** 0.5}
 
 
-def machine_corpus(settings: Settings) -> Corpus:
+def load_tokenizer(name: str) -> Any:
+    tokenizer = importlib.import_module("tokenizers").Tokenizer
+    return tokenizer.from_file(name) if Path(name).is_file() else tokenizer.from_pretrained(name)
+
+
+def tokenize(text: bytes, tokenizer: Any) -> Tensor:
+    if tokenizer is None:
+        return torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    chunks = [text[start : start + CHUNK_BYTES].decode(errors="ignore") for start in range(0, len(text), CHUNK_BYTES)]
+    encodings = tokenizer.encode_batch_fast(chunks, add_special_tokens=False)
+    return torch.cat([torch.tensor(encoding.ids, dtype=torch.int32) for encoding in encodings])
+
+
+def machine_corpus(settings: Settings, tokenizer: Any) -> Tokens:
     roots = [standard_library(), Path(sysconfig.get_path("purelib"))]
-    sizes = bytes_needed(settings.shape, settings.steps), bytes_needed(settings.shape, settings.held_out_batches)
-    return read_corpus(roots, *sizes)
+    batch_bytes = bytes_needed(settings.shape, 1) * (1 if tokenizer is None else BYTES_PER_TOKEN)
+    corpus = read_corpus(roots, settings.steps * batch_bytes, settings.held_out_batches * batch_bytes)
+    return Tokens(tokenize(corpus.training, tokenizer), tokenize(corpus.held_out, tokenizer))
 
 
 def run(args: argparse.Namespace, settings: Settings, device: str) -> Iterator[Row]:
+    tokenizer = None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
+    if tokenizer is not None:
+        settings = replace(settings, shape=replace(settings.shape, vocabulary=tokenizer.get_vocab_size()))
     names = [name for name in RUNS if name == BASELINE or name in args.runs]
     threads = compile_threads(len(names))
     workers = [Worker(n, partial(Run, n, settings, device), timeout=args.timeout, threads=threads) for n in names]
     pool = ThreadPoolExecutor(len(workers) + 1)
-    corpus = pool.submit(machine_corpus, settings)
+    corpus = pool.submit(machine_corpus, settings, tokenizer)
 
     def compile_and_train(worker: Worker) -> tuple[Row, list[float]]:
         worker.call("compile")
@@ -124,9 +159,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), help="bf16 always runs")
     parser.add_argument("--steps", type=int, help=f"default: {FULL.steps}")
     parser.add_argument("--learning-rate", type=float, help=f"at its peak; default: {FULL.learning_rate}")
+    parser.add_argument("--tokenizer", help=f"a name on the hub, or a tokenizer.json; default: {FULL.tokenizer}")
     args = parser.parse_args(argv)
     base = TINY if args.tiny else FULL
     settings = replace(base, steps=args.steps or base.steps, learning_rate=args.learning_rate or base.learning_rate)
+    settings = replace(settings, tokenizer=args.tokenizer or base.tokenizer)
     return record("convergence", args, run(args, settings, choose_device(parser, args.tiny)), tables.convergence)
 
 

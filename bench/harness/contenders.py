@@ -54,9 +54,10 @@ class Torchao(Contender):
 @dataclass
 class Fp8pass(Contender):
     options: dict[str, Any] = field(default_factory=dict)
+    filter: str | None = "blocks"
 
     def prepare(self, model: nn.Module) -> Any:
-        return fp8pass.fp8_backend(filter=r"blocks", model=model, **self.options)
+        return fp8pass.fp8_backend(self.filter, model=model, **self.options)
 
     def converted(self, model: nn.Module, backend: Any) -> list[str]:
         return list(backend.report().converted)

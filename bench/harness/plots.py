@@ -82,7 +82,7 @@ def loss_figure(rows: Sequence[Row]) -> Figure:
             percent = [100 * (loss / base - 1) for loss, (_, base) in zip(losses, runs[BASELINE]["curve"], strict=True)]
             gaps.plot(steps, _smoothed(percent), color=LOSS_COLOURS[name], linewidth=1.2)
     gaps.axhline(0, color=LOSS_COLOURS[BASELINE], linewidth=1)
-    curves.set(xlabel="Step", ylabel="Nats per byte")
+    curves.set(xlabel="Step", ylabel="Nats per token")
     gaps.set(xlabel="Step", ylabel="% above bf16")
     curves.legend(frameon=False, fontsize=9)
     millions = next(iter(runs.values()))["parameters"] / 1e6

@@ -132,6 +132,7 @@ CONTENDERS: dict[str, Eager] = {
     "torchao-tensorwise": Torchao("tensorwise"),
     "torchao-rowwise": Torchao("rowwise"),
     "fp8pass": Fp8pass(),
+    "fp8pass-no-logits": Fp8pass(options={"return_logits": False}),
     "fp8pass-always": Fp8pass(options={"when": "always"}),
     "fp8pass-regional": Fp8pass(options={"regional": True}),
     "fp8pass-float8": Fp8pass("float8"),

@@ -91,11 +91,12 @@ class Lora(Training):
         return super().adapt(peft.get_peft_model(model, config))
 
 
+PEERS = ("torchao-tensorwise", "liger", "torch.compile")
 _PAIR = ("tuned-bf16", "fp8pass")
 _ON_BOTH_BASES = (*_PAIR, "fp8pass-float8")
 _PADDED_SIZES = ((8, 1000), (8, 613), (8, 1190), (8, 787))
 JOBS: dict[str, Job] = {
-    "sft-1b": Training(models.LLAMA_1B, ((4, 2048),), (*_PAIR, "torchao-tensorwise", "liger", "torch.compile")),
+    "sft-1b": Training(models.LLAMA_1B, ((4, 2048),), (*_PAIR, "fp8pass-no-logits", *PEERS)),
     "padded-1b": Training(replace(models.LLAMA_1B, padded=True), _PADDED_SIZES, _PAIR),
     "qwen3-1.7b": Training(models.QWEN3_1_7B, ((4, 2048),), _PAIR),
     "qwen3-1.7b-4k": Training(models.QWEN3_1_7B, ((2, 2048),), _PAIR),

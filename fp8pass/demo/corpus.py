@@ -63,8 +63,9 @@ def bytes_needed(shape: Shape, count: int) -> int:
     return count * shape.batch * (shape.sequence + 1)
 
 
-def make_batches(text: bytes, shape: Shape, count: int, seed: int) -> Tensor:
-    """Bytes of shape (count, batch, sequence + 1). No window comes twice before all have come once."""
-    windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, shape.sequence + 1, shape.sequence + 1)
+def make_batches(text: bytes | Tensor, shape: Shape, count: int, seed: int) -> Tensor:
+    """Bytes or tokens, of shape (count, batch, sequence + 1). No window comes twice before all have come once."""
+    tokens = text if isinstance(text, Tensor) else torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    windows = tokens.unfold(0, shape.sequence + 1, shape.sequence + 1)
     order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))
     return windows[order[torch.arange(count * shape.batch) % len(windows)]].unflatten(0, (count, shape.batch))

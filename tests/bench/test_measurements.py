@@ -1,10 +1,12 @@
+import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.autograd import DeviceType
 
-from bench.convergence import FULL, gap
+from bench.convergence import FULL, TINY, Run, Tokens, gap, load_tokenizer, tokenize
 from bench.harness.entrant import results, saved_bytes
 from bench.harness.errors import relative_error
 from bench.harness.profiling import gpu_launches
@@ -80,7 +82,21 @@ def test_every_sweep_point_has_the_size_it_is_reported_with():
 def test_the_convergence_run_is_large_enough():
     with torch.device("meta"):
         assert sum(parameter.numel() for parameter in Llama(FULL.shape).parameters()) > 100e6
-    assert FULL.steps >= 1000
+    assert FULL.steps >= 1000 and FULL.shape.vocabulary >= 32_000
+
+
+def test_the_convergence_run_trains_its_head_in_fp8_on_a_tokenizers_ids(graphs, tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 300}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(tmp_path / "tokenizer.json"))
+    tokens = tokenize(b"a b " * 200, load_tokenizer(str(tmp_path / "tokenizer.json")))
+    assert tokens.tolist() == [1, 300] * 200
+    shape = replace(TINY.shape, layers=1, vocabulary=304)
+    run = Run("fp8pass", replace(TINY, shape=shape, steps=5, held_out_batches=1), "cpu")
+    run.compile()
+    row, _ = run.train(Tokens(tokens, tokens))
+    assert row["converted"] == row["linears"] == 8 and row["held_out_loss"] < 0.8 * math.log(304)
 
 
 def test_the_loss_gap_is_paired_by_batch():
