@@ -23,6 +23,7 @@ from fp8pass.ops import support
 from fp8pass.ops.block_matmul import BLOCK_MATMUL
 from fp8pass.ops.grouped_matmul import GROUPED_MATMUL
 from fp8pass.ops.library import DEQUANTIZE, DEQUANTIZE_REFERENCE, PACKED_MATMUL
+from fp8pass.ops.low_rank import ADAPTED_MATMUL
 from fp8pass.ops.quantize import Quantized, quantize_matrix
 from fp8pass.ops.scaled_mm import scaled_matmul
 
@@ -41,6 +42,7 @@ class MatmulOp(NamedTuple):
 # A matmul that is missing here loses FP8 activations, selective checkpointing and the rule for sharded weights.
 MATMUL_OPS = {
     SCALED_MM: MatmulOp(0, 1),
+    ADAPTED_MATMUL: MatmulOp(0, 1),
     BLOCK_MATMUL: MatmulOp(0, 2),
     GROUPED_MATMUL: MatmulOp(0, 1, offsets=4),
     PACKED_MATMUL: MatmulOp(5, 0),

@@ -1,4 +1,4 @@
-"""A linear on a weight that is stored quantized. Gradients reach its input and bias, in the model's precision."""
+"""A linear on a weight that is stored quantized. Gradients reach its input and its bias."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from fp8pass._torch.tensors import statically_known_true
 from fp8pass.formats import Cast
 from fp8pass.kernels.codegen.program import count_rows
 from fp8pass.ops.dispatch import dequantize, multiply
+from fp8pass.ops.frozen_gradient import frozen_grad_input
 from fp8pass.ops.library import LIBRARY, decode_recipe
 from fp8pass.ops.quantize import Quantized
 from fp8pass.ops.support import MODEL_DTYPES
@@ -23,7 +24,7 @@ class _FrozenMatmul(torch.autograd.Function):
         ctx: Any, x: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype, calibration: Tensor | None, *w: Any
     ) -> Tensor:
         step = decode_recipe(recipe).forward
-        ctx.cast, ctx.width, ctx.dtypes = step.rhs, int(x.shape[1]), (x.dtype, getattr(bias, "dtype", None))
+        ctx.recipe, ctx.width, ctx.dtypes = recipe, int(x.shape[1]), (x.dtype, getattr(bias, "dtype", None))
         ctx.save_for_backward(*w)
         result = multiply(x, Quantized(*w), step, dtype, bias, calibration)
         return result.detach()  # autograd forbids changing a view in place if a custom function made it
@@ -34,8 +35,8 @@ class _FrozenMatmul(torch.autograd.Function):
         d_input = d_bias = None
         with torch.autocast(grad.device.type, enabled=False):
             if ctx.needs_input_grad[0]:
-                weight = dequantize(Quantized(*ctx.saved_tensors), ctx.cast, ctx.width, grad.dtype, "backward")
-                d_input = (grad @ weight).to(ctx.dtypes[0])
+                weights = [Quantized(*ctx.saved_tensors)]
+                d_input = frozen_grad_input([grad], weights, decode_recipe(ctx.recipe), ctx.width).to(ctx.dtypes[0])
             if ctx.needs_input_grad[1]:
                 d_bias = grad.sum(0, dtype=torch.float32).to(ctx.dtypes[1])
         return d_input, d_bias, *[None] * 6

@@ -91,7 +91,7 @@ KERNELS = {
 @pytest.mark.parametrize("tokens", [1, 17, 201])
 def test_a_frozen_layer_computes_what_its_recipe_says(device, name, tokens):
     step = FROZEN[name].forward
-    layer, weight = frozen_layer(name, device)
+    layer, weight = frozen_layer(get_recipe(name, dequantized_backward=True), device)
     x, grad = torch.randn(tokens, 384, device=device, requires_grad=True), torch.randn(tokens, 160, device=device)
     with Ops() as ran:
         y = layer(x)
