@@ -102,7 +102,7 @@ def time_quantize(layers: int) -> Counter[str]:
 
 def measure(job: str, run: Callable[[int], Counter[str]], size: int) -> Iterator[Row]:
     """The small size runs three times, after a warm-up, and its median counts."""
-    run(size)
+    run(max(size // 8, 1))
     small = sorted((run(size) for _ in range(3)), key=Counter.total)[1]
     large = run(10 * size)
     parts = [(part, small[part], large[part]) for part in large if len(large) > 1]

@@ -45,9 +45,17 @@ def is_backward_write(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") == "must_be_in_backward"
 
 
+def _whole(descriptor: Any) -> Any:
+    """Return the descriptor of the user's tensor, where this one names an inner tensor of a subclass."""
+    while type(descriptor).__name__.startswith("SubclassGetAttr"):
+        descriptor = descriptor.base
+    return descriptor
+
+
 def _inputs_named_by_outputs(joint_graph: fx.Graph, field: str) -> set[fx.Node]:
-    named = {getattr(output, field, None) for output in joint_graph.output_node().meta.get("desc") or ()} - {None}
-    return {node for node in joint_graph.find_nodes(op="placeholder") if node.meta.get("desc") in named}
+    named = {getattr(_whole(output), field, None) for output in joint_graph.output_node().meta.get("desc") or ()}
+    named.discard(None)
+    return {node for node in joint_graph.find_nodes(op="placeholder") if _whole(node.meta.get("desc")) in named}
 
 
 def inputs_written_on_return(joint_graph: fx.Graph) -> set[fx.Node]:
@@ -56,4 +64,5 @@ def inputs_written_on_return(joint_graph: fx.Graph) -> set[fx.Node]:
 
 
 def inputs_with_gradients(joint_graph: fx.Graph) -> set[fx.Node]:
-    return _inputs_named_by_outputs(joint_graph, "grad_of")
+    """Return the inputs whose gradients the backward returns. A nested region's graph does not say, so all count."""
+    return _inputs_named_by_outputs(joint_graph, "grad_of") or set(joint_graph.find_nodes(op="placeholder"))

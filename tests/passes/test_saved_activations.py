@@ -94,3 +94,9 @@ def test_the_fuser_takes_back_every_factor_that_was_exposed(graphs, monkeypatch,
     backward = calls(graphs.modules["backward"][0])
     factors = [user for node in backward if op_name(node) == "fp8pass.balance" for user in node.users]
     assert factors and not any(op_name(reader) == "mul.Tensor" for factor in factors for reader in factor.users)
+
+
+def test_a_layer_norms_output_is_recomputed_although_only_the_forward_reads_its_bias(graphs):
+    model = Module(lambda m, x: m.a(m.norm(x)), norm=nn.LayerNorm(WIDTH), a=nn.Linear(WIDTH, WIDTH)).bfloat16()
+    saved = saved_for_backward(model, inputs("cpu"), fp8pass.fp8_backend("", when="always"))
+    assert saved == [(torch.bfloat16, 2)]

@@ -19,17 +19,18 @@ def snapshot_overwritten_inputs(graph: fx.Graph) -> None:
     which time it holds the new one. Our passes invite recomputation, so they close that route first. The copy is
     opaque, and the partitioner therefore saves either it or something computed from it.
     """
-    writes = {node for node in editing.writes(graph) if not mutation.is_backward_write(node)}
-    overwritten = {node.args[0] for node in writes} | mutation.inputs_written_on_return(graph)
+    writes = {write: write.all_input_nodes[0] for write in editing.writes(graph)}
+    overwritten = {target for write, target in writes.items() if not mutation.is_backward_write(write)}
+    overwritten |= mutation.inputs_written_on_return(graph)
     if not overwritten:
         return
     needed = editing.ancestors(set(graph.output_node().all_input_nodes) - set(inductor.forward_outputs(graph)))
     inputs = graph.find_nodes(op="placeholder")
+    start = max(inputs).next
     for node in inputs:
         if node in overwritten and node in needed:
-            readers = {user for user in node.users if user.op != "output"}
-            readers -= {write for write in editing.writes(graph) if write.args[0] is node}
-            with graph.inserting_before(max(min(readers), max(inputs).next)):
+            readers = {user for user in node.users if user.op != "output" and writes.get(user) is not node}
+            with graph.inserting_before(max(min(readers, default=start), start)):
                 copy = call(graph, SNAPSHOT, node)
             inductor.forbid_recompute(copy)
             node.replace_all_uses_with(copy, readers.__contains__)

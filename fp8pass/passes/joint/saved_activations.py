@@ -48,8 +48,8 @@ def _reading_further_inputs(graph: fx.Graph, activations: set[fx.Node]) -> set[f
     return editing.reachable(inputs - held - trained, onward)
 
 
-def _is_vector(value: Tensor) -> bool:
-    return value.dim() < 2 or static_size(value.shape[-2]) == 1
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.dim() < 2 or static_size(value.shape[-2]) == 1)
 
 
 def _scales_activation(cast: Any) -> bool:

@@ -58,7 +58,7 @@ def _certainly_written(node: Any) -> list[fx.Node]:
         return _nodes_in(by_schema)
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     arguments = _named_arguments(node)
-    written = [arguments.get("out")]
+    written = [node.kwargs.get("out")]
     underscored = name.endswith("_") and not name.endswith("__") and node.target not in (operator.and_, operator.or_)
     if (underscored and name not in _METADATA_ONLY) or name in _IN_PLACE_NAMES or arguments.get("inplace"):
         written.append(node.args[0] if node.args else list(node.kwargs.values()))
