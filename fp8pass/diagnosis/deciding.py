@@ -56,17 +56,18 @@ class Options(NamedTuple):
 
 class Verdicts(NamedTuple):
     decisions: list[Decision]
-    graph: fx.Graph  # with the converted layers in place
+    module: fx.GraphModule  # with the converted layers in place
     weight_bytes: int
     arithmetic: Counter[Decision]  # multiply-adds in the call; for frozen layers, per token
 
     @property
     def converted(self) -> dict[str, Recipe]:
-        return {d.name: d.recipe for d in self.decisions if d.converted and d.recipe}
+        """The layers whose forward is quantized. A head that is converted with its loss keeps its logits exact."""
+        return {d.name: d.recipe for d in self.decisions if d.converted and d.recipe and not d.with_loss}
 
     @property
     def selected(self) -> dict[str, Recipe]:
-        return {d.name: d.recipe for d in self.decisions if d.recipe}
+        return {d.name: d.recipe for d in self.decisions if d.recipe and not d.with_loss}
 
 
 class _Namer:
@@ -81,7 +82,7 @@ class _Namer:
 def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verdicts:
     backend, module = options.backend(), recording.module()
     policy = backend.policy._replace(cuda_graphs=options.cuda_graphs, device=options.gpu or CPU)
-    outcome = rewrite_graph(module, _Namer(), backend.selection, policy)
+    outcome = rewrite_graph(module, _Namer(), backend.selection, policy, "reattach")
     decisions = [decision for _, decision in outcome.verdicts]
     arithmetic: Counter[Decision] = Counter()
     for candidate, decision in outcome.verdicts:
@@ -93,7 +94,7 @@ def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verd
         elif name not in reached:
             recipe, reason, _ = backend.choose(layer)
             decisions.append(Decision(name, False, reason or _UNCALLED, recipe))
-    return Verdicts(decisions, module.graph, count_bytes(model), arithmetic)
+    return Verdicts(decisions, module, count_bytes(model), arithmetic)
 
 
 def _freeze(site: Site, layer: Layer, recipe: Recipe, fake_mode: Any) -> None:
@@ -125,7 +126,8 @@ def _frozen(model: nn.Module, recording: Recording, options: Options) -> Verdict
             arithmetic[decisions[-1]] = math.prod(target.shape.matrix)
             size += stored_bytes(layout(target.shape.matrix, recipe).values()) - target.weight.nbytes
 
-    graph = recording.module().graph
+    module = recording.module()
+    graph = module.graph
     origins: Origins = {}
     for node in list(graph.nodes):
         if node.op == "placeholder":
@@ -141,7 +143,7 @@ def _frozen(model: nn.Module, recording: Recording, options: Options) -> Verdict
                 _freeze(
                     site, layer, chosen[layer.name] if runs else chosen[layer.name].weight_only(), recording.fake_mode
                 )
-    return Verdicts(decisions, graph, size, arithmetic)
+    return Verdicts(decisions, module, size, arithmetic)
 
 
 def take_decisions(model: nn.Module, recording: Recording, options: Options) -> Verdicts:

@@ -26,6 +26,7 @@ from fp8pass.layers.structure import check_model
 from fp8pass.ops.linear_experts import GROUPED_LINEAR
 from fp8pass.ops.support import CPU
 from fp8pass.passes.pipeline import with_passes
+from fp8pass.passes.pre_grad.adapters import fuse_adapters
 from fp8pass.progress import track
 from fp8pass.recipes import Recipe
 from fp8pass.report import Finding, Report, Totals, abbreviate, first_line
@@ -61,11 +62,16 @@ class _Study:
     def decide(self) -> None:
         self._recording: Recording = record(self._trial.sandbox, self._full_size, self._backward)
         self.verdicts: Verdicts = take_decisions(self._model, self._recording, self._options)
-        gpu, selected = self._options.gpu, self.verdicts.selected
-        if not selected:
+        gpu = self._options.gpu
+        if not any(decision.recipe for decision in self.verdicts.decisions):
             names = [decision.name for decision in self.verdicts.decisions]
             chooser = self._options.chooser().selection if self._options.frozen else self._options.backend().selection
             self.notes.append(chooser.nothing_matched(names))
+        if heads := [d.name for d in self.verdicts.decisions if d.converted and d.with_loss]:
+            self.notes.append(
+                f"{abbreviate(heads)} runs with its loss: the logits stay exact, and the error of its FP8 gradients "
+                "is not measured."
+            )
         if self._backward and any(vars(m).get("gradient_checkpointing") and m.training for m in self._model.modules()):
             self.notes.append("Time and memory are predicted as if gradient checkpointing were off.")
         if gpu is None:
@@ -119,12 +125,13 @@ class _Study:
         before, after = (
             Forecast(rates_of(options.gpu or CPU), narrow, self._backward, options.cuda_graphs) for _ in range(2)
         )
-        sharded = any(node.target == GROUPED_LINEAR for node in self.verdicts.graph.nodes)
+        sharded = any(node.target == GROUPED_LINEAR for node in self.verdicts.module.graph.nodes)
         settings = with_passes({}, options.backend().features._replace(sharded=sharded, batch=False))
         known: dict[Any, Any] = {}
         try:
+            fuse_adapters(self.verdicts.module)
             before.add_graph(self._recording.graph, names, {}, known)
-            after.add_graph(self.verdicts.graph, names, settings, known)
+            after.add_graph(self.verdicts.module.graph, names, settings, known)
         except Exception as error:  # a model can do anything, and the rest of the report stands without this
             self.notes.append(f"Nothing is predicted for the whole model, as it cannot be traced ({_cause(error)}).")
             return

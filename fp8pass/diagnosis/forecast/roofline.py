@@ -23,6 +23,7 @@ from fp8pass.ops.block_matmul import BLOCK_MATMUL
 from fp8pass.ops.dispatch import DECODED_TOKENS, FEW_TOKENS, MATMUL_OPS
 from fp8pass.ops.library import FUSED_ROWS, PACKED_MATMUL
 from fp8pass.ops.scaled_mm import RESCALE
+from fp8pass.ops.softmax_gradient import SOFTMAX_GRADIENT, chunk_tokens
 
 # cuDNN's attention on an H200 reaches 0.60 of the matmul rate with heads of 128, and 0.42 with heads of 64. Its
 # backward takes 3.1 times as long as its forward with either.
@@ -40,10 +41,11 @@ _UNPACKING = {
     ("int4", "int8"): (300, 3),
 }
 _DECODING_OPERAND = (68, 1.15)  # the same for an 8-bit input and weight, in the small tiles of a few tokens
+_PRECISE_RATE, _LAUNCHES_PER_CHUNK = 1.7, 5  # of a head: FP8 without fast accumulation, times bf16's
 # Arithmetic and reading overlap only in part when they take about as long, so their times combine as a p-norm.
 _CUBLAS_OVERLAP, _UNPACKING_OVERLAP = 2, 4
-# The position of an unquantized matmul's left operand, by the op's name less its underscores.
-_MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "grouped_mm": 0}
+# The position of the left operand of a matmul that is not in MATMUL_OPS, by the op's name less its underscores.
+_MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "grouped_mm": 0, "adapted_matmul": 0}
 
 
 class Time(NamedTuple):
@@ -181,6 +183,19 @@ def _rescaling(node: Any, card: Rates) -> Time:
     return _kernels(card, 0, count_bytes(product) if apart else 0)
 
 
+def _softmax_gradient(node: Any, card: Rates) -> Time:
+    """For each chunk of tokens: the logits unless they are given, two passes over them, and the input's gradient."""
+    x, weight, _, _, weight_t, by_class, classes = map(fake_value, node.args[:7])
+    logits, seconds = len(x) * classes, 0.0
+    if weight is not None:
+        seconds += 2 * logits * (weight.shape[1] + linears.HALF_RATE_K) / card.flops
+    if weight_t is not None:
+        seconds += 2 * len(x) * len(weight_t) * (classes + linears.HALF_RATE_K_FP8) / (card.flops * _PRECISE_RATE)
+    launches = _LAUNCHES_PER_CHUNK * math.ceil(len(x) / chunk_tokens(classes))
+    passes = _kernels(card, launches, logits * (4 + by_class + (weight_t is not None)))
+    return passes._replace(gpu=passes.gpu + seconds)
+
+
 def _opaque_kernel(node: fx.Node, card: Rates) -> Time:
     traffic = _operand_bytes(node) + count_bytes(fake_value(node))
     time = _kernels(card, 1, traffic, _arithmetic(node))
@@ -195,6 +210,8 @@ def node_times(graph: fx.Graph, card: Rates) -> dict[fx.Node, Time]:
     for node in graph.nodes:
         if is_matmul(node):
             times[node] = _matmul(node, card)
+        elif node.target == SOFTMAX_GRADIENT:
+            times[node] = _softmax_gradient(node, card)
         elif node.target == RESCALE:
             times[node] = _rescaling(node, card)
         elif _is_opaque(node) and node.target is not operator.getitem:

@@ -16,7 +16,9 @@ from fp8pass.diagnosis.forecast import roofline
 from fp8pass.diagnosis.forecast.lowering import Lowered, Subgraph, base_of, lower, segments
 from fp8pass.kernels.codegen.program import decode
 from fp8pass.ops.library import FUSED_ROWS, QUANTIZE_ROWS
+from fp8pass.ops.low_rank import PACK_ADAPTERS
 from fp8pass.ops.scaled_mm import RESCALE
+from fp8pass.ops.softmax_gradient import SOFTMAX_GRADIENT
 from fp8pass.passes.editing import copy_graph
 from fp8pass.passes.post_grad.batch_launches import batch_launches
 from fp8pass.passes.producers import aten
@@ -26,7 +28,8 @@ _HOSTS = (0.6, 1.0, 2.0)
 _WIDE_RANGE = 1.1  # the ratio of two speed-ups from which one figure would mislead
 _CALL_SECONDS = (3e-5, 1.5e-3)  # to enter compiled code, and to start a backward pass too
 _ACTIVATIONS = ("sigmoid", "tanh", "erf", "exp", "relu", "where")
-_USES = (RESCALE, aten.embedding.default, aten.add.Tensor)  # where else a weight or a bias meets the batch
+# Besides matmuls, the ops past which a weight or a bias is not followed.
+_USES = (RESCALE, SOFTMAX_GRADIENT, PACK_ADAPTERS, aten.embedding.default, aten.add.Tensor)
 
 
 def _kernel_behind(operand: Any) -> fx.Node | None:
@@ -82,7 +85,7 @@ class _Reading:
             sources = (owners[source.name] for source in node.all_input_nodes)
             own = frozenset[int]().union(given.get(node.name, ()) if node.op == "placeholder" else (), *sources)
             owners[node.name] = frozenset() if roofline.is_matmul(node) or node.target in _USES else own
-            if node in times and own:
+            if node in times and own and not _fused_with(node):  # a frozen weight's scales enter its gradient's kernel
                 self.seconds.append((own, times[node].gpu))
             if roofline.is_matmul(node) and own:
                 kernels = (_kernel_behind(source) for source in node.all_input_nodes if not owners[source.name])
