@@ -229,7 +229,7 @@ def _adopt_heads(survey: _Survey, graph: fx.Graph) -> None:
 
 
 def rewrite_graph(
-    gm: fx.GraphModule, namer: Namer, selection: Selection, policy: Policy, on_return: OnReturn | None = None
+    gm: fx.GraphModule, namer: Namer, selection: Selection, policy: Policy, on_return: OnReturn = "decline"
 ) -> Outcome:
     """Convert a graph's selected linears in place, and return a verdict on every linear in it.
 
@@ -244,7 +244,7 @@ def rewrite_graph(
     survey.visit(gm, {}, {}, None)
     _adopt_heads(survey, gm.graph)
     candidates = rule_out_overwritten(survey.candidates)
-    heads = decide_heads(candidates, gm.graph, selection, policy, on_return) if on_return else {}
+    heads = decide_heads(candidates, gm.graph, selection, policy, on_return)
     linears = [candidate for candidate in candidates if candidate.site not in heads]
     groups, decisions = decide(linears, policy)
     verdicts = {pair[0].site: pair for pair in zip(linears, decisions, strict=True)}
