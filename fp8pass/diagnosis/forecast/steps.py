@@ -15,7 +15,7 @@ from fp8pass.cost.cards import Rates
 from fp8pass.diagnosis.forecast import roofline
 from fp8pass.diagnosis.forecast.lowering import Lowered, Subgraph, base_of, lower, segments
 from fp8pass.kernels.codegen.program import decode
-from fp8pass.ops.library import FUSED_ROWS, QUANTIZE_ROWS
+from fp8pass.ops.library import FUSED_ROWS, QUANTIZE_ROWS, QUANTIZE_ROWS_EXACT
 from fp8pass.ops.low_rank import PACK_ADAPTERS
 from fp8pass.ops.scaled_mm import RESCALE
 from fp8pass.ops.softmax_gradient import SOFTMAX_GRADIENT
@@ -35,7 +35,7 @@ _USES = (RESCALE, SOFTMAX_GRADIENT, PACK_ADAPTERS, aten.embedding.default, aten.
 def _kernel_behind(operand: Any) -> fx.Node | None:
     node: Any = base_of(operand)
     node = node.args[0] if node.target is operator.getitem else node
-    return node if node.target in (FUSED_ROWS, QUANTIZE_ROWS) else None
+    return node if node.target in (FUSED_ROWS, QUANTIZE_ROWS, QUANTIZE_ROWS_EXACT) else None
 
 
 def _fused_with(kernel: Any) -> str | None:
