@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fp8pass.checkpoint.entries import Entry
-from fp8pass.checkpoint.files import Checkpoint, Stored, parse_json
+from fp8pass.checkpoint.files import Checkpoint, Stored, parse_json, stem
 from fp8pass.formats import E4M3, E5M2, INT4, INT8, Cast, Matmul
 from fp8pass.frozen.modules import Shape
 from fp8pass.frozen.weights import FrozenWeight, layout
@@ -113,7 +113,8 @@ def header(entries: dict[str, Entry], aliases: dict[str, str], shard: int, shard
 
 
 def wrote(checkpoint: Checkpoint) -> bool:
-    return any(HEADER in metadata for metadata in checkpoint.metadata.values())
+    """A file of ours that has lost its metadata still counts: read as another library's, it would get other recipes."""
+    return any(HEADER in metadata or stem(file) == HEADER for file, metadata in checkpoint.metadata.items())
 
 
 def _weight(key: str, fields: dict[str, Any], recipes: Sequence[Recipe], left: dict[str, Stored]) -> Entry:

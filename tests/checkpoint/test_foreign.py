@@ -151,6 +151,29 @@ def test_mxfp8_s_bytes_are_exponents(config, name, dtype, tmp_path):
     assert load_(model := one_layer(), tmp_path).converted == ["p"] and torch.equal(values(model.p), want)
 
 
+@pytest.mark.parametrize("group", [16, None], ids=["groups", "rows"])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("kind", ["symmetric", "asymmetric", "int8 inputs"])
+def test_packed_integers_run(kind, bits, group, device, tmp_path):
+    def words(signed):
+        return ((signed + half).view(len(signed), -1, 32 // bits) << torch.arange(0, 32, bits)).sum(2).int()
+
+    half, count = 2 ** (bits - 1), K // (group or K)
+    codes, zeros = torch.randint(-half, half, (N, K)), torch.randint(-4, 4, (N, count)) * (kind == "asymmetric")
+    scale = 2.0 ** torch.randint(-9, -6, (N, count))
+    tensors = {"packed": words(codes), "scale": scale.half(), "shape": torch.tensor([N, K])}
+    tensors |= {"zero_point": words(zeros.t().contiguous()).t()} if kind == "asymmetric" else {}
+    weights = {"type": "int", "num_bits": bits, "symmetric": kind != "asymmetric", "group_size": group}
+    weights["strategy"] = "group" if group else "channel"
+    config = compressed(weights, TOKEN | {"type": "int"} if kind == "int8 inputs" else None)
+    write(tmp_path, {f"p.weight_{key}": value for key, value in tensors.items()}, config)
+    report = load_(model := meta(one_layer), tmp_path, device=device)
+    want = ((codes.view(N, count, -1) - zeros[..., None]) * scale[..., None]).flatten(1)
+    assert torch.equal(values(model.p).cpu(), want) and "rounded" not in str(report.notes)
+    for x in (torch.randn(1, K).bfloat16(), torch.randn(200, K).bfloat16()):
+        assert error(model.p(x.to(device)).cpu(), F.linear(x.float(), want)) < 0.02
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_groups_that_are_not_runs_of_columns_are_dequantized(shuffled, tmp_path):
     codes, scale = torch.randint(16, (N, K)), torch.rand(N, K // 16).bfloat16()

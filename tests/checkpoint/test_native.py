@@ -96,6 +96,7 @@ LAST = "blocks.1.2.weight"
     [
         (lambda t, h: h.update(version=2), "'version'.* is 2.*upgrade fp8pass"),
         (lambda t, h: h.update(shards=2), "saved as shard 1 of 2"),
+        (lambda t, h: h["recipes"][0].update(input=None), "'crc32' is wrong"),
         (lambda t, h: h.pop("weights"), "'weights' is missing"),
         (lambda t, h: h["recipes"][0]["weight"].update(format="e2m1"), "'e2m1' is missing or unknown"),
         (lambda t, h: t.pop(LAST + "_scale"), f"'{LAST}_scale' is missing"),
@@ -107,6 +108,14 @@ def test_a_damaged_file_is_refused_before_the_model_changes(change, message, tmp
     save(frozen(), tmp_path)
     rewrite(tmp_path / "fp8pass.safetensors", change)
     with refused(model := Net(), "fp8pass.safetensors.*" + message):
+        load_(model, tmp_path)
+
+
+def test_a_file_that_lost_its_metadata_is_not_taken_for_another_library_s(tmp_path):
+    save(frozen("float8_weight_only"), tmp_path)
+    file = tmp_path / "fp8pass.safetensors"
+    save_file({key: value.clone() for key, value in load_file(file).items()}, file)
+    with refused(model := Net(), "does not agree with its metadata"):
         load_(model, tmp_path)
 
 
