@@ -1,4 +1,4 @@
-"""Redraws the plots in docs/img and rewrites the marked tables in the docs, from the rows in bench/results."""
+"""Redraws the plots and rewrites the marked tables in the docs and beside the results, from the measured rows."""
 
 import argparse
 import re
@@ -6,20 +6,27 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import experts, loading, parity, predictions, sharded
+from bench import compile_time, experts, loading, parity, predictions, sharded
 from bench.harness import plots, tables
 from bench.harness.rows import RESULTS, ROOT, Row, read_rows, succeeded
+from bench.jobs import tables as jobs
 
-PAGES = ("README.md", "docs/benchmarks.md")
+PAGES = ("README.md", "docs/benchmarks.md", "bench/results/README.md")
 MARKED_TABLE = re.compile(r"(<!-- table:(\w+) -->).*?(<!-- /table -->)", re.DOTALL)
 # Each table's and plot's source, which is the name of the command that writes the rows, perhaps with a suffix.
 TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
+    "jobs": ("jobs", jobs.training),
+    "inference_jobs": ("jobs", jobs.inference),
+    "all_jobs": ("jobs", jobs.full),
     "headline": ("models", tables.headline),
     "models": ("models", tables.models),
     "h100": ("models-h100", tables.models),
     "sweep": ("sweep", tables.sweep),
+    "sweep_points": ("sweep", tables.sweep_points),
     "convergence": ("convergence", tables.convergence),
     "inference": ("inference", tables.inference),
+    "inference_h100": ("inference-h100", tables.inference),
+    "float8": ("inference-h100", tables.float8_inference),
     "perplexity": ("perplexity", tables.perplexity),
     "parity": ("parity", parity.table),
     "predictions": ("predictions", predictions.summary),
@@ -27,6 +34,7 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
     "sharded": ("sharded", sharded.table),
     "experts": ("experts", experts.table),
     "kernels": ("kernels", tables.kernels),
+    "compile_time": ("compile_time", compile_time.table),
     "matmuls": ("matmuls", tables.matmuls),
 }
 PLOTS = {
@@ -36,8 +44,15 @@ PLOTS = {
 
 
 def caption(source: str, rows: Sequence[Row]) -> str:
+    """Where the rows come from several cards or commits, it says which workloads come from which."""
     template = "{gpu}, torch {torch}, Triton {triton}, commit {commit}, {date}"
-    environments = dict.fromkeys(tables.cell(row, template) for row in rows)
+    names: dict[str, dict[str, None]] = {}
+    for row in rows:
+        names.setdefault(tables.cell(row, template), {})[row.get("job", row.get("workload", ""))] = None
+    environments = [
+        f"{environment} ({', '.join(found)})" if len(names) > 1 and any(found) else environment
+        for environment, found in names.items()
+    ]
     return f"<sub>`python -m bench.{source.partition('-')[0]}`: {'; '.join(environments)}</sub>"
 
 
@@ -56,12 +71,8 @@ def fill_tables(text: str, results: dict[str, list[Row]]) -> str:
     return MARKED_TABLE.sub(fill, text)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.publish", description=__doc__)
-    parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR", help="default: bench/results")
-    parser.add_argument("--root", type=Path, default=ROOT, metavar="DIR", help="holds README.md and docs/")
-    args = parser.parse_args(argv)
-    results = {path.stem: rows for path in args.results.glob("*.jsonl") if succeeded(rows := read_rows(path))}
+def read_results(folder: Path) -> dict[str, list[Row]]:
+    results = {path.stem: rows for path in folder.glob("*.jsonl") if succeeded(rows := read_rows(path))}
     for row in results.get("perplexity", ()):  # one table has each recipe's size, speed and accuracy
         timed = [
             r
@@ -69,6 +80,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             if (r["workload"], r["contender"]) == ("llama-8b-mlp", row["contender"])
         ]
         row["speedups"] = {r["tokens"]: r.get("speedup") for r in timed}
+    return results
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.publish", description=__doc__)
+    parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR", help="default: bench/results")
+    parser.add_argument("--root", type=Path, default=ROOT, metavar="DIR", help="holds README.md, docs/ and bench/")
+    args = parser.parse_args(argv)
+    results = read_results(args.results)
     for source in sorted({source for source, _ in TABLES.values()} - set(results)):
         print(f"no results from bench.{source}: what shows them stays as it is")
     for name, (source, draw) in PLOTS.items():

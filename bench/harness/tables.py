@@ -127,6 +127,13 @@ def inference(rows: Sequence[Row]) -> Table:
     return listing(rows, columns, labels=2)
 
 
+def float8_inference(rows: Sequence[Row]) -> Table:
+    """The default frozen recipe on whole blocks."""
+    shown = [row for row in rows if row["contender"] == "float8" and "mlp" not in row["workload"]]
+    columns = {"Workload": "{workload}", "Tokens": "{tokens}", "Speed-up": "{speedup:.2f}x", "Error": "{error:.3f}"}
+    return listing(shown, columns)
+
+
 def perplexity(rows: Sequence[Row]) -> Table:
     """A line per recipe, with two columns per model. The bytes are those of the first model."""
     found = {(row["contender"], row["model"]): row for row in rows}

@@ -7,6 +7,14 @@ from bench.harness.tables import Table, listing
 from bench.jobs.contenders import CONTENDERS
 from bench.jobs.definitions import JOBS
 
+# The contenders that the summaries show, as a user would name them.
+CALLS = {
+    "fp8pass": "`compile_`",
+    "fp8pass-no-logits": "`return_logits=False`",
+    "fp8pass-float8": "`compile_` on `float8`",
+    **{recipe: f"`{recipe}`" for recipe in ("float8", "int8", "int4_wo")},
+}
+
 
 def compared(rows: Sequence[Row]) -> list[Row]:
     """Sorts the rows, and adds to each how it compares with its job's baseline in the same run."""
@@ -45,3 +53,38 @@ def full(rows: Sequence[Row]) -> Table:
         "Last loss": "{last_loss:.3f}",
     }
     return listing(compared(rows), columns, labels=2)
+
+
+def _ours(rows: Sequence[Row], trains: bool) -> list[Row]:
+    """fp8pass's rows, each with the speed-ups of the peers that ran beside it."""
+    rows = [row for row in compared(rows) if JOBS[row["job"]].trains == trains]
+    lines = []
+    for row in rows:
+        if row["contender"] in CALLS:
+            beside = [other for other in rows if (other["job"], other["run"]) == (row["job"], row["run"])]
+            peers = {other["contender"]: other.get("speedup") for other in beside}
+            lines.append({**row, **peers, "call": CALLS[row["contender"]]})
+    return lines
+
+
+def training(rows: Sequence[Row]) -> Table:
+    """The README's table."""
+    columns = {
+        "Training job": "`{job}`",
+        "fp8pass": "{call}",
+        "Speed-up over tuned bf16": "**{speedup:.2f}x**",
+        "Peak memory": "{memory:.2f}x",
+        "torchao's speed-up": "{torchao-tensorwise:.2f}x",
+        "Liger's": "{liger:.2f}x",
+    }
+    return listing(_ours(rows, trains=True), columns, labels=2)
+
+
+def inference(rows: Sequence[Row]) -> Table:
+    columns = {
+        "Inference job": "`{job}`",
+        "fp8pass": "{call}",
+        "Speed-up over bf16": "{speedup:.2f}x",
+        "Peak memory": "{memory:.2f}x",
+    }
+    return listing(_ours(rows, trains=False), columns, labels=2)

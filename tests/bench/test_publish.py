@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from bench.harness.rows import environment, read_rows, write_rows
+from bench.harness.rows import RESULTS, ROOT, environment, read_rows, write_rows
 
 publish = pytest.importorskip("bench.publish", reason="needs matplotlib")
 
@@ -48,6 +50,27 @@ def test_the_recipe_table_joins_accuracy_and_speed(tmp_path):
     (tmp_path / "README.md").write_text(marked("perplexity"))
     publish.main(["--results", str(tmp_path), "--root", str(tmp_path)])
     assert "| int8 | 1.000 | 4.00x | 0.50x | 9.50 | 0.2500 |" in (tmp_path / "README.md").read_text(encoding="utf-8")
+
+
+def test_the_jobs_table_puts_each_peer_beside_our_row():
+    def row(job, contender, ms, commit="abc"):
+        measured = {"step_ms": ms, "peak_bytes": ms * 1e8, "plain_matmul_flops": [1]}
+        common = {"baseline": "tuned-bf16", "run": commit, **environment(), "commit": commit}
+        return {"job": job, "contender": contender, **measured, **common}
+
+    times = {"liger": 160, "fp8pass": 80, "tuned-bf16": 120, "torchao-tensorwise": 100}
+    rows = [row("sft-1b", *entry) for entry in times.items()]
+    rows += [row("wan", "tuned-bf16", 10, "def"), row("wan", "fp8pass-float8", 8, "def")]
+    text = publish.fill_tables(marked("jobs"), {"jobs": rows})
+    assert "| `sft-1b` | `compile_` | **1.50x** | 0.67x | 1.20x | 0.75x |\n\n" in text
+    assert re.search(r"commit abc, \S+ \(sft-1b\); .* commit def, \S+ \(wan\)", text)
+    assert "| `wan` | `compile_` on `float8` | 1.25x |" in publish.fill_tables(marked("inference_jobs"), {"jobs": rows})
+
+
+def test_the_committed_tables_are_those_of_the_committed_rows():
+    for name in publish.PAGES:
+        text = (ROOT / name).read_text(encoding="utf-8")
+        assert publish.fill_tables(text, publish.read_results(RESULTS)) == text, f"run bench.publish: {name} is stale"
 
 
 def test_an_unknown_table_is_an_error():
