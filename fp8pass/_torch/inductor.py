@@ -10,14 +10,13 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fp8pass._torch import multi_kernel
+from fp8pass._torch import multi_kernel, static_launch
 
 Pass = Callable[[fx.Graph], None]
 JOINT = "joint_custom_post_pass"
 POST_GRAD = "post_grad_custom_post_pass"
 EMULATE_CASTS = "emulate_precision_casts"
-# Without it every kernel signature costs a C compile, and every launch goes through Triton's slower launcher.
-STATIC_LAUNCH = "static_launch_user_defined_triton_kernels"
+STATIC_LAUNCH = static_launch.OPTION
 
 
 def settings_for(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:

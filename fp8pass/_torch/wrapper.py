@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.immutable_collections import immutable_list
 
-from fp8pass._torch import multi_kernel
+from fp8pass._torch import multi_kernel, static_launch
 
 # While one of our launches is being lowered, this holds all that decides which of its arguments the kernel writes.
 _VARIANT: contextvars.ContextVar[Any] = contextvars.ContextVar("variant", default=None)
@@ -78,27 +78,6 @@ def _analyse_each_variant_once() -> None:
         return known[variant]
 
     setattr(wrap, name, remembering)
-
-
-@functools.cache
-def _let_static_launcher_decline_descriptors() -> None:
-    """Make a kernel that takes TMA descriptors use Triton's launcher where Inductor's static one cannot run it.
-
-    torch 2.11's `extract_type` raises KeyError on a `tensordesc<...>` argument, and its caller falls back only on
-    NotImplementedError. torch 2.16 launches such kernels statically.
-    """
-    from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedTritonKernel as Launcher
-
-    if hasattr(Launcher, "_expand_tensordesc_type"):
-        return
-    extract_type = Launcher.extract_type
-
-    def declining(self: Any, kind: str) -> str:
-        if kind.startswith("tensordesc<"):
-            raise NotImplementedError("TMA descriptors")
-        return extract_type(self, kind)
-
-    Launcher.extract_type = declining
 
 
 class _WrapperRuntime:
@@ -203,7 +182,7 @@ def _register(op: Any, launcher: Callable[..., Any], warn: Callable[[str], None]
     from torch._inductor import ir, lowering
     from torch.utils._pytree import tree_leaves
 
-    _let_static_launcher_decline_descriptors()  # now, since a graph that comes from the cache is not lowered
+    static_launch.repair()  # now, since a graph that comes from the cache is not lowered
     call_op = lowering.fallback_handler(op, add_to_fallback_set=False)
 
     def lower(*args: Any) -> Any:
