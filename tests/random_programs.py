@@ -2,14 +2,21 @@
 
 import contextlib
 import copy
+from collections import Counter
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
-from torch import nn
+from torch import fx, nn
+from torch._inductor import compile_fx
 
 import fp8pass
+from fp8pass.passes.editing import copy_graph
+from fp8pass.passes.joint.saved_activations import separate_quantizes
+from tests.fake_cuda import _Interpreter
+from tests.harness import count_ops
 
 WIDTH = 16
 # {a} and {b} are earlier values and {v} is the new one; {l} is a layer. Every value has WIDTH columns.
@@ -22,7 +29,9 @@ LINEARS = [
     "{v} = {a} + {l}(F.layer_norm({a}, (WIDTH,), m.gain, m.mean))",
     "{v} = {a} * 2; {v} += {l}({v})",
     "{v} = {l}({a}); {v} *= 2",
-    "with torch.autocast(m.device, torch.bfloat16): {v} = {l}({a})",
+    "{v} = m.base({a}) + m.lora_B(m.lora_A({a})) * 0.5",
+    "{v} = {l}({a}).reshape(-1, WIDTH); {v} = {a} * F.cross_entropy({v}, m.labels.expand(len({v}))) / 3",
+    "with torch.autocast(m.device, torch.bfloat16, cache_enabled=False): {v} = {l}({a})",
 ]
 INDEXING = [
     "{v} = {a}[:, 0]",
@@ -87,12 +96,15 @@ WEIGHT_SPELLINGS = [
     "{l}.weight.detach()[:8].zero_()",
     "{l}.weight.data[:, 4:] = 0.1",
     "{l}.bias.data.add_(1)",
+    "m.lora_A.weight.data.neg_()",
+    "m.base.weight.mul_(-1.5)",
     "torch._foreach_neg_([m.p.weight.data, m.q.weight.data])",
 ]
 KINDS = [LINEARS, LINEARS, WRITES, WRITES, INDEXING, REDUCTIONS, STACKING, BROADCASTS]
 OPTIONS = [
     *[{}] * 6,
     {"activations": "fp8"},
+    {"fuse": False},
     *({"recipe": name} for name in ("rowwise", "tensorwise", "int8_training", "blockwise")),
 ]
 
@@ -110,12 +122,14 @@ class Model(nn.Module):
     def __init__(self, program, device):
         super().__init__()
         torch.manual_seed(0)
-        self.p, self.q, self.r, self.last = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.p, self.q, self.r, self.base, self.last = (nn.Linear(WIDTH, WIDTH) for _ in range(5))
+        self.lora_A, self.lora_B = nn.Linear(WIDTH, 8, bias=False), nn.Linear(8, WIDTH, bias=False)
+        self.base.requires_grad_(False)
         for layer in self.children():
             nn.init.normal_(layer.weight, std=WIDTH**-0.5)
         self.gain = nn.Parameter(torch.rand(WIDTH) + 0.5)
         buffers = {"mean": torch.randn(WIDTH), "table": torch.randn(8, WIDTH), "step": torch.tensor(0.5)}
-        for name, value in {**buffers, "index": torch.tensor([1, 0, 1])}.items():
+        for name, value in {**buffers, "index": torch.tensor([1, 0, 1]), "labels": torch.tensor(3)}.items():
             self.register_buffer(name, value)
         self.device, self.dtype = device, torch.bfloat16 if program.precision == "bf16" else torch.float32
         self.to(device, self.dtype)
@@ -132,7 +146,9 @@ def observe(program, model, call=None):
     generator = torch.Generator().manual_seed(1)
     leaf = torch.randn(*program.shape, WIDTH, generator=generator).to(model.device, model.dtype).requires_grad_()
     trains = "no_grad" not in program.mode
-    with torch.set_grad_enabled(trains), torch.autocast(model.device, torch.bfloat16, program.precision == "autocast"):
+    # With its cache, eager autocast would itself miss a write to a weight.
+    autocast = torch.autocast(model.device, torch.bfloat16, program.precision == "autocast", cache_enabled=False)
+    with torch.set_grad_enabled(trains), autocast:
         x = leaf.clone()
         outputs = (model if call is None else call)(x)
     if trains:
@@ -162,7 +178,7 @@ def programs(draw):
         precision=choose(["fp32", "bf16", "autocast", "autocast"]),
         mode=choose([*["train"] * 7, "no_grad", "frozen", "frozen, no_grad"]),
         shape=choose([(3, 4), (4, 4), (2, 2, 3), (1, 5), (6,)]),
-        dynamic=choose([*[False] * 9, True]),
+        dynamic=choose([*[False] * 15, True]),
         options=choose(OPTIONS),
     )
     kinds, values, length = KINDS + [WEIGHT_WRITES] * ("frozen" not in program.mode), ["v0"], choose(range(3, 8))
@@ -212,11 +228,29 @@ def sensitivity(program, model, want):
     return {name: square**0.5 for name, square in squares.items()}
 
 
-def _compiled(program, model, **options):
+def _compiled(program, model, graphs, **options):
+    """Return the compiled program's results, and those of its graphs as they were before the fuser, from one trace."""
+    finish, found, ops = graphs._finish, [], Counter()
+
+    def finish_both_ways(gm, inputs, **settings):
+        unfused = fx.GraphModule(gm, copy_graph(gm.graph))
+        compile_fx.view_to_reshape(unfused)
+        separate_quantizes(unfused.graph)
+        ops.update(count_ops(unfused))
+        fused = finish(gm, inputs, **settings)
+
+        def run(arguments):
+            return _Interpreter(unfused).run(*arguments) if found else fused(arguments)
+
+        run._boxed_call = True
+        return run
+
     torch.compiler.reset()
     backend = fp8pass.fp8_backend(when="always", **options)
-    model = copy.deepcopy(model)
-    return observe(program, model, torch.compile(model, backend=backend, dynamic=program.dynamic))
+    with mock.patch.object(graphs, "_finish", finish_both_ways):
+        for twin in (copy.deepcopy(model), copy.deepcopy(model)):
+            found.append(observe(program, twin, torch.compile(twin, backend=backend, dynamic=program.dynamic)))
+    return *found, ops
 
 
 def _assert_near(got, want, moved, times, share, against):
@@ -239,22 +273,18 @@ def check(program, graphs, device="cpu"):
     if "frozen" in program.mode:
         model = copy.deepcopy(plain)
         fp8pass.quantize_(model, "float8", filter="")
-    graphs.modules["forward"].clear()
     try:
-        fused = _compiled(program, model, **options)
+        fused, unfused, ops = _compiled(program, model, graphs, **options)
         _assert_near(fused, want, moved, 3, 0.03, "eager")
-        assert any("_scaled_mm" in op or "matmul" in op for op in graphs.forward), "no layer was quantized"
-        unfused = _compiled(program, model, **{**options, "fuse": False, "activations": None})
-        _assert_near(unfused, want, moved, 3, 0.03, "eager, unfused")
+        assert any("_scaled_mm" in op or "matmul" in op for op in ops), "no layer was quantized"
     except Exception:
         agrees = False
         with contextlib.suppress(Exception):
-            _assert_near(_compiled(program, plain, exclude=""), want, moved, 3, 0.03, "eager")
+            _assert_near(_compiled(program, plain, graphs, exclude="")[0], want, moved, 3, 0.03, "eager")
             agrees = True
         if agrees:
             raise
         return False
     # Interpreted graphs round each step alike. Inductor's own kernels do not, and a last bit can flip an FP8 rounding.
-    alike = device == "cpu" and "activations" not in options
-    _assert_near(fused, unfused, moved, *((0.5, 0.005) if alike else (2, 0.02)), "unfused")
+    _assert_near(fused, unfused, moved, *((0.5, 0.005) if device == "cpu" else (2, 0.02)), "unfused")
     return True
