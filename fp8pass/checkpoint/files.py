@@ -41,12 +41,21 @@ class _Reader:
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
         self._bytes = 0
+        self._versions: dict[Path, tuple[int, int]] = {}
+
+    def open(self, file: Path) -> Any:
+        """A file is opened more than once, and must be the same each time, or two checkpoints would be mixed."""
+        handle, status = safe_open(file, "pt"), file.stat()
+        version = status.st_size, status.st_mtime_ns
+        if self._versions.setdefault(file, version) != version:
+            raise OSError(f"{file} was replaced while it was being read; load it again")
+        return handle
 
     def read(self, file: Path, key: str) -> Tensor:
         if self._bytes > _MAPPED_BYTES:
             self._open, self._bytes = {}, 0
         if file not in self._open:
-            self._open[file] = safe_open(file, "pt")
+            self._open[file] = self.open(file)
         with torch.device("cpu"):
             tensor = self._open[file].get_tensor(key)
         self._bytes += tensor.nbytes
@@ -205,7 +214,7 @@ class Checkpoint:
 
     def _add(self, file: Path, reader: _Reader) -> None:
         try:
-            handle: Any = safe_open(file, "pt")
+            handle = reader.open(file)
         except SafetensorError as error:
             raise ValueError(_diagnose(file, error)) from None
         self.metadata[file] = handle.metadata() or {}

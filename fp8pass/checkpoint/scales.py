@@ -54,8 +54,9 @@ def take_scale(left: dict[str, Stored], start: str, names: Names, exponents: boo
         values = scale.read()
         if len(bad := values[~(values.isfinite() & (values >= 0))]):
             raise ValueError(f"{scale.stored} gives a scale of {bad[0].item()}; the checkpoint must be quantized again")
-        first = values if first is None else first
-        if values.shape != first.shape or not torch.allclose(values, first, rtol=0.02, atol=0):
+        if first is None:
+            first = values
+        elif values.shape != first.shape or not torch.allclose(values, first, rtol=0.02, atol=0):
             raise ValueError(f"{scale.stored} contradicts {found[0].stored.key!r}; remove the one that is stale")
     return found[0] if found else None
 

@@ -67,9 +67,9 @@ def parsing(where: object) -> Iterator[None]:
 
 def _block(where: object, key: str, sizes: Any) -> Block:
     """Partial blocks are allowed, so a wrong size can give the right number of scales. Real ones are multiples of 8."""
-    if len(sizes) != 2 or not all(type(n) is int and 0 < n <= 1 << 20 and (n == 1 or n % 8 == 0) for n in sizes):
+    if len(sizes) != 2 or not all(type(n) in (int, float) and (n == 1 or (n > 0 and n % 8 == 0)) for n in sizes):
         raise unsupported(where, key, sizes)
-    return sizes[0], sizes[1]
+    return int(sizes[0]), int(sizes[1])
 
 
 def _cast(where: object, side: str, fields: dict[str, Any]) -> Cast:

@@ -171,6 +171,18 @@ def test_saves_that_overlap_do_not_mix(tmp_path):
     assert bits(model) == bits(first) and os.listdir(tmp_path) == ["fp8pass.safetensors"]
 
 
+def test_a_checkpoint_that_is_replaced_while_it_is_read_raises(tmp_path):
+    save(Net(), tmp_path)
+    os.utime(tmp_path / "fp8pass.safetensors", (0, 0))
+
+    def overwrite(state):  # it runs after the headers are read, and before the tensors are
+        save(Net(), tmp_path, overwrite=True)
+        return state
+
+    with refused(model := Net(), "was replaced while it was being read", OSError):
+        load_(model, tmp_path, convert=overwrite)
+
+
 def test_a_folder_that_cannot_be_written_is_left_as_it_was(tmp_path, monkeypatch):
     save(Net(), tmp_path)
     (tmp_path / "optimizer.pt").write_text("mine")

@@ -54,7 +54,7 @@ LAYOUTS = {
     "fp8 static": (FP8 | STATIC, TENSOR, SCALE, (), GIVEN, "float8_static"),
     "fp8 transformers": (FP8 | STATIC, TENSOR, INVERSE, (), {"p.activation_scale": INPUT}, "float8_static"),
     "fp8 blocks": (FP8 | {"weight_block_size": [128, 128]}, BLOCKS, INVERSE, (2, 3), {}, "float8_blockwise"),
-    "fp8 odd blocks": (FP8 | {"weight_block_size": [96, 128]}, (96, 128), INVERSE, (2, 3), {}, "custom"),
+    "fp8 odd blocks": (FP8 | {"weight_block_size": [96, 128.0]}, (96, 128), INVERSE, (2, 3), {}, "custom"),
     "fbgemm": ({"quant_method": "fbgemm_fp8"}, ROW, SCALE, (N, 1), {}, "float8"),
     "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, TENSOR, SCALE, (), GIVEN, "float8_static"),
     "modelopt rows": ({"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, ROW, SCALE, (N,), {}, "float8"),
