@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 from torch import fx, nn
 
-from fp8pass._torch import dynamo, inductor, require_supported_version
+from fp8pass._torch import dynamo, inductor, require_supported_version, thread_state
 from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_option
 from fp8pass.layers.structure import Layer
+from fp8pass.ops.disabling import is_disabled
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
 from fp8pass.ops.returned_logits import reattaching
 from fp8pass.passes.joint.saved_activations import activation_notices
 from fp8pass.passes.pipeline import Features, with_passes
 from fp8pass.passes.pre_grad.adapters import fuse_adapters
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
-from fp8pass.passes.pre_grad.rewrite import rewrite_graph
+from fp8pass.passes.pre_grad.rewrite import Outcome, rewrite_graph
 from fp8pass.passes.pre_grad.thresholds import share_of_step
 from fp8pass.report import Report
+from fp8pass.tracking.advice import missed_gains
 from fp8pass.tracking.coverage import Coverage
 from fp8pass.tracking.guards import FrameNamer, GuardedGraph
 from fp8pass.tracking.names import Names
@@ -69,26 +71,42 @@ class Fp8Backend:
                 "an fp8pass backend is for torch.compile to call; for a graph of your own, use fp8pass.rewrite"
             )
         settings = inductor.settings_for(mode, options)
+        if is_disabled():
+            thread_state.guard_on_flag()
+            return self._compile(gm, example_inputs, settings, Outcome([], changed=False, checkpointed=False))
         namer = FrameNamer(self._names)
         stored = namer.stored_layers(gm.graph)
+        roots = list(dict.fromkeys(stored.values()))
         policy = self.policy._replace(
             cuda_graphs=inductor.uses_cuda_graphs(settings),
             may_guard=dynamo.may_guard_on_sizes(),
-            step_share=share_of_step(gm.graph, set(stored.values())),
+            step_share=share_of_step(gm.graph, roots),
         )
+        guarded = GuardedGraph(gm.graph, self._names, self.selection, self.coverage)
         outcome = rewrite_graph(gm, namer, self.selection, policy, "reattach" if self.return_logits else "drop")
-
-        guarded = GuardedGraph(self._names, self.selection, self.coverage)
         guarded.guard(outcome.verdicts, namer)
-        roots = {root: root in namer.traced and dynamo.captured_whole_frame(gm) for root in stored.values()}
+        if outcome.changed:
+            thread_state.guard_on_flag()
         opaque = stored.keys() - {decision.name for _, decision in outcome.verdicts}
-        self.coverage.saw_graph(roots, opaque, dynamo.exhausted_function())
+        unbroken = dynamo.captured_whole_frame(gm)
+        self.coverage.saw_graph(roots, namer.traced, unbroken, opaque, dynamo.exhausted_function())
+        self._advise(gm, outcome, roots, namer.traced)
+        return guarded.wrap(self._compile(gm, example_inputs, settings, outcome), roots)
+
+    def _advise(
+        self, gm: fx.GraphModule, outcome: Outcome, roots: list[nn.Module], traced: Collection[nn.Module]
+    ) -> None:
         for notice in device_notices(candidate for candidate, _ in outcome.verdicts):
             self.coverage.notify(notice)
         trained = [decision.recipe for _, decision in outcome.verdicts if decision.converted and decision.training]
         for notice in activation_notices(trained if self.features.fp8_activations else ()):
             self.coverage.notify(notice)
+        for note in missed_gains(gm, outcome.verdicts, roots, traced):
+            self.coverage.note(note)
 
+    def _compile(
+        self, gm: fx.GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any], outcome: Outcome
+    ) -> Callable[..., Any]:
         frozen = [module for module in gm.modules() if _has_frozen_layers(module)]
         if outcome.changed or frozen:  # otherwise the graph gets exactly what plain torch.compile would give it
             features = self.features._replace(
@@ -98,8 +116,7 @@ class Fp8Backend:
             if features.fuse:
                 fuse_adapters(gm, features.share)
             settings = with_passes(inductor.with_multi_kernel(gm, settings, self._multi_kernel), features)
-        compiled = reattaching(inductor.compile_graph(gm, example_inputs, settings), outcome.returned_logits)
-        return guarded.wrap(compiled, list(roots))
+        return reattaching(inductor.compile_graph(gm, example_inputs, settings), outcome.returned_logits)
 
     def choose(self, layer: Layer) -> Choice:
         """The recipe that the options give a layer, or why they give it none."""

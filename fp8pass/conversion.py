@@ -13,6 +13,7 @@ from fp8pass._torch import inductor, require_supported_version
 from fp8pass.layers.selection import Filter, Recipes, Selection
 from fp8pass.layers.structure import Structure, is_plain_linear, plain_forward, uncalled_layers
 from fp8pass.ops import support
+from fp8pass.ops.disabling import is_disabled
 from fp8pass.ops.library import decode_recipe, encode_recipe, register_with_inductor
 from fp8pass.ops.linear import LINEAR
 from fp8pass.recipes import Recipe
@@ -39,6 +40,8 @@ class Fp8Linear(nn.Linear):
 
     @plain_forward
     def forward(self, input: Tensor) -> Tensor:
+        if is_disabled():
+            return super().forward(input)
         return LINEAR(input, [self.weight], [self.bias], result_dtype(input), self.encoded_recipe)[0]
 
     def extra_repr(self) -> str:

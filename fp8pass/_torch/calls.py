@@ -36,21 +36,28 @@ def compilable_call(module: nn.Module) -> Callable[..., Any]:
     return wrap_inline(module._call_impl) if in_torch else module._call_impl
 
 
-def replace_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
-    """Install a call where `module.compile()` does, which pickles and copies leave out. None removes it.
+def replace_call(module: nn.Module, call: Callable[..., Any], seen_by_dynamo: bool) -> None:
+    """Install a call where `module.compile()` does, which pickles and copies leave out.
 
     When Dynamo traces a caller, it goes straight to the `forward` of a module whose hook tables are all empty, and so
-    past the installed call. An entry for no hook, in a table that only describes hooks, stops that and does no more.
+    past the installed call (torch 2.11 to 2.16). `seen_by_dynamo` stops that with an entry for no hook, in a table
+    that only describes hooks.
     """
+    call.is_from_fp8pass = True  # type: ignore[attr-defined]
     module._compiled_call_impl = call
-    if call is None:
-        module._forward_hooks_with_kwargs.pop(_NO_HOOK, None)
-    else:
+    if seen_by_dynamo:
         module._forward_hooks_with_kwargs[_NO_HOOK] = True
 
 
-def was_replaced(module: nn.Module) -> bool:
-    return _NO_HOOK in module._forward_hooks_with_kwargs
+def remove_call(module: nn.Module) -> None:
+    """Undo `replace_call`, if it was applied."""
+    if hasattr(module._compiled_call_impl, "is_from_fp8pass"):
+        module._compiled_call_impl = None
+        module._forward_hooks_with_kwargs.pop(_NO_HOOK, None)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -87,6 +94,10 @@ def tracer_needs_one_graph() -> bool:
     """Whether the frame that Dynamo is tracing would fail at a graph break."""
     tracer = dynamo.current_output().root_tx
     return bool(tracer.one_graph or tracer.export)
+
+
+def tracer_exports() -> bool:
+    return bool(dynamo.current_output().export) or torch.compiler.is_exporting()
 
 
 def tracer_backend() -> Any:
@@ -195,6 +206,16 @@ def is_called_by_checkpoint() -> bool:
         return False
     options = caller.f_locals
     return options.get("context_fn") is checkpoint.noop_context_fn and not options.get("debug")
+
+
+def is_under_checkpoint() -> bool:
+    """Whether an eager non-reentrant checkpoint is running its function, forward or again in the backward."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__name__
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 @contextmanager

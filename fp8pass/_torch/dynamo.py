@@ -72,6 +72,23 @@ def access_path(placeholder: fx.Node) -> list[Traced]:
     return path
 
 
+def follow_from_outermost(source: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The source of the outermost module on the way to a value, and a function from such a module to that value."""
+    from torch._dynamo.guards import _get_closure_vars
+
+    output, helpers = current_output(), _get_closure_vars()
+    scope = {**helpers, "L": output.local_scope, "G": output.global_scope}
+    outermost, step = source, source
+    while step is not None:
+        if isinstance(eval(step.name, scope), nn.Module) and source.name.startswith(step.name):
+            outermost = step
+        step = getattr(step, "base", None)
+    rest = source.name.removeprefix(outermost.name)
+    if "L[" in rest or "G[" in rest:  # an index that is itself one of the frame's variables
+        outermost, rest = source, ""
+    return outermost, eval(f"lambda module: module{rest}", dict(helpers))
+
+
 def label(source: Any) -> str:
     """What the code calls a value: its variable, attribute or key."""
     for field in ("member", "index", "local_name", "global_name"):
@@ -89,6 +106,17 @@ def install_guard(source: Any, check: Callable[[Any], bool], text: str) -> None:
         builder.get_guard_manager(guard).add_lambda_guard(check, [text], None)
 
     guards.install_guard(Guard(source, fp8pass_verdict))
+
+
+def install_state_guard(check: Callable[[], bool], text: str) -> None:
+    """Reuse the code being compiled only while `check()` holds.
+
+    Dynamo skips the guards of modules and of constants whose dicts have not changed, so this one is attached to a
+    mutable object that every frame has.
+    """
+    from torch._dynamo.source import GlobalSource
+
+    install_guard(GlobalSource("__builtins__"), lambda _: check(), text)
 
 
 def may_guard_on_sizes() -> bool:

@@ -10,7 +10,7 @@ from torch import nn
 
 from fp8pass._torch import inductor
 from fp8pass.backend import Fp8Backend, fp8_backend
-from fp8pass.compiling import routes
+from fp8pass.compiling import routes, trainers
 from fp8pass.compiling.installing import Compilers, install
 from fp8pass.conversion import reset_compile_caches
 from fp8pass.layers.selection import Filter, check_option
@@ -18,7 +18,7 @@ from fp8pass.layers.structure import Structure, unwrapped
 
 
 def compile_(
-    model: nn.Module,
+    model: nn.Module | Any,
     filter: Filter = None,
     *,
     regional: bool | None = None,
@@ -35,33 +35,47 @@ def compile_(
     works. Classes, parameters and state-dict keys do not change.
 
     Args:
+        model: A module, or a trainer from transformers or TRL. That covers its model, its reference model and its loss.
         regional: None takes the fastest route: repeated blocks are compiled once, the head together with its loss,
             and the code between them stays eager. True compiles only the blocks and the selected layers outside
             them. False compiles the whole forward, as does None with `fullgraph` or CUDA graphs.
         strict: Raise, rather than warn, if a selected layer never reaches the backend.
         mode, options, dynamic, fullgraph: As for torch.compile.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"compile_ takes an nn.Module, not a {type(model).__name__}; for a function, use fp8_backend")
+    trainer = model if trainers.is_trainer(model) else None
+    if trainer is None and not isinstance(model, nn.Module):
+        raise TypeError(
+            f"compile_ takes an nn.Module or a transformers Trainer, not a {type(model).__name__}; "
+            "for a function, use fp8_backend"
+        )
     check_option("regional", regional, (None, True, False))
-    backend = fp8_backend(filter, model=model, **backend_options)
+    models = [unwrapped(each) for each in ([model] if trainer is None else trainers.models_of(trainer))]
     settings = inductor.settings_for(mode, options)  # a bad mode or option raises here rather than at the first call
+    if trainer is not None and trainers.ignores_logits(trainer):
+        backend_options.setdefault("return_logits", False)
+    if trainer is not None and trainers.compares_forwards(trainer):
+        # The two forwards are fused differently, and FP8 turns a difference in the last bit into a 6% one.
+        settings.setdefault(inductor.EMULATE_CASTS, True)
+    backend = fp8_backend(filter, model=models[0], **backend_options)
     compiler = functools.partial(torch.compile, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
     compilers = Compilers(
-        usual=functools.partial(compiler, mode=mode, options=options),
+        usual=functools.partial(compiler, options=settings or None),
         with_cuda_graphs=functools.partial(compiler, options={**settings, "triton.cudagraphs": True}),
     )
-    root = unwrapped(model)
-    layers = {
-        layer.module for layer in Structure(root).layers.values() if layer.module is not None and backend.selects(layer)
-    }
-    if regional:
-        route = routes.by_blocks(root, layers)
-    elif regional is None and not fullgraph and not inductor.uses_cuda_graphs(settings):
-        route = routes.fastest(root, layers)
-    else:
-        route = routes.whole(root)
-    backend.coverage.tolerates_checkpoints = True
-    install(root, route, backend, compilers, strict)
+    one_graph = fullgraph or inductor.uses_cuda_graphs(settings)
+    for root, route in [(root, _route(root, backend, regional, one_graph)) for root in models]:
+        install(root, route, backend, compilers, strict)
+    if trainer is not None:
+        trainers.compile_losses_(trainer, functools.partial(compilers.usual, fullgraph=False))
     reset_compile_caches()  # Dynamo remembers the frames that it once gave up on
     return backend
+
+
+def _route(model: nn.Module, backend: Fp8Backend, regional: bool | None, one_graph: bool) -> routes.Route:
+    found = Structure(model).layers.values()
+    layers = {layer.module for layer in found if layer.module is not None and backend.selects(layer)}
+    if regional:
+        return routes.by_blocks(model, layers)
+    if regional is None and not one_graph:
+        return routes.fastest(model, layers)
+    return routes.whole(model, layers, by_choice=not one_graph)

@@ -15,11 +15,18 @@ from fp8pass._torch import calls
 from fp8pass.backend import Fp8Backend
 from fp8pass.compiling import kv_cache, routes
 from fp8pass.compiling.blocks import Compiler, block_calls
+from fp8pass.compiling.usage import Usage
+from fp8pass.ops.disabling import is_disabled
 
 # A block has a version for each of training, evaluation, prefill and decoding, with and without a mask, and first
 # with static sizes and then dynamic ones. Past Dynamo's own limit of 8 it would run eagerly.
 _RECOMPILE_LIMIT = 64
+_TAKEN_IN = (
+    "a torch.compile with fullgraph=True and another backend has taken in a model that compile_ had compiled, "
+    "so that call runs without FP8; drop that fullgraph=True, or give that compile the backend that compile_ returned"
+)
 
+# It takes whether the caller is an eager checkpoint, then the module's arguments and keywords.
 Run = Callable[[bool, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -32,10 +39,20 @@ def _spread(function: Callable[..., Any]) -> Run:
     return lambda checkpointed, args, kwargs: function(*args, **kwargs)
 
 
+def _around_blocks(compiled: Run, eager: Run) -> Run:
+    """With `fused_lm_head=True`, TRL's trainers run a head and loss of their own, whose shapes depend on the data."""
+    return lambda checkpointed, args, kwargs: (eager if kwargs.get("fused_lm_head") else compiled)(
+        checkpointed, args, kwargs
+    )
+
+
 def _runs(model: nn.Module, route: routes.Route, compiler: Compiler) -> dict[nn.Module, Run]:
-    eager = {module: _spread(calls.plain_call(module)) for module in [*routes.generators(model), *route.eager]}
-    compiled = {module: _spread(compiler(calls.compilable_call(module))) for module in [*route.parts, *route.outer]}
-    return eager | compiled | block_calls(route.blocks, compiler)
+    runs = {module: _spread(calls.plain_call(module)) for module in [*routes.generators(model), *route.eager]}
+    for module in [*route.parts, *route.outer, *route.standby]:
+        runs[module] = _spread(compiler(calls.compilable_call(module)))
+    for module in route.outer if route.blocks else ():
+        runs[module] = _around_blocks(runs[module], _spread(calls.plain_call(module)))
+    return runs | block_calls(route.blocks, compiler) | block_calls(route.pieces, compiler)
 
 
 class _Running(threading.local):
@@ -53,31 +70,60 @@ class _Calls:
         self._settings = calls.call_settings(
             strict, _RECOMPILE_LIMIT if route.blocks else None, kv_cache.DYNAMIC_SOURCES if route.blocks else None
         )
-        self.runs, self._forwards = _runs(model, route, compilers.usual), set(routes.generators(model))
-        self._running, self._checked = _Running(), False
+        self.runs, self._running = _runs(model, route, compilers.usual), _Running()
+        self._usage, self._audited = Usage(model, route), set[type]()
+        self._entered_alone: set[nn.Module] = set()
+        self._coverage.manage(model, self._usage)
 
     @functools.cached_property
     def _runs_with_cuda_graphs(self) -> dict[nn.Module, Run]:
-        return self.runs | _runs(self._model, self._route, self._compilers.with_cuda_graphs)
+        return _runs(self._model, self._route, self._compilers.with_cuda_graphs)
 
-    def install(self, module: nn.Module, inlines: bool) -> None:
-        """`inlines` says whether a graph that an fp8pass backend is to compile takes the module in, or breaks at it."""
+    def install(self, module: nn.Module, inlines: bool, applies: Callable[[nn.Module], bool] | None) -> None:
+        """Replace a module's call.
+
+        Args:
+            inlines: A graph for an fp8pass backend takes the module in. Any other graph breaks at it if it may.
+            applies: Says at each call whether to use the compiled code. With None, every call does.
+        """
         plain, untraced = calls.plain_call(module), torch.compiler.disable(self._run)
 
         @torch.compiler.assume_constant_result
         def is_inlined() -> bool:
-            return calls.tracer_needs_one_graph() or (inlines and isinstance(calls.tracer_backend(), Fp8Backend))
+            return applies is not None or self._is_inlined(inlines)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return plain(*args, **kwargs) if is_inlined() else untraced(module, None, args, kwargs)
+            if applies is not None and not applies(module):
+                return plain(*args, **kwargs)
             return untraced(module, calls.enclosing_compiler(), args, kwargs)
 
         calls.never_trace_frame(call)
-        calls.replace_call(module, call)
+        calls.replace_call(module, call, seen_by_dynamo=applies is None)
+
+    def is_entered_alone(self, module: nn.Module) -> bool:
+        """Whether a module is called from outside the model. A checkpoint's recomputation does as its forward did."""
+        if self._running.runs is not None:
+            self._entered_alone.discard(module)
+        elif not calls.is_in_backward():
+            self._entered_alone.add(module)
+        return module in self._entered_alone
+
+    def _is_inlined(self, inlines: bool) -> bool:
+        ours = isinstance(calls.tracer_backend(), Fp8Backend)
+        if not calls.tracer_needs_one_graph():
+            return inlines and ours
+        if not ours and not calls.tracer_exports():
+            if self._strict:
+                raise RuntimeError(_TAKEN_IN)
+            self._coverage.notify(_TAKEN_IN)
+        return True
 
     def _run(self, module: nn.Module, enclosing: Any, args: Any, kwargs: Any) -> Any:
         checkpointed = calls.is_called_by_checkpoint()
+        if not is_disabled():
+            self._usage.called.add(module)
         if (runs := self._running.runs) is not None:
             return runs[module](checkpointed, args, kwargs)
         # transformers compiles each decoding step with CUDA graphs if the cache is static. Our code runs in its place.
@@ -92,19 +138,31 @@ class _Calls:
             self._running.runs = None
             for setting in self._settings:
                 setting.leave()
-        if module in self._forwards and not self._checked:
+        if type(module) not in self._audited and not is_disabled() and not calls.is_in_backward():
             missed = self._coverage.audit(self._model, warns=not self._strict)
             if missed and self._strict:
                 raise RuntimeError(f"{missed} Exclude them, or pass strict=False.")
-            self._checked = True
+            self._audited.add(type(module))
         return result
+
+
+def _is_in_eager_checkpoint(module: nn.Module) -> bool:
+    return calls.is_under_checkpoint()
 
 
 def install(model: nn.Module, route: routes.Route, backend: Fp8Backend, compilers: Compilers, strict: bool) -> None:
     """Replace the calls of a route's modules, and remove those of an earlier `compile_`."""
     model_calls, compiled = _Calls(model, route, backend, compilers, strict), {*route.parts, *route.outer}
+    conditions: dict[nn.Module, Callable[[nn.Module], bool]] = dict.fromkeys(route.pieces, _is_in_eager_checkpoint)
+    conditions |= dict.fromkeys(route.standby, model_calls.is_entered_alone)
+    for condition in (
+        _is_in_eager_checkpoint,
+        _Calls.is_entered_alone,
+        calls.is_under_checkpoint,
+        calls.is_in_backward,
+    ):
+        calls.never_trace_frame(condition)
     for module in model.modules():
-        if module in model_calls.runs:
-            model_calls.install(module, inlines=module in compiled)
-        elif calls.was_replaced(module):
-            calls.replace_call(module, None)
+        calls.remove_call(module)
+        if module in model_calls.runs and not (module in conditions and calls.is_compiled(module)):
+            model_calls.install(module, module in compiled, conditions.get(module))

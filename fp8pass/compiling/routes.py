@@ -23,18 +23,16 @@ class Route(NamedTuple):
     parts: Collection[nn.Module] = ()  # compiled alone, unless compiled code calls them
     outer: Collection[nn.Module] = ()  # compiled, with a graph break at each eager module
     eager: Collection[nn.Module] = ()  # they hold blocks, and run their own code eagerly
+    # The children of blocks. A graph break in a block's own checkpoint makes the block eager, and these compile then.
+    pieces: Collection[nn.Module] = ()
+    # Modules inside a whole compile, which compile alone if a caller goes straight to them, as Lightning's steps do.
+    standby: Collection[nn.Module] = ()
+    has_faster: bool = False  # `fastest` would choose another route
 
 
 def generators(model: nn.Module) -> list[nn.Module]:
     """The model, and those inside it whose `generate()` calls them directly, as PEFT's base model does."""
     return [module for module in model.modules() if module is model or hasattr(type(module), "generate")]
-
-
-def whole(model: nn.Module) -> Route:
-    """One graph for the whole forward, and one for an encoder, which `generate()` calls by itself."""
-    owners = generators(model)
-    seq2seq = [module for module in owners if getattr(getattr(module, "config", None), "is_encoder_decoder", False)]
-    return Route(outer=[*owners, *(owner.get_encoder() for owner in seq2seq)])  # type: ignore[operator]
 
 
 def _holders(model: nn.Module, held: Collection[nn.Module]) -> dict[nn.Module, None]:
@@ -64,12 +62,30 @@ def _regions(model: nn.Module, blocks: set[nn.Module], wanted: set[nn.Module]) -
     return list(dict.fromkeys(visit(model)))
 
 
+def _pieces(blocks: Collection[nn.Module], layers: set[nn.Module]) -> list[nn.Module]:
+    children = dict.fromkeys(child for block in blocks for child in _callees(block))
+    return [child for child in children if child not in blocks and not layers.isdisjoint(child.modules())]
+
+
+def whole(model: nn.Module, layers: set[nn.Module], by_choice: bool = False) -> Route:
+    """One graph for the whole forward, and one for an encoder, which `generate()` calls by itself."""
+    owners = generators(model)
+    seq2seq = [module for module in owners if getattr(getattr(module, "config", None), "is_encoder_decoder", False)]
+    outer = [*owners, *(owner.get_encoder() for owner in seq2seq)]  # type: ignore[operator]
+    inside = {module for block in _candidates(model) for module in block.modules() if module is not block}
+    holders = [module for module in {**_holders(model, layers), **dict.fromkeys(layers)} if module not in inside]
+    standby = [module for module in holders if module not in outer and not isinstance(module, _CONTAINERS)]
+    return Route(outer=outer, standby=standby, has_faster=by_choice and bool(repeated_blocks(model)))
+
+
 def by_blocks(model: nn.Module, layers: set[nn.Module]) -> Route:
     """The outermost blocks, and what holds the selected `layers` outside them. All other code stays eager."""
     blocks = set(outermost_blocks(model))
     regions = _regions(model, blocks, layers)
     eager = [module for module in _holders(model, set(regions)) if not isinstance(module, _CONTAINERS)]
-    return Route([m for m in regions if m in blocks], [m for m in regions if m not in blocks], eager=eager)
+    parts = [module for module in regions if module not in blocks]
+    blocks &= set(regions)
+    return Route([module for module in regions if module in blocks], parts, eager=eager, pieces=_pieces(blocks, layers))
 
 
 def _candidates(module: nn.Module) -> list[nn.Module]:
@@ -90,11 +106,15 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return [found for block in blocks for found in inner.get(block) or [block]]
 
 
+def names_in_forward(module: nn.Module) -> set[str]:
+    """The variables, attributes and globals that a module's `forward` mentions, below any decorators."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return {*code.co_names, *code.co_varnames} if code else set()
+
+
 def computes_loss(module: nn.Module) -> bool:
     """Whether the names in a module's `forward` suggest a loss. A wrong guess costs speed and changes no result."""
-    forwards = [inspect.unwrap(vars(kind)["forward"]) for kind in type(module).__mro__ if "forward" in vars(kind)]
-    code = getattr(forwards[0], "__code__", None)
-    return code is not None and any(map(_LOSS.search, (*code.co_names, *code.co_varnames)))
+    return any(map(_LOSS.search, names_in_forward(module)))
 
 
 def _callees(module: nn.Module) -> Iterator[nn.Module]:
@@ -117,7 +137,7 @@ def fastest(model: nn.Module, layers: set[nn.Module]) -> Route:
     """
     blocks = set(repeated_blocks(model))
     if not blocks:
-        return whole(model)
+        return whole(model, layers)
     holders = [module for module in _holders(model, blocks) if not isinstance(module, _CONTAINERS)]
     loops = {module for module in holders if not blocks.isdisjoint(_callees(module))}
     losses = {module for module in holders if module not in loops and computes_loss(module)}
@@ -130,4 +150,5 @@ def fastest(model: nn.Module, layers: set[nn.Module]) -> Route:
         parts=[module for module in regions if module not in blocks],
         outer=[module for module in holders if module in outer],
         eager=[module for module in holders if module not in outer],
+        pieces=_pieces(blocks, layers),
     )

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple, TypeVar
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from fp8pass._torch.dynamo import WRAPPER_ATTRIBUTES
+from fp8pass.layers.plain_linear import is_plain_linear as is_plain_linear
+from fp8pass.layers.plain_linear import plain_forward as plain_forward
 from fp8pass.recipes import Recipe
 
 Role = Literal["adapter", "router", "embedder", "head", "experts"]
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _ADAPTERS = ("lora_A", "lora_B", "lora_up", "lora_down")
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_PLAIN_FORWARDS: set[Callable[..., Any]] = {nn.Linear.forward}
-Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 
 class Layer(NamedTuple):
@@ -104,17 +105,6 @@ def uncalled_layers(root: nn.Module) -> set[nn.Module]:
     return {module.out_proj for module in root.modules() if isinstance(module, nn.MultiheadAttention)}
 
 
-def plain_forward(forward: Forward) -> Forward:
-    """Mark a `forward` of ours that computes what nn.Linear's does."""
-    _PLAIN_FORWARDS.add(forward)
-    return forward
-
-
-def is_plain_linear(module: nn.Module | None) -> bool:
-    """Whether a module's class computes `F.linear(x, self.weight, self.bias)` and nothing else."""
-    return module is not None and type(module).forward in _PLAIN_FORWARDS
-
-
 def in_block(name: str) -> bool:
     """Whether a layer lies inside a block, which is a numbered entry of a list of modules with parts of its own."""
     return any(part.isdecimal() for part in name.split(".")[:-1])
@@ -166,6 +156,15 @@ def _expert_counts(module: nn.Module) -> set[int]:
     return counts - {0, 1}
 
 
+def _routed_counts(module: nn.Module) -> set[int]:
+    """A classifier with as many classes as the model has blocks is no router: that model has an embedding."""
+    return set() if any(isinstance(child, _EMBEDDINGS) for child in module.children()) else _expert_counts(module)
+
+
+def _has_experts(module: nn.Module) -> bool:
+    return any(map(_declared_experts, module.children()))
+
+
 class Structure:
     """Roles are told from shapes and positions, since `proj_out` and `gate` also name ordinary layers."""
 
@@ -176,7 +175,12 @@ class Structure:
         self._weights = list(_weights(names))
         self._embeddings = [module for module in names if isinstance(module, _EMBEDDINGS)]
         self._positions = {name: index for index, name in enumerate(names.values())}
-        self._blocks = [self._position(weight) for weight in self._weights if in_block(weight.name)]
+        self._tables = {id(weight) for embedding in self._embeddings for weight in embedding.parameters(recurse=False)}
+        self._blocks = sorted(self._position(weight) for weight in self._weights if in_block(weight.name))
+        self._unadapted = [weight for weight in self._weights if set(weight.name.split(".")).isdisjoint(_ADAPTERS)]
+        self._head = self._head_module()
+        # A parent may have thousands of children, each of which asks about it.
+        self._routed_counts, self._has_experts = functools.cache(_routed_counts), functools.cache(_has_experts)
         self.layers = {w.name: Layer(w.name, w.module, self._role(w), w.attribute) for w in self._weights}
         self.layers |= {layer.name: layer for layer in _stacked_experts(names)}
 
@@ -194,6 +198,14 @@ class Structure:
     def _position(self, weight: _Matrix) -> int:
         return self._positions[self.names[weight.module]]
 
+    def _head_module(self) -> nn.Module | None:
+        """The largest module after the blocks that holds the last layer, such as RoBERTa's `classifier` of two."""
+        if not self._blocks or not self._unadapted:
+            return None
+        above = [parent for parent, _ in self._ancestors(self._unadapted[-1].name)]
+        after = [parent for parent in above if self._positions[self.names[parent]] > self._blocks[-1]]
+        return after[-1] if after else None
+
     def _ancestors(self, name: str) -> Iterator[tuple[nn.Module, str]]:
         """Each module above a layer, innermost first, with the name of its child on the way."""
         while name:
@@ -208,13 +220,10 @@ class Structure:
         ):
             return "adapter"
         for parent, _ in ancestors[:2]:
-            # A classifier with as many classes as the model has blocks is no router: that model has an embedding.
-            is_model = any(isinstance(child, _EMBEDDINGS) for child in parent.children())
-            if weight.outputs < weight.inputs and weight.outputs in _expert_counts(parent) and not is_model:
+            if weight.outputs < weight.inputs and weight.outputs in self._routed_counts(parent):
                 return "router"
         if weight.outputs == 1 and in_block(weight.name):  # Qwen-MoE weighs its shared expert with one
-            siblings = (child for parent, _ in ancestors[:1] for child in parent.children())
-            return "router" if any(map(_declared_experts, siblings)) else None
+            return "router" if any(self._has_experts(parent) for parent, _ in ancestors[:1]) else None
         return None
 
     def _role(self, weight: _Matrix) -> Role | None:
@@ -224,18 +233,19 @@ class Structure:
             return None
         ancestors = list(self._ancestors(weight.name))
         stored = dict(weight.module.named_parameters(recurse=False)).get("weight")
-        if any(stored is getattr(embedding, "weight", False) for embedding in self._embeddings):
+        if id(stored) in self._tables:
             return "head"
         if "embed" in " ".join([weight.name, *(type(parent).__name__ for parent, _ in ancestors[:-1])]).lower():
             return "embedder"
-        layers = [other for other in self._weights if not any(key in other.name.split(".") for key in _ADAPTERS)]
+        layers = self._unadapted
         if not self._blocks:
             # Without blocks, a stack that maps a width onto itself is a block, and its last layer is no head.
             changes_width = layers[0].inputs != weight.outputs and len(layers) > 1
             return "head" if weight is layers[-1] and (changes_width or bool(self._embeddings)) else None
         position = self._position(weight)
-        if position > max(self._blocks) and (weight is layers[-1] or len(ancestors) == 1):
+        in_head = weight is layers[-1] or len(ancestors) == 1 or any(parent is self._head for parent, _ in ancestors)
+        if position > self._blocks[-1] and in_head:
             return "head"
-        if position < min(self._blocks) and weight is layers[0] and not self._embeddings:
+        if position < self._blocks[0] and weight is layers[0] and not self._embeddings:
             return "embedder"
         return None

@@ -26,6 +26,8 @@ def headline(report: Report) -> str:
     recipes = [decision.recipe for decision in report.decisions if decision.recipe is not None]
     state = "in FP8" if all(r.forward.rhs.format.is_fp8 and not r.simulated for r in recipes) else "quantized"
     text = f"{len(report.converted)} of {report.total} linear layers {state}"
+    if partly := len(report.partly_converted):
+        text += f", {partly} of them for only some token counts"
     if report.totals is None and report.bytes_before is not None and report.bytes_after is not None:
         text += f"; {_change(report.bytes_before, report.bytes_after)}"
     return text

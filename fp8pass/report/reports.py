@@ -43,6 +43,14 @@ class Report:
         return list(dict.fromkeys(decision.name for decision in self.decisions if decision.converted))
 
     @property
+    def partly_converted(self) -> dict[str, int]:
+        """The converted layers that have also run with too few tokens for FP8, and the count that each needs."""
+        converted = set(self.converted)
+        return {
+            d.name: d.min_tokens for d in self.decisions if d.name in converted and not d.converted and d.min_tokens
+        }
+
+    @property
     def skipped(self) -> dict[str, str]:
         converted = set(self.converted)
         return {decision.name: decision.reason for decision in self.decisions if decision.name not in converted}

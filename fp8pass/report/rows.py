@@ -123,6 +123,12 @@ def _spans(indices: Iterable[str]) -> str:
     return "{" + ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) + "}"
 
 
+def _remark(decision: Decision) -> str:
+    if decision.converted and decision.min_tokens and decision.shape.startswith("any"):
+        return f"only from {decision.min_tokens} tokens; smaller batches keep the model's precision"
+    return decision.reason
+
+
 def _cells(group: Sequence[LayerRow]) -> dict[str, str]:
     parts = zip(*(entry.name.split(".") for entry in group), strict=True)
     decision, finding = group[0]
@@ -134,7 +140,7 @@ def _cells(group: Sequence[LayerRow]) -> dict[str, str]:
     for metric in METRICS:
         values = [value for value in map(metric.read, group) if value is not None]
         cells[metric.title] = metric.show(metric.combine(values)) if values else ""
-    return cells | {"Fusions": "; ".join(finding.fusions), "Reason": decision.reason}
+    return cells | {"Fusions": "; ".join(finding.fusions), "Reason": _remark(decision)}
 
 
 def rows(report: Report, fold: bool) -> list[dict[str, str]]:
@@ -146,7 +152,7 @@ def rows(report: Report, fold: bool) -> list[dict[str, str]]:
     for entry in entries(report):
         decision = entry.decision
         pattern = tuple(None if fold and part.isdecimal() else part for part in entry.name.split("."))
-        verdict = (decision.precision, decision.shape, decision.reason, decision.predicted_speedup)
+        verdict = (decision.precision, decision.shape, _remark(decision), decision.predicted_speedup)
         group = groups.setdefault((pattern, verdict, *entry.finding.fusions), [])
         if not group or group[-1].name != entry.name:
             group.append(entry)

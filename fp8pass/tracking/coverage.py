@@ -3,42 +3,27 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from types import FrameType
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
-from fp8pass._torch import dynamo
 from fp8pass.layers.selection import Selection
-from fp8pass.layers.structure import Structure
+from fp8pass.layers.structure import Layer, Structure
 from fp8pass.report import Decision, Report, abbreviate, warn
-from fp8pass.tracking.names import Names, contains, method_frames
-from fp8pass.tracking.returns import Returns
+from fp8pass.tracking import reasons, stack
+from fp8pass.tracking.names import Names, contains
 
-_UNREACHED = "never reached the backend: "
-_UNCALLED = "not called in the forward passes so far"
-_EAGER = (
-    "it is outside the compiled code, or in a frame that runs eagerly after a graph break in a loop or a checkpoint; "
-    "find the break with TORCH_LOGS=graph_breaks, or use fp8pass.compile_(model, regional=True)"
-)
-_CHECKPOINTED = (
-    "transformers' gradient checkpointing has a side effect that makes Dynamo run the block eagerly; "
-    "use fp8pass.compile_(model, ...) instead of torch.compile"
-)
-_OPAQUE = "its weight goes into an op that fp8pass does not rewrite; call it through F.linear, or exclude it"
-_STACKED = (
-    "it is a 3-D stack of expert weights that no compiled F.grouped_mm reads; "
-    "in transformers, pass experts_implementation='grouped_mm'"
-)
-_RENAMED = "it was compiled outside this model first, under another name; pass model= to fp8_backend"
-_NOTHING_RAN = (
-    "No linear layer has run through this backend. If the model has been called, all of it ran eagerly; "
-    "fp8pass.compile_(model, ...) cures the usual causes and names the rest."
-)
-_LIMIT = (
-    "{} has used up Dynamo's recompile limit, so any new shape or block runs eagerly and without FP8; "
-    "raise torch._dynamo.config.recompile_limit, pass dynamic=True, or give more blocks the same verdicts"
-)
+_NOTHING_RAN = "No linear layer has run through this backend. If the model has been called, all of it ran eagerly"
+_CURE = "; fp8pass.compile_(model, ...) cures the usual causes and names the rest"
+
+
+class Usage(Protocol):
+    """What `compile_` knows of a model's calls. It audits such a model itself, when a call returns."""
+
+    def why_unreached(self, layer: Layer, whole: Collection[type]) -> str | None:
+        """None if nothing has asked for the layer. `whole` holds the classes whose forward Dynamo traced unbroken."""
 
 
 @dataclass
@@ -46,7 +31,17 @@ class _Model:
     watched: bool = False
     audited: bool = False
     whole: bool | None = None  # every graph so far held the model's entire forward
+    usage: weakref.ref[Usage] | None = None
     unreached: dict[str, Decision] = field(default_factory=dict)
+
+
+class _Watch(NamedTuple):
+    """A bare backend may not hook a module, so it cannot see a forward end. It sees the next one begin instead: the
+    first weight that the model used comes again, from the same lines of the model's code."""
+
+    model: weakref.ref[nn.Module]
+    traced: bool
+    places: set[tuple[object, ...]]
 
 
 class Coverage:
@@ -59,49 +54,94 @@ class Coverage:
         self._warned: set[str] = set()
         self._limit: str | None = None
         self._opaque: set[str] = set()
-        self.returns = Returns()
-        self.tolerates_checkpoints = False
-        if names.model is not None:
-            self._state(names.model)
+        self._whole: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+        self.watches: dict[int, _Watch] = {}  # by the id of a weight
+        for model in names.models:
+            self._state(model)
+
+    def manage(self, model: nn.Module, usage: Usage) -> None:
+        """Leave the audit of a model to `compile_`."""
+        self._names.add(model)
+        self._state(model).usage, self._state(model).watched = weakref.ref(usage), True
+
+    def note(self, message: str) -> None:
+        self._notes[message] = None
 
     def notify(self, message: str) -> None:
-        self._notes[message] = None
+        self.note(message)
         self._warn_once(message, message)
 
-    def saw_graph(self, roots: dict[nn.Module, bool], opaque: set[str], exhausted: str | None) -> None:
-        """`roots` tells of each model in a graph whether the graph holds all its forward."""
+    def saw_graph(
+        self,
+        roots: Collection[nn.Module],
+        traced: Collection[nn.Module],
+        unbroken: bool,
+        opaque: set[str],
+        exhausted: str | None,
+    ) -> None:
+        """Record a graph as it is compiled.
+
+        Args:
+            roots: The models that its parameters belong to.
+            traced: The modules that Dynamo met while making it.
+            unbroken: Whether it holds all of its frame.
+            opaque: The weights that it reads other than through a linear.
+            exhausted: Its function, if Dynamo will compile no further version of that.
+        """
         self._opaque |= opaque
-        for root, whole in roots.items():
-            self._state(root).whole = whole and self._state(root).whole is not False
+        for kind in set(map(type, traced)):
+            self._whole[kind] = unbroken and self._whole.get(kind, True)
+        for root in roots:
+            self._state(root).whole = unbroken and root in traced and self._state(root).whole is not False
         if exhausted and any(decision.recipe for decision in self._decisions):
-            self._limit = _LIMIT.format(exhausted)
-            self._notes[self._limit] = None
+            self._limit = reasons.LIMIT.format(exhausted)
+            self.note(self._limit)
             if all(self._state(root).audited or not self._state(root).watched for root in roots):
                 self._warn_once(self._limit, self._limit)
 
-    def ran(self, decisions: list[Decision], roots: dict[nn.Module, bool]) -> None:
-        """Record layers as they first run. `roots` tells of each model whether Dynamo traced it, or only its parts."""
+    def ran(self, decisions: list[Decision], roots: dict[nn.Module, bool], weight: Any) -> None:
+        """Record layers as they first run, in a graph whose first parameter is `weight`.
+
+        `roots` tells of each model whether Dynamo traced it, or only its parts.
+        """
         self._decisions.update(dict.fromkeys(decisions))
         for root, traced in roots.items():
-            if not self._state(root).watched:
-                self._state(root).watched = self._audit_after_this_call(root, traced)
+            state = self._state(root)
+            if not state.watched and state.whole:
+                state.watched = True
+                self.audit(root)
+            elif not state.watched and weight is not None and _place(root, traced):
+                state.watched = True
+                self.watches[id(weight)] = _Watch(weakref.ref(root), traced, set())
         if not any(self._state(root).watched for root in roots) and decisions:
             self._check_something_matches(list(roots))
+
+    def used_watched(self, weight: Any) -> None:
+        """Audit a watched model if this use of its first weight begins another forward."""
+        watch = self.watches[id(weight)]
+        root = watch.model()
+        place = () if root is None else _place(root, watch.traced)
+        if root is None or place in watch.places:
+            self.watches.pop(id(weight), None)
+            if root is not None:
+                self.audit(root)
+        elif place:
+            watch.places.add(place)
 
     def audit(self, root: nn.Module, warns: bool = True) -> str | None:
         """Describe the selected layers that have not run in compiled code, if any."""
         state = self._state(root)
         first, state.audited = not state.audited, True
-        missed = [d for d in self._unreached(root) if d.recipe is not None and not d.frozen and d.reason != _UNCALLED]
+        missed = [d for d in self._unreached(root) if d.reason.startswith(reasons.UNREACHED)]
         message = None
         if missed:
             names = abbreviate([decision.name for decision in missed])
-            causes = " Or: ".join(dict.fromkeys(d.reason.removeprefix(_UNREACHED) + "." for d in missed))
+            causes = " Or: ".join(dict.fromkeys(d.reason.removeprefix(reasons.UNREACHED) + "." for d in missed))
             message = f"{len(missed)} selected layers never reached the backend and are not in FP8 ({names}): {causes}"
         if first and warns:
             self._check_something_matches([root])
-            if text := message or self._limit:
-                self._warn_once(text, text)
+        if warns and (text := message or self._limit):
+            self._warn_once(text, text)
         return message
 
     def report(self) -> Report:
@@ -109,9 +149,9 @@ class Coverage:
             self._unreached(root)
         reached = {decision.name for decision in self._decisions}
         unreached = [d for state in self._states for d in state.unreached.values() if d.name not in reached]
-        notes = (
-            list(self._notes) if self._decisions or any(d.frozen for d in unreached) else [*self._notes, _NOTHING_RAN]
-        )
+        notes = list(self._notes)
+        if not self._decisions and not any(decision.frozen for decision in unreached):
+            notes.append(_NOTHING_RAN + ("." if any(state.usage for state in self._states) else f"{_CURE}."))
         return Report([*self._decisions, *unreached], notes)
 
     def _state(self, root: nn.Module) -> _Model:
@@ -128,11 +168,30 @@ class Coverage:
     def _unreached(self, root: nn.Module) -> list[Decision]:
         state, structure = self._state(root), Structure(root)
         reached = {decision.name for decision in self._decisions}
-        checkpointed = [
+        usage, whole = state.usage and state.usage(), {kind for kind, unbroken in self._whole.items() if unbroken}
+        checkpointed = tuple(
             f"{name}." if name else ""
             for module, name in structure.names.items()
-            if vars(module).get("gradient_checkpointing") and module.training and not self.tolerates_checkpoints
-        ]
+            if vars(module).get("gradient_checkpointing") and module.training and usage is None
+        )
+
+        def why(layer: Layer) -> str | None:
+            if layer.name in self._opaque:
+                return reasons.stacked_experts(layer) if layer.role == "experts" else reasons.OPAQUE
+            if usage is not None:
+                cause = usage.why_unreached(layer, whole)
+            elif state.whole:
+                cause = None
+            elif layer.name in self._names.renamed:
+                return reasons.RENAMED
+            elif layer.name.startswith(checkpointed):
+                return reasons.CHECKPOINTED
+            else:
+                cause = reasons.OUTSIDE
+            if cause is not None and layer.role == "experts":
+                return reasons.stacked_experts(layer)
+            return cause and (self._limit or cause)
+
         state.unreached = {}
         for name, layer in structure.layers.items():
             if name in reached:
@@ -141,44 +200,20 @@ class Coverage:
                 state.unreached[name] = Decision(name, True, recipe=layer.frozen_recipe, frozen=True)
                 continue
             choice = self._selection.choose(layer)
-            recipe, reason = choice.recipe, choice.reason
-            if recipe is not None:
-                if layer.role == "experts" and (name in self._opaque or not name.startswith(tuple(checkpointed))):
-                    reason = _UNREACHED + _STACKED
-                elif name in self._opaque:
-                    reason = _UNREACHED + _OPAQUE
-                elif state.whole:
-                    reason = _UNCALLED
-                elif name in self._names.renamed:
-                    reason = _UNREACHED + _RENAMED
-                elif name.startswith(tuple(checkpointed)):
-                    reason = _UNREACHED + _CHECKPOINTED
-                else:
-                    reason = _UNREACHED + (self._limit or _EAGER)
-            state.unreached[name] = Decision(name, False, reason, recipe)
+            reason = choice.reason
+            if choice.recipe is not None:
+                reason = reasons.UNREACHED + cause if (cause := why(layer)) else reasons.UNCALLED
+            state.unreached[name] = Decision(name, False, reason, choice.recipe)
         return list(state.unreached.values())
 
     def _check_something_matches(self, roots: list[nn.Module]) -> None:
         decisions = [*self._decisions, *(decision for root in roots for decision in self._unreached(root))]
         if not any(decision.recipe for decision in decisions):
             message = self._selection.nothing_matched(list(dict.fromkeys(decision.name for decision in decisions)))
-            self._warn_once(
-                "nothing matches", f"{message} If blocks are compiled one by one, pass model= to name them."
-            )
+            if not self._names.models:
+                message += " If blocks are compiled one by one, pass model= to name them."
+            self._warn_once("nothing matches", message)
 
-    def _audit_after_this_call(self, root: nn.Module, traced: bool) -> bool:
-        """The backend may not hook a module, so it watches the model's outermost frame, if there is one."""
-        frames = list(method_frames())
-        calls: list[FrameType] = [frame for frame, module in frames if module is not None and contains(module, root)]
-        if not calls and traced:
-            calls = [frame for frame, _ in frames if dynamo.is_compile_wrapper(frame)]
-        if not calls:
-            return False
-        coverage, model = weakref.ref(self), weakref.ref(root)
 
-        def audit() -> None:
-            if (live_coverage := coverage()) is not None and (live_model := model()) is not None:
-                live_coverage.audit(live_model)
-
-        self.returns.watch(calls[0], audit)
-        return True
+def _place(root: nn.Module, traced: bool) -> tuple[object, ...]:
+    return stack.place_in_call(lambda module: contains(module, root), traced)

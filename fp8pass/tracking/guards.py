@@ -5,13 +5,13 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
 from fp8pass._torch import dynamo
 from fp8pass._torch.tensors import fake_value
-from fp8pass.layers.selection import Selection
+from fp8pass.layers.selection import Choice, Selection
 from fp8pass.layers.structure import Layer, Owner
 from fp8pass.passes.pre_grad.group import Candidate
 from fp8pass.passes.pre_grad.match import Origin, stored_origin
@@ -19,7 +19,21 @@ from fp8pass.report import Decision
 from fp8pass.tracking.coverage import Coverage
 from fp8pass.tracking.names import Names, find_owner
 
-Arrival = tuple[Decision, "weakref.ref[nn.Module] | None", "weakref.ref[Any] | None"]
+
+class _Linear(NamedTuple):
+    """One linear of a compiled graph."""
+
+    position: int  # in the graph; Dynamo runs guards in an order of its own
+    attribute: str
+    choice: Choice
+    decision: Decision
+    follow: Callable[[Any], Any]  # from the guarded object to the holder of the weight
+
+
+class _Arrival(NamedTuple):
+    position: int
+    decision: Decision
+    root: weakref.ref[nn.Module] | None
 
 
 class FrameNamer:
@@ -27,7 +41,7 @@ class FrameNamer:
 
     def __init__(self, names: Names) -> None:
         self.names = names
-        self.traced = dynamo.traced_modules()
+        self.traced = dict.fromkeys(dynamo.traced_modules()).keys()
 
     def origin(self, node: fx.Node) -> Origin | None:
         value = fake_value(node)
@@ -53,86 +67,108 @@ class FrameNamer:
         return {layer.name: root for layer, root in found if root is not None}
 
 
-class _LayerGuard:
-    """One linear of a compiled graph. As a guard, it lets in any module whose verdict is the compiled one."""
+class _BlockGuard:
+    """The linears that a graph reaches through one module, or one bare parameter.
 
-    def __init__(self, graph: GuardedGraph, candidate: Candidate, decision: Decision) -> None:
+    As a guard, it lets in any such object whose linears all have the compiled verdicts. For one that has run the code
+    before, that is a single lookup.
+    """
+
+    def __init__(self, graph: GuardedGraph) -> None:
         self._names, self._selection, self._arriving = graph.names, graph.selection, graph.arriving
-        self._attribute, self._choice, self._decision = candidate.owner.attribute, candidate.choice, decision
         self._generation = graph.names.generation
-        self.position = len(graph.arriving)  # in the graph; Dynamo runs guards in an order of its own
+        self.linears: list[_Linear] = []
         self.recorded: dict[int, weakref.ref[Any]] = {}
 
-    def __call__(self, holder: Any) -> bool:
+    def __call__(self, block: Any) -> bool:
         if self._generation != self._names.generation:
             self._generation = self._names.generation
             self.recorded.clear()
-        seen = self.recorded.get(id(holder))
-        if seen is not None and seen() is holder:
+        seen = self.recorded.get(id(block))
+        if seen is not None and seen() is block:
             self._arriving.pop(self, None)
             return True
-        return isinstance(holder, nn.Module | Tensor) and self.admit(holder)
+        return self.admit(block)
 
-    def admit(self, holder: Any) -> bool:
-        layer, root = self._names.layer(Owner(holder, self._attribute))
-        choice = self._selection.choose(layer, self._decision.with_loss)
-        if not choice.compiles_like(self._choice):
-            return False
-        decision = replace(self._decision, name=layer.name)
-        if decision.recipe is None:
-            decision = replace(decision, reason=choice.reason)
-        self._arriving[self] = (
-            decision,
-            None if root is None else weakref.ref(root),
-            None if holder is None else weakref.ref(holder),
-        )
+    def admit(self, block: Any) -> bool:
+        arrivals = []
+        for linear in self.linears:
+            try:
+                holder = linear.follow(block)
+            except (AttributeError, LookupError, TypeError):  # Dynamo's own guards on the structure come later
+                return False
+            if not isinstance(holder, nn.Module | Tensor):
+                return False
+            layer, root = self._names.layer(Owner(holder, linear.attribute))
+            choice = self._selection.choose(layer, linear.decision.with_loss)
+            if not choice.compiles_like(linear.choice):
+                return False
+            decision = replace(linear.decision, name=layer.name)
+            if decision.recipe is None:
+                decision = replace(decision, reason=choice.reason)
+            arrivals.append(_Arrival(linear.position, decision, None if root is None else weakref.ref(root)))
+        self._arriving[self] = arrivals, weakref.ref(block)
         return True
 
 
 class GuardedGraph:
     """A guard that passes may still be followed by one that fails, so a layer is recorded only when the code runs."""
 
-    def __init__(self, names: Names, selection: Selection, coverage: Coverage) -> None:
+    def __init__(self, graph: fx.Graph, names: Names, selection: Selection, coverage: Coverage) -> None:
+        inputs = enumerate(map(fake_value, graph.find_nodes(op="placeholder")))
+        self._first_weight = next((index for index, value in inputs if isinstance(value, nn.Parameter)), None)
         self.names, self.selection, self._coverage = names, selection, coverage
-        self.arriving: dict[Any, Arrival] = {}
+        self.arriving: dict[_BlockGuard | None, tuple[list[_Arrival], weakref.ref[Any] | None]] = {}
         self._traced: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def guard(self, verdicts: list[tuple[Candidate, Decision]], namer: FrameNamer) -> None:
         self._traced.update(namer.traced)
-        for candidate, decision in verdicts:
-            slot, (holder, _, source) = _LayerGuard(self, candidate, decision), candidate.owner
-            root = self.names.layer(candidate.owner, namer.traced)[1]
-            self.arriving[slot] = (decision, None if root is None else weakref.ref(root), None)
-            # A Parameter that only tracing could place cannot be placed by a guard, so it is pinned.
-            if isinstance(holder, Tensor) and not slot.admit(holder):
+        guards: dict[Any, _BlockGuard] = {}
+        for position, (candidate, decision) in enumerate(verdicts):
+            holder, attribute, source = candidate.owner
+            root, guard = self.names.layer(candidate.owner, namer.traced)[1], None
+            if isinstance(holder, Tensor) and not self._placed_alike(candidate, decision):
+                # A Parameter that only tracing could place cannot be placed by a guard, so it is pinned.
                 pinned = weakref.ref(holder)
                 dynamo.install_guard(source, lambda found, pinned=pinned: found is pinned(), f"is {decision.name}")  # type: ignore[misc]
             elif source is not None:
-                dynamo.install_guard(source, slot, f"has the FP8 verdict of {decision.name}")
+                outermost, follow = dynamo.follow_from_outermost(source)
+                if outermost not in guards:
+                    guards[outermost] = _BlockGuard(self)
+                    dynamo.install_guard(outermost, guards[outermost], f"has the FP8 verdicts of {decision.name}, ...")
+                guard = guards[outermost]
+                guard.linears.append(_Linear(position, attribute, candidate.choice, decision, follow))
+            arrival = _Arrival(position, decision, None if root is None else weakref.ref(root))
+            self.arriving.setdefault(guard, ([], None))[0].append(arrival)
+
+    def _placed_alike(self, candidate: Candidate, decision: Decision) -> bool:
+        layer = self.names.layer(candidate.owner)[0]
+        return self.selection.choose(layer, decision.with_loss).compiles_like(candidate.choice)
 
     def wrap(self, compiled: Callable[..., Any], roots: list[nn.Module]) -> Callable[..., Any]:
         """`roots` are audited even if the graph holds none of their linears."""
-        arriving, returns = self.arriving, self._coverage.returns
+        arriving, watches = self.arriving, self._coverage.watches
         unannounced = [weakref.ref(root) for root in roots]
+        first = self._first_weight
 
         def run(*args: Any) -> Any:
             if arriving or unannounced:
-                self._record(unannounced)
-            if returns.pending:
-                returns.settle()
+                self._record(unannounced, None if first is None else args[first])
+            if watches and first is not None and id(args[first]) in watches:
+                self._coverage.used_watched(args[first])
             return compiled(*args)
 
         return run
 
-    def _record(self, unannounced: list[weakref.ref[nn.Module]]) -> None:
-        decisions = []
-        for slot, (decision, root, holder) in sorted(self.arriving.items(), key=lambda item: item[0].position):
-            decisions.append(decision)
-            if root is not None:
-                unannounced.append(root)
-            if holder is not None:
-                slot.recorded[id(holder())] = holder
-        roots = {root: root in self._traced for root in (ref() for ref in unannounced) if root is not None}
+    def _record(self, unannounced: list[weakref.ref[nn.Module]], weight: Any) -> None:
+        arrivals = []
+        for guard, (found, block) in list(self.arriving.items()):
+            arrivals += found
+            if guard is not None and block is not None:
+                guard.recorded[id(block())] = block
+        arrivals.sort(key=lambda arrival: arrival.position)
+        references = [*unannounced, *(arrival.root for arrival in arrivals if arrival.root is not None)]
+        roots = {root: root in self._traced for root in (reference() for reference in references) if root is not None}
         self.arriving.clear()
         unannounced.clear()
-        self._coverage.ran(decisions, roots)
+        self._coverage.ran([arrival.decision for arrival in arrivals], roots, weight)

@@ -6,10 +6,8 @@ layer is found by the identity of its module, in an index of the model that hold
 
 from __future__ import annotations
 
-import sys
 import weakref
-from collections.abc import Iterator, Sequence
-from types import FrameType
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torch import Tensor, fx, nn
@@ -17,6 +15,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from fp8pass._torch import dynamo
 from fp8pass.layers.structure import Layer, Owner, Role, Structure, layer_name, unwrapped
+from fp8pass.tracking.stack import running_modules
 
 # What torch's hook-based weight norm, spectral norm and pruning call the parameters behind `weight`.
 REPARAMETRIZED = ("weight_g", "weight_v", "weight_orig")
@@ -44,19 +43,6 @@ def find_owner(node: fx.Node, placeholder: fx.Node) -> Owner:
     return Owner(None, attribute)
 
 
-def method_frames() -> Iterator[tuple[FrameType, nn.Module | None]]:
-    """The Python stack, outermost first, with the module whose method each frame runs."""
-    frames = []
-    frame: FrameType | None = sys._getframe(2)  # not the caller's: one that kept it would keep the whole stack alive
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    for frame in reversed(frames):
-        code = frame.f_code
-        instance = frame.f_locals.get("self") if code.co_argcount and code.co_varnames[0] == "self" else None
-        yield frame, instance if isinstance(instance, nn.Module) and hasattr(instance, "training") else None
-
-
 def contains(root: nn.Module, holder: nn.Module | Tensor) -> bool:
     return any(item is holder for item in (root.modules() if isinstance(holder, nn.Module) else root.parameters()))
 
@@ -72,15 +58,23 @@ class Names:
 
     def __init__(self, model: nn.Module | None) -> None:
         self._places: weakref.WeakKeyDictionary[nn.Module, _Place] = weakref.WeakKeyDictionary()
-        self._model = None if model is None else weakref.ref(unwrapped(model))
+        self._holders: dict[int, tuple[weakref.ref[nn.Module], str]] = {}  # by the id of a parameter
+        self._models: list[weakref.ref[nn.Module]] = []
         self.renamed: set[str] = set()  # the present names of modules that first ran under another
         self.generation = 0  # changes when modules may have been renamed
+        if model is not None:
+            self.add(model)
+
+    def add(self, model: nn.Module) -> None:
+        """Name the layers of this model after it, wherever they are called from."""
+        if unwrapped(model) not in self.models:
+            self._models.append(weakref.ref(unwrapped(model)))
 
     @property
-    def model(self) -> nn.Module | None:
-        return self._model and self._model()  # type: ignore[return-value]
+    def models(self) -> list[nn.Module]:
+        return [model for reference in self._models if (model := reference()) is not None]
 
-    def layer(self, owner: Owner, traced: Sequence[nn.Module] = ()) -> tuple[Layer, nn.Module | None]:
+    def layer(self, owner: Owner, traced: Collection[nn.Module] = ()) -> tuple[Layer, nn.Module | None]:
         """The layer, and the model that names it."""
         holder, attribute, _ = owner
         if isinstance(holder, Tensor):
@@ -93,33 +87,40 @@ class Names:
         place = self._places[holder]
         name, root = layer_name(place.name, attribute), place.root()
         assert root is not None
-        if name not in place.roles:
-            place.roles[name] = Structure(root).layer(holder, attribute).role if contains(root, holder) else None
+        if name not in place.roles:  # it is no parameter of the model as it was indexed
+            is_matrix = getattr(getattr(holder, attribute, None), "ndim", 0) > 1 and contains(root, holder)
+            place.roles[name] = Structure(root).layer(holder, attribute).role if is_matrix else None
         return Layer(name, holder, place.roles[name]), root
 
-    def _find_root(self, holder: nn.Module | Tensor, traced: Sequence[nn.Module]) -> nn.Module | None:
-        running = dict.fromkeys(module for _, module in method_frames() if module is not None)
-        for root in [self.model, *running]:
-            if root is not None and contains(root, holder):
-                return unwrapped(root)
+    def _find_root(self, holder: nn.Module | Tensor, traced: Collection[nn.Module]) -> nn.Module | None:
+        for candidates in (lambda: self.models, running_modules):
+            for root in candidates():
+                if contains(root, holder):
+                    return unwrapped(root)
         holders = [module for module in traced if contains(module, holder)]
         return unwrapped(max(holders, key=lambda module: len(list(module.modules())))) if holders else None
 
-    def _module_of(self, weight: Tensor, traced: Sequence[nn.Module]) -> tuple[nn.Module, str] | None:
-        root = self._find_root(weight, traced)
-        for module in root.modules() if root is not None else ():
-            for attribute, parameter in module.named_parameters(recurse=False):
-                if parameter is weight:
-                    return module, attribute
-        return None
+    def _module_of(self, weight: Tensor, traced: Collection[nn.Module]) -> tuple[nn.Module, str] | None:
+        def indexed() -> tuple[nn.Module, str] | None:
+            reference, attribute = self._holders.get(id(weight), (None, ""))
+            module = reference and reference()
+            return (module, attribute) if module is not None and getattr(module, attribute, None) is weight else None
+
+        if indexed() is None and (root := self._find_root(weight, traced)) is not None:
+            self._index(root)
+        return indexed()
 
     def _index(self, root: nn.Module) -> None:
         """Name the modules of a model. Names from a part of it give way; names from anywhere else stay."""
-        structure = Structure(root)
+        structure, given = Structure(root), self.models
         roles = {name: layer.role for name, layer in structure.layers.items()}
-        for module, name in structure.names.items():
+        for module, name in reversed(structure.names.items()):  # so that a tied weight stays with its first module
+            for attribute, parameter in module.named_parameters(recurse=False):
+                self._holders[id(parameter)] = weakref.ref(module), attribute
+                if not nn.parameter.is_lazy(parameter):
+                    roles.setdefault(layer_name(name, attribute), structure.layer(module, attribute).role)
             earlier = self._places[module].root() if module in self._places else None
-            if earlier is None or (earlier in structure.names and (earlier is root or earlier is not self.model)):
+            if earlier is None or (earlier in structure.names and (earlier is root or earlier not in given)):
                 if earlier is not None and self._places[module].name != name:
                     self.renamed.add(name)
                 self._places[module] = _Place(weakref.ref(root), name, roles)

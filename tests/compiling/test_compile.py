@@ -79,7 +79,7 @@ def test_the_bare_backend_converts_checkpointed_transformers_or_names_the_remedy
     for part in model.model.layers if regional else [model]:
         part.compile(backend=backend)
     with fp8_warnings() as messages:
-        call(model, "cpu")
+        call(model, "cpu"), call(model, "cpu")
     converted = set(backend.report().converted) == linears(model)
     assert converted or "fp8pass.compile_(model" in str(backend.report())
     if graphs.count:  # a backend that Dynamo never calls has no moment at which to warn
@@ -101,7 +101,8 @@ def test_a_side_effect_in_a_checkpoint_is_what_the_remedy_cures(graphs):
 
     model, x = Recording(), torch.randn(4, 32, requires_grad=True)
     with fp8_warnings() as messages:
-        torch.compile(lambda x: model(model.head.weight.sum() * x), backend=fp8pass.fp8_backend("blocks"))(x)
+        compiled = torch.compile(lambda x: model(model.head.weight.sum() * x), backend=fp8pass.fp8_backend("blocks"))
+        compiled(x), compiled(x)
     assert len(messages) == 1 and "use fp8pass.compile_(model" in messages[0]
     backend = fp8pass.compile_(model, "blocks", strict=True)
     model(x).sum().backward()
@@ -150,4 +151,5 @@ def test_lora_keeps_adapters_precise_and_every_change_shows(graphs):
     report = backend.report()
     assert report.converted == [f"base_model.model.{name}" for name in block_layers(0, 1)]
     assert "LoRA adapter" in report.skipped["base_model.model.blocks.0.a.lora_A.second"]
-    assert graphs.backward["_scaled_mm"] == 2 * len(graphs.modules["backward"])  # a block, with no weight gradient
+    matmuls = graphs.backward["_scaled_mm"] + graphs.backward["fp8pass.adapted_matmul"]
+    assert matmuls == 2 * len(graphs.modules["backward"])  # each graph is a block, whose base has no weight gradient

@@ -1,6 +1,7 @@
 """No silent miss."""
 
 import inspect
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,13 +9,17 @@ import torch
 from torch import nn
 
 import fp8pass
+from fp8pass._torch import dynamo
+from fp8pass.layers.structure import Structure
+from fp8pass.tracking import names
 from tests.harness import Block, Module, Net, block_layers, fp8_warnings
 
 
 def run_twice(call, x=None):
-    """The warnings that the first forward gives; the second must add none."""
+    """The warnings that the first two forwards give; a third must add none."""
     x = torch.randn(4, 32, requires_grad=True) if x is None else x
     with fp8_warnings() as messages:
+        call(x)
         call(x)
         first = list(messages)
         call(x)
@@ -26,7 +31,7 @@ class EagerBlock(Block):
     forward = torch.compiler.disable(Block.forward)
 
 
-def test_layers_in_an_eager_frame_are_named_once_after_the_first_forward(graphs):
+def test_layers_in_an_eager_frame_are_named_once_as_the_second_forward_begins(graphs):
     model, backend = Net(), fp8pass.fp8_backend("blocks")
     model.blocks[1] = EagerBlock()
     (message,) = run_twice(torch.compile(model, backend=backend))
@@ -36,7 +41,7 @@ def test_layers_in_an_eager_frame_are_named_once_after_the_first_forward(graphs)
 
 
 @pytest.mark.parametrize("regional", [False, True])
-def test_a_stack_that_outlives_the_first_forward_delays_the_warning_only_to_the_second(graphs, regional):
+def test_the_warning_does_not_wait_for_the_first_forwards_frames_to_die(graphs, regional):
     """The traceback of a graph break keeps the stack in this way, until the next full collection."""
     model, backend, kept = Net(), fp8pass.fp8_backend("blocks"), []
 
@@ -48,13 +53,49 @@ def test_a_stack_that_outlives_the_first_forward_delays_the_warning_only_to_the_
 
     model.blocks[1] = Keeping()
     (model.blocks[0] if regional else model).compile(backend=backend)
-    x = torch.randn(4, 32)
-    with fp8_warnings() as messages:
-        model(x), model(x)
-        assert len(messages) == 1 and "(blocks.1.a, blocks.1.b)" in messages[0]
-        kept.clear()
-        model(x)
-    assert len(messages) == 1 and backend.report().converted == block_layers(0)
+    (message,) = run_twice(model)
+    assert "(blocks.1.a, blocks.1.b)" in message and backend.report().converted == block_layers(0)
+    assert not backend.coverage.watches  # so later calls look at no stack
+
+
+def test_naming_layers_keeps_no_tensor_of_the_training_loop_alive(graphs):
+    class Loop:
+        def run(self, model, keeps_locals):
+            batch = torch.randn(4, 32)
+            kept, reference = locals() if keeps_locals else {}, weakref.ref(batch)
+            model(batch.clone())
+            del batch
+            return reference() is None, "batch" in kept
+
+    for keeps_locals in (False, True):
+        model, backend = Net(), fp8pass.fp8_backend("blocks")
+        for block in model.blocks:
+            block.compile(backend=backend)
+        assert Loop().run(model, keeps_locals) == (not keeps_locals, keeps_locals)
+
+
+def test_a_block_has_one_guard_of_ours_however_many_linears(graphs, monkeypatch):
+    sources, install = [], dynamo.install_guard
+    monkeypatch.setattr(dynamo, "install_guard", lambda *args: sources.append(args[0].name) or install(*args))
+    model, backend = Net(3), fp8pass.fp8_backend("blocks")
+    for block in model.blocks:
+        block.compile(backend=backend)
+    model(torch.randn(4, 32, requires_grad=True))
+    assert [name for name in sources if name.startswith("L")] == ["L['self']"]
+    assert backend.report().converted == block_layers(0, 1, 2)
+
+
+def test_the_model_is_surveyed_as_often_at_any_depth(graphs, monkeypatch):
+    def surveys(depth):
+        made = []
+        torch.compiler.reset()
+        monkeypatch.setattr(names, "Structure", lambda root: made.append(root) or Structure(root))
+        model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)) for _ in range(depth)))
+        torch.compile(model, backend=fp8pass.fp8_backend("nothing", model=model))(torch.randn(4, 32))
+        return len(made)
+
+    with fp8_warnings():
+        assert surveys(2) == surveys(8) == 1
 
 
 def test_another_thread_does_not_end_the_first_forward(graphs):

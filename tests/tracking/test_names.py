@@ -141,6 +141,7 @@ def test_a_block_that_first_ran_alone_is_renamed_by_its_model_or_reported(graphs
         model.blocks[1](x)
         messages.clear()
         got = results(model, x)
+        model(x)
     if guards_skipped and messages:
         assert "blocks.1.a" in messages[0] and "under another name; pass model=" in messages[0]
     else:

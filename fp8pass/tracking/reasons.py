@@ -1,0 +1,35 @@
+"""Why a selected layer has not run in compiled code, and what to do about it."""
+
+from __future__ import annotations
+
+from fp8pass.layers.structure import Layer
+
+UNREACHED = "never reached the backend: "
+UNCALLED = "not called in the forward passes so far"
+BREAK = (
+    "it is in a frame that runs eagerly, after a graph break in a loop or a checkpoint or under "
+    "torch.compiler.disable; find the break with TORCH_LOGS=graph_breaks"
+)
+OUTSIDE = f"it is outside the compiled code, or {BREAK}, or use fp8pass.compile_(model)"
+BYPASSED = (
+    "eager code uses its weight or its module's `forward` without calling the module; "
+    "pass regional=False to compile that code too"
+)
+CHECKPOINTED = (
+    "transformers' gradient checkpointing has a side effect that makes Dynamo run the block eagerly; "
+    "use fp8pass.compile_(model, ...) instead of torch.compile"
+)
+OPAQUE = "its weight goes into an op that fp8pass does not rewrite; call it through F.linear, or exclude it"
+RENAMED = "it was compiled outside this model first, under another name; pass model= to fp8_backend"
+LIMIT = (
+    "{} has used up Dynamo's recompile limit, so any new shape or block runs eagerly and without FP8; "
+    "raise torch._dynamo.config.recompile_limit, make varying sizes dynamic, or give more blocks the same verdicts"
+)
+
+
+def stacked_experts(layer: Layer) -> str:
+    """Only the expert classes that transformers has made switchable, which it marks, accept another implementation."""
+    used = getattr(getattr(layer.module, "config", None), "_experts_implementation", None)
+    switchable = hasattr(layer.module, "is_transposed") and used != "grouped_mm"
+    remedy = "in transformers, pass experts_implementation='grouped_mm'" if switchable else "exclude it"
+    return f"it is a 3-D stack of expert weights that no compiled F.grouped_mm reads; {remedy}"
