@@ -39,7 +39,7 @@ def describe_inputs(program: Program, inputs: Sequence[Any]) -> tuple[tuple[int,
     depths, arguments = [], {}
     for index, (tensor, load) in enumerate(zip(inputs, program.loads(), strict=True)):
         name = f"in{index}"
-        *row_strides, column_stride = tensor.stride()
+        *row_strides, column_stride = tensor.stride() or (0,)  # a scalar has no strides
         levels: list[tuple[Any, Any]] = []  # (size, stride), innermost first
         axes = list(zip(tensor.shape[:-1], row_strides, strict=True))
         if load != "input":
