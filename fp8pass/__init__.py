@@ -12,6 +12,9 @@ from fp8pass.exported import rewrite
 from fp8pass.formats import E2M1, E3M0, E4M3, E5M2, INT4, INT8, Cast, Format, Matmul
 from fp8pass.frozen.calibration import calibrate
 from fp8pass.frozen.freezing import dequantize_, quantize_
+from fp8pass.merging import merge_
+from fp8pass.ops.disabling import disabled
+from fp8pass.ops.linear_cross_entropy import linear_cross_entropy
 from fp8pass.recipes import Recipe, get_recipe
 from fp8pass.report import Decision, Finding, Fp8Warning, Report, Totals
 
@@ -38,11 +41,14 @@ __all__ = [
     "compile_",
     "convert_linears_to_fp8",
     "dequantize_",
+    "disabled",
     "enable_fp8_all_gather_",
     "explain",
     "fp8_backend",
     "get_recipe",
+    "linear_cross_entropy",
     "load_",
+    "merge_",
     "quantize_",
     "reset_compile_caches",
     "rewrite",
