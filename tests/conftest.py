@@ -36,7 +36,6 @@ def pytest_collection_finish():
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
-    gc.collect(1)  # when a warning comes can depend on the collector's counts, which earlier tests would otherwise set
 
 
 @pytest.fixture
