@@ -43,7 +43,7 @@ def run(args: argparse.Namespace, device: str) -> Iterator[Row]:
     profiles = args.out / "jobs-profile.txt"
     if args.profile:
         profiles.write_text("")
-    turns = Turns(args.processes, args.rounds, args.timeout, args.profile)
+    turns = Turns(args.processes, args.rounds, args.timeout, args.profile, args.cached)
     for (name, contender), row, kernels in turns.measure(entrants):
         print(f"{name} {contender}: {'failed' if 'failure' in row else format(row['step_ms'], '.1f') + ' ms'}")
         if kernels:
@@ -63,6 +63,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         help=f"default: all of {', '.join(JOBS)}. Contenders: {', '.join(CONTENDERS)}",
     )
     parser.add_argument("--processes", type=int, default=min(8, cores()), help="how many compile at once")
+    parser.add_argument(
+        "--cached",
+        nargs="+",
+        choices=JOBS,
+        default=(),
+        metavar="JOB",
+        help="let these use Inductor's usual caches; they then report no time to the first step",
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--profile", action="store_true", help="also write every kernel's time to jobs-profile.txt")
     parser.set_defaults(timeout=900)

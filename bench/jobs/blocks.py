@@ -63,7 +63,7 @@ def forgetting_activations() -> torch.autograd.graph.saved_tensors_hooks:
             return saved
         shape, stride, dtype, device = saved
         zeros = torch.empty_strided(shape, stride, dtype=dtype, device=device)
-        zeros.untyped_storage().fill_(0)
+        zeros.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return zeros
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

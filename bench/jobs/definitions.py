@@ -20,6 +20,7 @@ class Job:
     architecture: Architecture
     sizes: tuple[Size, ...]
     contenders: tuple[str, ...]  # the first is the baseline
+    passes: int = 3  # in a round; every contender takes as many, so that their last losses can be compared
     checkpointing: bool = False
     trains = False
 
@@ -38,11 +39,12 @@ class Job:
 
     def tiny(self) -> "Job":
         sizes = tuple(map(self.architecture.tiny_size, self.sizes))
-        return replace(self, architecture=self.architecture.tiny(), sizes=sizes)
+        return replace(self, architecture=self.architecture.tiny(), sizes=sizes, passes=1)
 
 
 @dataclass(frozen=True)
 class Generation(Job):
+    passes: int = 1
     new_tokens: int = 1
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -97,15 +99,17 @@ _ON_BOTH_BASES = (*_PAIR, "fp8pass-float8")
 _PADDED_SIZES = ((8, 1000), (8, 613), (8, 1190), (8, 787))
 JOBS: dict[str, Job] = {
     "sft-1b": Training(models.LLAMA_1B, ((4, 2048),), (*_PAIR, "fp8pass-no-logits", *PEERS)),
-    "padded-1b": Training(replace(models.LLAMA_1B, padded=True), _PADDED_SIZES, _PAIR),
+    "padded-1b": Training(replace(models.LLAMA_1B, padded=True), _PADDED_SIZES, _PAIR, passes=1),
     "qwen3-1.7b": Training(models.QWEN3_1_7B, ((4, 2048),), _PAIR),
     "qwen3-1.7b-4k": Training(models.QWEN3_1_7B, ((2, 2048),), _PAIR),
     "phi-4-mini": Training(models.PHI_4_MINI, ((4, 2048),), _PAIR),
     "mistral-7b": Training(models.MISTRAL_7B, ((4, 2048),), _PAIR),
-    "lora-8b": Lora(models.LLAMA_8B, ((2, 2048),), (*_ON_BOTH_BASES, "liger"), checkpointing=True),
-    "lora-8b-r64": Lora(models.LLAMA_8B, ((2, 2048),), _ON_BOTH_BASES, checkpointing=True, rank=64, dropout=0.05),
+    "lora-8b": Lora(models.LLAMA_8B, ((2, 2048),), (*_ON_BOTH_BASES, "liger"), passes=1, checkpointing=True),
+    "lora-8b-r64": Lora(
+        models.LLAMA_8B, ((2, 2048),), _ON_BOTH_BASES, passes=1, checkpointing=True, rank=64, dropout=0.05
+    ),
     "lora-flux": Lora(models.FLUX, ((1, 4096, 512),), _ON_BOTH_BASES),
-    "moe": Training(models.QWEN3_30B_A3B, ((4, 4096),), _PAIR),
+    "moe": Training(models.QWEN3_30B_A3B, ((4, 4096),), _PAIR, passes=6),
     "eager-8b": Generation(models.LLAMA_8B, ((8, 256),), ("bf16", "float8", "int8", "int4_wo"), new_tokens=8),
     "generate-8b": Generation(
         models.LLAMA_8B, ((1, 256),), ("bf16", "float8"), new_tokens=32, options={"cache_implementation": "static"}

@@ -24,7 +24,6 @@ from bench.jobs.models import Batch
 
 ATTEMPTS = 12
 RETRY_SECONDS = 3
-ROUND_SECONDS = 0.35
 
 
 def _when_memory_allows(work: Callable[[], object]) -> None:
@@ -106,8 +105,8 @@ class Entrant:
         if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()
         with counting_graphs(self.graphs):
-            passes = max(1, round(ROUND_SECONDS / time_steps(self._pass, 1)))
-            samples = [time_steps(self._pass, passes) for _ in range(rounds)]
+            self._pass()  # lets the card's clock settle
+            samples = [time_steps(self._pass, self.job.passes) for _ in range(rounds)]
             host = sum(time_launches(partial(self._step, batch), samples=1) for batch in self.batches)
         self.row |= {
             "step_ms": statistics.median(samples) * 1e3,

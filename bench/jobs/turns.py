@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ class Turns:
     rounds: int
     timeout: float
     profile: bool
+    cached: Collection[str] = ()  # the jobs that may find their code in the usual caches
     _workers: list[Worker] = field(default_factory=list)
     _turn: threading.Lock = field(default_factory=threading.Lock)  # held while a model has its real memory
     _building: threading.Lock = field(default_factory=threading.Lock)
@@ -43,7 +44,7 @@ class Turns:
         """Starts the entrants in order, and yields each one's row and kernels as it finishes."""
         pool = ThreadPoolExecutor(self.processes)
         try:
-            futures = {pool.submit(self._measure, " ".join(key), factory): key for key, factory in entrants.items()}
+            futures = {pool.submit(self._measure, key, factory): key for key, factory in entrants.items()}
             for future in as_completed(futures):
                 yield futures[future], *future.result()
         finally:
@@ -56,9 +57,10 @@ class Turns:
         worker.call(method)
         return self.clock() - start
 
-    def _measure(self, name: str, factory: Callable[[], object]) -> tuple[Row, list[Row]]:
+    def _measure(self, key: Key, factory: Callable[[], object]) -> tuple[Row, list[Row]]:
+        cold, threads = key[0] not in self.cached, compile_threads(self.processes)
         with self._starting:
-            worker = Worker(name, factory, timeout=self.timeout, threads=compile_threads(self.processes), cold=True)
+            worker = Worker(" ".join(key), factory, timeout=self.timeout, threads=threads, cold=cold)
             self._workers.append(worker)
         worker.call("load_libraries")
         with self._building:
@@ -79,4 +81,4 @@ class Turns:
         with self._starting:
             self._workers.remove(worker)
         worker.close()
-        return {**row, "first_step_s": seconds, **(split(kernels) if kernels else {})}, kernels
+        return {**row, "first_step_s": seconds if cold else None, **(split(kernels) if kernels else {})}, kernels

@@ -18,7 +18,6 @@ for library in ("transformers", "peft", "diffusers"):
 @pytest.fixture
 def measure(monkeypatch):
     """Runs an entrant's methods in this process."""
-    monkeypatch.setattr(entrant, "ROUND_SECONDS", 0)
     monkeypatch.setattr(blocks, "LARGE", 1000)
 
     def measure(job, contender):
