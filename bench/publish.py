@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import compile_time, experts, loading, parity, predictions, sharded
+from bench import compile_time, experts, head, head_accuracy, loading, parity, predictions, sharded
 from bench.harness import plots, tables
 from bench.harness.rows import RESULTS, ROOT, Row, read_rows, succeeded
 from bench.jobs import tables as jobs
@@ -14,7 +14,7 @@ from bench.jobs import tables as jobs
 PAGES = ("README.md", "docs/benchmarks.md", "bench/results/README.md")
 MARKED_TABLE = re.compile(r"(<!-- table:(\w+) -->).*?(<!-- /table -->)", re.DOTALL)
 # Each table's and plot's source, which is the name of the command that writes the rows, perhaps with a suffix.
-TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
+TABLES: dict[str, tuple[str, Callable[[list[Row]], tables.Table]]] = {
     "jobs": ("jobs", jobs.training),
     "inference_jobs": ("jobs", jobs.inference),
     "all_jobs": ("jobs", jobs.full),
@@ -33,6 +33,8 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], tables.Table]]] = {
     "loading": ("loading", loading.table),
     "sharded": ("sharded", sharded.table),
     "experts": ("experts", experts.table),
+    "head": ("head", head.table),
+    "head_accuracy": ("head_accuracy", head_accuracy.table),
     "kernels": ("kernels", tables.kernels),
     "compile_time": ("compile_time", compile_time.table),
     "matmuls": ("matmuls", tables.matmuls),
@@ -48,7 +50,7 @@ def caption(source: str, rows: Sequence[Row]) -> str:
     template = "{gpu}, torch {torch}, Triton {triton}, commit {commit}, {date}"
     names: dict[str, dict[str, None]] = {}
     for row in rows:
-        names.setdefault(tables.cell(row, template), {})[row.get("job", row.get("workload", ""))] = None
+        names.setdefault(tables.cell(row, template), {})[row.get("job") or row.get("workload") or ""] = None
     environments = [
         f"{environment} ({', '.join(found)})" if len(names) > 1 and any(found) else environment
         for environment, found in names.items()

@@ -1,4 +1,4 @@
-"""The two plots of the README. Each is drawn on an opaque white card, which reads on light and dark pages alike."""
+"""The two plots of the docs. Each is drawn on an opaque white card, which reads on light and dark pages alike."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,7 +55,7 @@ def speedup_figure(rows: Sequence[Row]) -> Figure:
     axes.set_xticks(list(centres.values()), list(centres), fontsize=9)
     axes.set_ylabel("Speed-up")
     axes.margins(x=0.02, y=0.1)
-    _tidy(axes, f"Training step against torch.compile in bf16 ({rows[0]['gpu']})")
+    _tidy(axes, f"Bare blocks, forward and backward, against torch.compile in bf16 ({rows[0]['gpu']})")
     handles: dict[str, Any] = {
         **{name: bars[name] for name in SPEEDUP_COLOURS if name in bars},
         "compiled bf16": baseline,
