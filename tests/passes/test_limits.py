@@ -130,3 +130,12 @@ def test_the_harness_takes_neither_bf16s_error_nor_a_nan_reference_for_fp8(spoil
     got = {"output": torch.ones(4, 4), "weight": torch.ones(4, 4)}
     with pytest.raises(AssertionError, match=message):
         assert_fp8(got, {"output": got["output"] * 1.015, "weight": got["weight"] * spoil})
+
+
+def test_a_scalar_tensor_can_be_an_input_of_a_fused_kernel(fake_cuda):
+    model = Module(lambda m, x: m.a(x * m.gate), a=nn.Linear(WIDTH, WIDTH), gate=nn.Parameter(torch.tensor(0.5)))
+    got, want, _ = compile_and_run(model.bfloat16(), torch.randn(16, WIDTH).bfloat16())
+    assert_fp8(
+        {name: got[name] for name in ("output", "a.weight")}, {name: want[name] for name in ("output", "a.weight")}
+    )
+    assert count_ops(fake_cuda.modules[0])["fp8pass.fused_rows"] == 1 and not fake_cuda.python_calls("forward")
