@@ -141,6 +141,7 @@ class FakeCuda:
     def __init__(self, monkeypatch):
         self.card, self.code = "H100", {"forward": [], "backward": []}
         self.build = True  # whether Triton compiles our kernels, which takes most of the time
+        self.compiled = []  # what Inductor returned for each graph; it cannot be called
         self.modules = []  # each graph, after our passes
         monkeypatch.setattr(support, "describe", lambda device: self._device)
         monkeypatch.setattr(support, "probe_rowwise_matmul", lambda device, dtype: None)
@@ -163,7 +164,8 @@ class FakeCuda:
         codes = self.code["backward" if options.get("is_backward") else "forward"]
         with _pretend(self._device, self.build), pytest.MonkeyPatch.context() as patch:
             patch.setattr(GraphLowering, "save_output_code", codes.append)
-            compile_fx.compile_fx_inner(*_on_cuda(gm, inputs), **options)
+            compiled = compile_fx.compile_fx_inner(*_on_cuda(gm, inputs), **options)
+        self.compiled.append(compiled)
         compile_fx.view_to_reshape(gm)
         if config.post_grad_custom_post_pass:
             config.post_grad_custom_post_pass(gm.graph)

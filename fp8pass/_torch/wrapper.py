@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.immutable_collections import immutable_list
 
-from fp8pass._torch import multi_kernel, static_launch
+from fp8pass._torch import direct_launch, multi_kernel, static_launch
 
 # While one of our launches is being lowered, this holds all that decides which of its arguments the kernel writes.
 _VARIANT: contextvars.ContextVar[Any] = contextvars.ContextVar("variant", default=None)
@@ -183,6 +183,7 @@ def _register(op: Any, launcher: Callable[..., Any], warn: Callable[[str], None]
     from torch.utils._pytree import tree_leaves
 
     static_launch.repair()  # now, since a graph that comes from the cache is not lowered
+    direct_launch.install()
     call_op = lowering.fallback_handler(op, add_to_fallback_set=False)
 
     def lower(*args: Any) -> Any:
