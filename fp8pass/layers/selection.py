@@ -18,6 +18,7 @@ Recipes = str | Recipe | Mapping[str, str | Recipe]
 
 _PROTECTED = {"adapter": "a LoRA adapter", "router": "an MoE router"}
 _SPARED = {"embedder": "an embedder", "head": "an output head"}
+_HEAD_ALONE = "an output head; it gets FP8 gradients where it is compiled in one graph with its cross-entropy"
 
 
 class Choice(NamedTuple):
@@ -88,6 +89,7 @@ class Selection:
         why_unfit: Callable[[Recipe], str | None] = Recipe.why_not_trainable,
     ) -> None:
         self.filter, self._protect = filter, protect
+        self._trains = why_unfit is Recipe.why_not_trainable
         self._includes = None if filter is None else _predicate("filter", filter)
         self._excludes = _predicate("exclude", [] if exclude is None else exclude)
         recipes = recipe if isinstance(recipe, Mapping) else {"": recipe}
@@ -108,7 +110,8 @@ class Selection:
         if self._protect and layer.role in _PROTECTED:
             return Choice(None, f"{_PROTECTED[layer.role]}; pass protect=False to convert it")
         if self._includes is None and layer.role in _SPARED and not with_loss:
-            return Choice(None, f"{_SPARED[layer.role]}; pass a filter that matches it to convert it")
+            reason = f"{_SPARED[layer.role]}; pass a filter that matches it to convert it"
+            return Choice(None, _HEAD_ALONE if layer.role == "head" and self._trains else reason)
         recipe = next((recipe for pattern, recipe in self._recipes if pattern.search(layer.name)), None)
         return Choice(recipe, "" if recipe else "no key of the recipe dict matches it; the key '' matches every layer")
 

@@ -23,6 +23,7 @@ from fp8pass.kernels.cross_entropy import LOSS, SCALE, TARGET_GRAD, Loss
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
 from fp8pass.ops.autograd import first_order_only
+from fp8pass.ops.disabling import is_disabled
 from fp8pass.ops.library import LIBRARY, source_hash
 from fp8pass.ops.quantize import transpose
 from fp8pass.ops.softmax_gradient import SOFTMAX_GRADIENT
@@ -118,11 +119,11 @@ def why_no_fp8_gradients(x: Tensor, dtype: torch.dtype, device: support.Device) 
     return "its input is empty" if statically_known_true(x.numel() == 0) else device.why_no_fp8
 
 
-def _plain_losses(logits: Tensor, target: Tensor, loss: Loss) -> Tensor:
+def _plain_losses(logits: Tensor, target: Tensor, loss: Loss, reduction: str = "none") -> Tensor:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) * loss.logit_scale
     logits = loss.softcap * torch.tanh(logits / loss.softcap) if loss.softcap else logits
     return F.cross_entropy(
-        logits, target, ignore_index=loss.ignore_index, reduction="none", label_smoothing=loss.label_smoothing
+        logits, target, ignore_index=loss.ignore_index, reduction=reduction, label_smoothing=loss.label_smoothing
     )
 
 
@@ -230,7 +231,7 @@ def linear_cross_entropy(
     """Return `F.cross_entropy(F.linear(x, weight, bias).float(), target)`, with both gradient matmuls in FP8.
 
     The logits are computed in the model's precision, a chunk of tokens at a time, and are never kept. It runs eagerly
-    or compiled, and on a GPU without FP8 it is the plain expression.
+    or compiled. On a GPU without FP8, and under `disabled()`, it is the plain expression.
 
     Args:
         x: The hidden states, (..., features).
@@ -250,6 +251,10 @@ def linear_cross_entropy(
         raise ValueError(f"logit_scale must be finite, not {logit_scale}")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be a finite number above zero, or None for no cap, not {softcap}")
-    loss = (weight.shape[0], ignore_index, label_smoothing, logit_scale, softcap or 0.0)
+    loss = Loss(weight.shape[0], ignore_index, label_smoothing, logit_scale, softcap or 0.0)
     dtype = _logits_dtype(x, weight)
+    if torch.is_grad_enabled() and is_disabled():  # without gradients the op uses no FP8
+        logits = F.linear(x, weight, bias).reshape(-1, weight.shape[0])
+        result = _plain_losses(logits, target.reshape(-1).long(), loss, reduction)
+        return result.view(target.shape) if reduction == "none" else result
     return LINEAR_CROSS_ENTROPY(x, weight, bias, target, None, None, dtype, reduction, *loss, _source())

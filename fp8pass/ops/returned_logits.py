@@ -14,6 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8pass.report import warn
+
+_TWICE = (
+    "a loss depends on the logits that a converted head returned, so the head's gradients are computed twice, in FP8 "
+    "and in the model's precision. They are right, but it is faster to leave the head out with exclude=."
+)
+
 
 class ReturnedLogits(NamedTuple):
     """An output that holds `softcap * tanh(logit_scale * z / softcap)` for the first classes of a head's result z.
@@ -48,6 +55,7 @@ class _Reattached(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
         if grad is None:  # DDP sends this through every output when it looks for unused parameters
             return (None,) * 5
+        warn(_TWICE)
         spec, (x, weight, logits) = ctx.spec, ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[2:]
         weight = weight.t() if spec.transposed else weight

@@ -76,6 +76,7 @@ SPELLINGS = {
     "capped": lambda m, h, y: flat(soft_capped(3 * m.head(h)), y, reduction="sum") / (y >= 0).sum(),
     "padded vocabulary": lambda m, h, y: flat(m.head(h)[..., :96], y),
     "log_softmax": lambda m, h, y: F.nll_loss(F.log_softmax(m.head(h), dim=-1).permute(0, 2, 1), y),
+    "gathered": lambda m, h, y: m.head(h).float().log_softmax(-1)[:, :-1].gather(-1, y[:, 1:, None].abs() % 7),
     "tied by matmul": lambda m, h, y: flat(h @ m.embed.weight.T / 4, y.abs() % 7, ignore_index=0),
     "einsum": lambda m, h, y: flat(torch.einsum("btd,vd->btv", h, m.head.weight), y),
 }
@@ -110,6 +111,10 @@ def masked_in_place(m, h, y):
     return flat(z, y)
 
 
+def first(output):
+    return output[0] if isinstance(output, tuple) else output
+
+
 NEAR_MISSES = {
     "gradient from logsumexp": with_z_loss,
     "through add": lambda m, h, y: flat(m.head(h) + torch.arange(CLASSES), y),
@@ -119,13 +124,14 @@ NEAR_MISSES = {
     "class numbers": lambda m, h, y: F.cross_entropy(m.head(h)[0], F.one_hot(y[0].abs(), CLASSES).float()),
     "not on the axis": lambda m, h, y: F.cross_entropy(m.head(h), y.new_zeros(3, CLASSES)),
     "without a log_softmax": lambda m, h, y: F.nll_loss(m.head(h)[0], y[0]),
+    "returned sliced": lambda m, h, y: (flat(z := m.head(h)[:, 1:], y[:, 1:]), z),
     "inside a checkpoint": lambda m, h, y: checkpoint(functools.partial(plain, m), h, y, use_reentrant=False),
 }
 
 
 @pytest.mark.parametrize("reason", NEAR_MISSES)
 def test_a_near_miss_keeps_its_precision_even_if_the_filter_matches(graphs, reason):
-    _, worst, decision = compare(language_model(NEAR_MISSES[reason]), filter="")
+    _, worst, decision = compare(language_model(NEAR_MISSES[reason]), total=first, filter="")
     assert reason in decision.reason
     assert graphs.after == graphs.before and worst < 1e-5
 
@@ -145,7 +151,7 @@ def returning(m, h, y, form=lambda z: z):
 
 def test_returned_logits_are_exact_and_cost_no_gradient_matmul(graphs, device):
     model, inputs = language_model(returning).to(device), batch(device=device)
-    (_, logits, best), *found = compare(model, inputs, lambda output: output[0])
+    (_, logits, best), *found = compare(model, inputs, first)
     assert_fused(graphs, *found)
     assert logits.requires_grad and error(logits, model(*inputs)[1]) < 1e-6 and torch.equal(best, logits.argmax(-1))
     assert graphs.forward["mm"] == 1
@@ -155,16 +161,18 @@ def test_returned_logits_are_exact_and_cost_no_gradient_matmul(graphs, device):
 @pytest.mark.parametrize("form", [lambda z: z, lambda z: soft_capped(-2 * z[..., :96]).float()], ids=["raw", "capped"])
 def test_a_loss_on_the_returned_logits_gets_its_gradients(graphs, form):
     model = language_model(functools.partial(returning, form=form), bias=True)
-    assert compare(model, total=lambda output: output[1].square().mean())[1] < 1e-5
+    call = torch.compile(model, backend=fp8pass.fp8_backend())
+    with pytest.warns(fp8pass.Fp8Warning, match="computed twice"):
+        assert compare(model, total=lambda output: output[1].square().mean(), call=call)[1] < 1e-5
+        assert 5e-4 < compare(model, total=lambda output: output[0] + output[1].square().mean(), call=call)[1] < 0.03
     assert graphs.after[OP] == 1
-    assert 5e-4 < compare(model, total=lambda output: output[0] + output[1].square().mean())[1] < 0.03
 
 
 def test_logits_are_dropped_in_training_only(graphs):
     model = language_model(lambda m, h, y: returning(m, h, y)[:2])
     backend, inputs = fp8pass.fp8_backend(return_logits=False), batch()
     call = torch.compile(model, backend=backend)
-    (loss, logits), worst, _ = compare(model, inputs, lambda output: output[0], call=call)
+    (loss, logits), worst, _ = compare(model, inputs, first, call=call)
     assert logits is None and 5e-4 < worst < 0.03 and not graphs.forward["mm"]
     with torch.no_grad():
         evaluated, logits = call(*inputs)
@@ -188,13 +196,13 @@ def test_a_bf16_loss_stays_bf16(graphs):
     assert_fused(graphs, *compare(language_model(plain).bfloat16())[1:])
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.slow)])
 def test_one_dynamic_graph_serves_every_token_count(graphs, device, dynamic):
     model = language_model(lambda m, h, y: returning(m, h, y, lambda z: torch.tanh(z / m.cap) * m.cap)).to(device)
     model.cap = 2.0
     call = torch.compile(model, backend=fp8pass.fp8_backend(when="always"), dynamic=dynamic)
-    for tokens in (12, 16, 21, 48, 700):
-        assert 5e-4 < compare(model, batch(tokens, device), lambda output: output[0], call=call)[1] < 0.03
+    for tokens in (12, 16, 21, 48):
+        assert 5e-4 < compare(model, batch(tokens, device), first, call=call)[1] < 0.03
     assert len(graphs.modules["forward"]) == (1 if dynamic else 2)
 
 

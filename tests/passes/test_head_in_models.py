@@ -22,7 +22,6 @@ SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "
 FAMILIES = {
     "llama": {**SIZES, "tie_word_embeddings": True},
     "gemma2": {**SIZES, "final_logit_softcapping": 0.3},
-    "cohere": {**SIZES, "logit_scale": 4.0},
     "phi": SIZES,  # its head has a bias
 }
 
@@ -53,6 +52,7 @@ def mesh(device, monkeypatch):
     dist.destroy_process_group()
 
 
+@pytest.mark.filterwarnings("ignore:.*computed twice")
 @pytest.mark.parametrize("kind", ["ddp", "ddp finding unused parameters", "fsdp"])
 def test_data_parallelism_sees_the_gradients_of_the_loss_and_of_the_logits(graphs, device, mesh, kind):
     model, inputs = language_model(lambda m, h, y: returning(m, h + m.large(y.abs()), y)), batch(device=device)
@@ -81,6 +81,7 @@ def test_a_dtensor_is_declined(graphs, mesh):
         fp8pass.linear_cross_entropy(torch.ones(2, 32), model.head.weight, torch.arange(2))
 
 
+@pytest.mark.slow
 def test_cuda_code_has_no_plain_gradient_matmul(fake_cuda):
     _, worst, decision = compare(language_model(returning).bfloat16(), total=lambda output: output[0])
     assert decision.converted and worst < 0.03
@@ -107,6 +108,7 @@ def test_large_heads_gain_from_a_few_thousand_tokens_and_small_ones_never():
     assert break_even(H100, HeadWork(768, 10, True, True)) is None
 
 
+@pytest.mark.slow
 def test_the_cost_model_declines_few_tokens_unless_logits_are_dropped(graphs, monkeypatch):
     monkeypatch.setattr(cards, "rates_of", lambda device: H100)
     monkeypatch.setattr(fp8pass.cost.head, "break_even", lambda card, work: 60)

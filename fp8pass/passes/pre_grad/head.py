@@ -194,6 +194,8 @@ def replace_head(head: Head, on_return: OnReturn) -> list[ReturnedLogits]:
         result = graph.call_function(LINEAR_CROSS_ENTROPY, (*operands, *options))
         value = fake_value(node)
         result.meta = {**node.meta, "example_value" if "example_value" in node.meta else "val": value.float()}
+        if head.negated:
+            result = _add(node, aten.neg.default, result)
         if value.dtype != torch.float32:
             result = _add(node, aten.to.dtype, result, value.dtype)
     node.replace_all_uses_with(result)

@@ -160,13 +160,13 @@ def follow(head: fx.Node) -> dict[fx.Node, Logits]:
     return found
 
 
-def trail(node: fx.Node) -> Iterator[fx.Node]:
+def trail(node: fx.Node, class_axis: int) -> Iterator[fx.Node]:
     """Yield a loss's input, then what each tensor seems to be made from: its first operand that is as wide.
 
     This loose search finds the head that `follow` then starts from, and the op in the way if `follow` gets stuck.
     """
     source: fx.Node | None = node
-    classes = static_size(fake_value(node).shape[min(1, fake_value(node).dim() - 1)])
+    classes = static_size(fake_value(node).shape[class_axis])
     while source is not None and classes is not None:
         yield source
         wide = [

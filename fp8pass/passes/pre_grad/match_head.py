@@ -17,7 +17,8 @@ from fp8pass.passes.pre_grad.match import Site
 from fp8pass.passes.pre_grad.writes import Writes
 
 _LOSSES = {"cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd"}
-_ATEN_ARGUMENTS = ("input", "target", "weight", "reduction", "ignore_index", "label_smoothing")
+_NEARBY = 5  # how many slices, views and casts to look through for the log_softmax before a gather
+_NO_CLASS = 1 - 2**31  # a gather ignores no index
 
 
 class Head(NamedTuple):
@@ -30,6 +31,11 @@ class Head(NamedTuple):
     loss: Loss
     forms: dict[fx.Node, Logits]  # the nodes that hold the logits
     selections: tuple[fx.Node, ...]  # the slices that choose the tokens of the loss
+
+    @property
+    def negated(self) -> bool:
+        """Whether the node holds log-probabilities rather than losses."""
+        return op_name(self.node) == "gather"
 
     @property
     def returned(self) -> list[fx.Node]:
@@ -62,13 +68,34 @@ def match_called_op(node: Any) -> Site | None:
     return Site(node, *node.args[:3]) if node.target is LINEAR_CROSS_ENTROPY else None
 
 
+def _as_loss(node: fx.Node) -> dict[str, Any] | None:
+    """Return a cross-entropy's arguments by name, or None for another op.
+
+    Gathering one entry per token from a log_softmax, as DPO and GRPO do, is a negated cross-entropy too.
+    """
+    if op_name(node) in _LOSSES:
+        given = arguments(node, "input", "target", "weight", "reduction", "ignore_index", "label_smoothing")
+        return given if isinstance(value := fake_value(given.get("input")), Tensor) and value.dim() > 1 else None
+    if op_name(node) != "gather" or "input" not in (given := arguments(node, "input", "dim", "index")):
+        return None
+    value, index = fake_value(given["input"]), fake_value(given["index"])
+    if value.dim() < 2 or given["dim"] not in (-1, value.dim() - 1):
+        return None
+    one_each = all(statically_known_true(a == b) for a, b in zip(index.shape, (*value.shape[:-1], 1), strict=False))
+    if not one_each or "log_softmax" not in map(op_name, itertools.islice(trail(given["input"], -1), _NEARBY)):
+        return None
+    return {"input": given["input"], "target": given["index"], "reduction": "none", "ignore_index": _NO_CLASS}
+
+
+def _class_axis(loss: fx.Node) -> int:
+    return -1 if op_name(loss) == "gather" else 1
+
+
 def loss_trails(graph: fx.Graph) -> Iterator[tuple[fx.Node, Iterator[fx.Node]]]:
     """Yield each cross-entropy of a graph, with the nodes that its logits seem to come through, last first."""
     for node in graph.nodes:
-        if op_name(node) in _LOSSES:
-            source = arguments(node, *_ATEN_ARGUMENTS).get("input")
-            if isinstance(fake_value(source), Tensor) and fake_value(source).dim():
-                yield node, trail(source)
+        if given := _as_loss(node):
+            yield node, trail(given["input"], _class_axis(node))
 
 
 def losses_by_head(sites: Sequence[Site]) -> dict[Site, list[fx.Node]]:
@@ -83,7 +110,7 @@ def losses_by_head(sites: Sequence[Site]) -> dict[Site, list[fx.Node]]:
 
 def op_in_the_way(site: Site, loss: fx.Node) -> str | None:
     """Return the name of the op that keeps the logits from being followed as far as the loss, if there is one."""
-    forms, nodes = follow(site.node), trail(arguments(loss, *_ATEN_ARGUMENTS)["input"])
+    forms, nodes = follow(site.node), dict(loss_trails(loss.graph))[loss]
     unknown = list(itertools.takewhile(lambda node: node not in forms, nodes))
     return _described(unknown[-1]) if unknown else None
 
@@ -98,26 +125,21 @@ def _why_not_plain_loss(node: fx.Node, given: dict[str, Any], logits: Logits) ->
         return "its cross-entropy takes size_average or reduce; pass reduction instead"
     if not isinstance(given.get("ignore_index", -100), int) or number(given.get("label_smoothing", 0.0)) is None:
         return "its cross-entropy's ignore_index or label_smoothing is not a constant"
-    if op_name(node).startswith("nll_loss") and not logits.normalized:
-        return "its result goes into nll_loss without a log_softmax"
-    if value.dim() != 2 and not logits.classes_second:
+    if not (op_name(node).startswith("cross_entropy") or logits.normalized):
+        return f"its result goes into {op_name(node)} without a log_softmax"
+    if logits.classes_second != (_class_axis(node) == 1 and value.dim() > 2):
         return "its outputs are not on the axis that its cross-entropy takes for the classes"
     return "its cross-entropy has no tokens" if statically_known_true(target.numel() == 0) else None
 
 
-def _why_logits_need_a_gradient(head: Head) -> str | None:
-    """The plain gradient matmuls would run as well, so converting would only add work."""
-    site = head.site
-    writes = Writes(site.node.graph).to([*site.operands, *head.forms], after=site.node)
-    if writes := [
-        write for write in writes if write.node < head.node or set(write.node.all_input_nodes) & {*head.forms}
-    ]:
+def _why_not_alone(head: Head) -> str | None:
+    """Return why the loss cannot be the only source of the head's gradients, which it computes where it stands."""
+    site, returned = head.site, [head.forms[node] for node in head.returned]
+    if writes := Writes(site.node.graph).to([*site.operands, *head.forms], after=site.node):
         return f"{_described(writes[0].node)} may overwrite its operands or its logits"
     if readers := list(filter(is_differentiable, head.readers)):
-        return f"its logits also get a gradient from {_described(readers[0])}"
-    if any(
-        form.selections or form.classes_second or form.normalized for form in map(head.forms.get, head.returned) if form
-    ):
+        return f"its logits also get a gradient from {_described(readers[0])}, so the plain matmuls must run anyway"
+    if any(form.selections or form.classes_second or form.normalized for form in returned):
         return "its logits are returned sliced, transposed or normalized; return them whole, or detach them"
     return None
 
@@ -129,12 +151,13 @@ def match_head(site: Site, losses: Sequence[fx.Node]) -> Head | str:
         return "its loss needs no gradient, and its logits always keep the model's precision"
     if name := op_in_the_way(site, node):
         return f"its logits reach the cross-entropy through {name}, which cannot be fused"
-    forms, given = follow(site.node), arguments(node, *_ATEN_ARGUMENTS)
+    forms, given = follow(site.node), _as_loss(node) or {}
     logits, reduction = forms[given["input"]], given.get("reduction", "mean")
     if reason := _why_not_plain_loss(node, given, logits):
         return reason
-    classes, smoothing = int(fake_value(given["input"]).shape[1]), number(given.get("label_smoothing", 0.0)) or 0.0
+    classes = int(fake_value(given["input"]).shape[_class_axis(node)])
+    smoothing = number(given.get("label_smoothing", 0.0)) or 0.0
     loss = Loss(classes, given.get("ignore_index", -100), smoothing, logits.logit_scale, logits.softcap)
     reduction = REDUCTIONS[reduction] if isinstance(reduction, int) else reduction
     head = Head(site, node, given["target"], reduction, loss, forms, logits.selections)
-    return _why_logits_need_a_gradient(head) or head
+    return _why_not_alone(head) or head
