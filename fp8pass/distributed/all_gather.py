@@ -12,7 +12,7 @@ from torch import nn
 from fp8pass._torch.distributed import local_part, with_local_part
 from fp8pass._torch.tensors import is_plain
 from fp8pass.backend import Fp8Backend
-from fp8pass.distributed.shard import ShardForFp8Gather, Whole
+from fp8pass.distributed.shard import MODELS, ShardForFp8Gather, Whole
 from fp8pass.layers.selection import Choice
 from fp8pass.layers.structure import Layer, Structure, is_plain_linear, uncalled_layers, unwrapped
 from fp8pass.ops import support
@@ -106,6 +106,7 @@ def enable_fp8_all_gather_(model: nn.Module, backend: Fp8Backend) -> Report:
         if reason is None and choice.recipe is not None:
             _mark(layer.module, name, choice.recipe.forward.rhs.format.dtype)
         decisions.append(Decision(name, reason is None, reason or "", choice.recipe))
+    MODELS.add(model)
     report = Report(decisions)
     if not report.converted:
         reasons = dict.fromkeys(decision.reason for decision in decisions if decision.recipe)

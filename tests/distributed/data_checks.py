@@ -18,6 +18,7 @@ import fp8pass
 from fp8pass.cost import cards
 from fp8pass.cost.cards import Rates
 from fp8pass.distributed import enable_fp8_all_gather_
+from fp8pass.distributed import shard as gathering
 from fp8pass.passes.pre_grad import rewrite
 from tests.distributed.case import BF16, Case, gated_layers, gradients, shard, stack, step, whole, world
 from tests.experts import Mixture
@@ -57,7 +58,9 @@ def fsdp(device, graphs, folder, gather=False):
 
 
 def fsdp_with_fp8_all_gather(device, graphs, folder):
-    fsdp(device, graphs, folder, gather=True)
+    with mock.patch.object(gathering, "quantize_each", wraps=gathering.quantize_each) as quantize:
+        fsdp(device, graphs, folder, gather=True)
+    assert {len(call.args[0]) for call in quantize.call_args_list} == {3}  # a block's weights, in one call
     quantizes = graphs.forward["fp8pass.quantize_rows"] + graphs.forward["fp8pass.fused_rows"]
     assert quantizes == 2  # the activations, and no weight
 

@@ -34,7 +34,6 @@ class Policy(NamedTuple):
     may_guard: bool = False
     device: Device | None = None  # `explain` decides for a card that is not there
     step_share: float = 1.0  # how much of the model this graph holds; a block or one of DDP's buckets is a small part
-    bucket: bool = False
     # Each layer's first threshold, which stands however later compiles cut the model into graphs.
     earlier: dict[Any, int | None] | None = None
 
