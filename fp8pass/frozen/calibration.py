@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fp8pass.frozen.modules import FrozenLinear
+from fp8pass.frozen.observing import ModelState, Watch
 from fp8pass.layers.structure import check_model, named_modules
 from fp8pass.report import abbreviate, warn
 
@@ -18,6 +19,13 @@ from fp8pass.report import abbreviate, warn
 def _calibrated_layers(model: nn.Module) -> dict[str, Any]:
     modules = named_modules(model).items()
     return {name: m for m, name in modules if isinstance(m, FrozenLinear) and m.recipe.forward.calibrated}
+
+
+def connect_layers(model: nn.Module) -> None:
+    """Tell each calibrated layer its name, and give them all one state, so that they agree on what is a warm-up."""
+    state = ModelState()
+    for index, (name, layer) in enumerate(_calibrated_layers(model).items()):
+        layer.watch = Watch(name, index == 0, state)
 
 
 def still_calibrating(model: nn.Module) -> list[str]:
@@ -28,7 +36,8 @@ def still_calibrating(model: nn.Module) -> list[str]:
 def calibrate(model: nn.Module) -> Iterator[None]:
     """Calls made inside the block, and no others, set each layer's input scale or outlier columns.
 
-    They are the running maximum over those calls. If the block raises, the earlier calibration stays.
+    They are the running maximum over those calls, less any warm-up on zeros. If the block raises, the earlier
+    calibration stays.
     """
     check_model("calibrate", model)
     layers = _calibrated_layers(model)
@@ -53,6 +62,6 @@ def calibrate(model: nn.Module) -> Iterator[None]:
                     layer.calibration.copy_(values)
     if missed := [name for name in layers if name not in called]:
         warn(
-            f"{len(missed)} layers were not called inside calibrate() and are as they were ({abbreviate(missed)}); "
-            "run inputs that reach them, or freeze them with a dynamic recipe"
+            f"{len(missed)} layers were not called inside calibrate(), or only on zeros, and are as they were "
+            f"({abbreviate(missed)}); run inputs that reach them, or freeze them with a dynamic recipe"
         )

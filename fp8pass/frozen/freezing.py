@@ -11,6 +11,8 @@ from torch import nn
 
 from fp8pass._torch import require_supported_version
 from fp8pass.conversion import reset_compile_caches
+from fp8pass.frozen import pretrained
+from fp8pass.frozen.calibration import connect_layers
 from fp8pass.frozen.modules import Frozen, install, restore
 from fp8pass.frozen.targets import Chooser, Target, compute_dtype, count_bytes, find_targets
 from fp8pass.frozen.weights import freeze
@@ -61,6 +63,8 @@ def finish_conversion(model: nn.Module) -> None:
                 hook.remove()
             if any(isinstance(inner, Frozen) for inner in module.modules()):
                 vars(module)["fp8pass_hook"] = module.register_forward_pre_hook(_no_fast_path)
+    connect_layers(model)
+    pretrained.update_quantizers(model)
     reset_compile_caches()
 
 
@@ -118,20 +122,23 @@ def quantize_(
                 setattr(module, name, buffer.to(dtype))
     if home is not None:
         model.to(home)
+    return report_on(model, targets, {name: reason for name, (_, reason) in choices.items()}, chooser, before)
 
+
+def report_on(
+    model: nn.Module, targets: dict[str, Target], reasons: dict[str, str], chooser: Chooser, bytes_before: int
+) -> Report:
+    """Return what became of each target, and warn of anything that a user would not expect."""
     notes = device_notes(targets.values())
     if not any(target.layer.frozen_recipe for target in targets.values()):
-        obstacles = [
-            choices[name][1] for name, target in targets.items() if chooser.selection.choose(target.layer).recipe
-        ]
+        obstacles = [reasons[name] for name, target in targets.items() if chooser.selection.choose(target.layer).recipe]
         notes.append(
             f"no layer was frozen: {obstacles[0]}" if obstacles else chooser.selection.nothing_matched(list(targets))
         )
     for note in notes:
         warn(note)
-    return Report(
-        [targets[name].decision(reason) for name, (_, reason) in choices.items()], notes, before, count_bytes(model)
-    )
+    decisions = [target.decision(reasons[name]) for name, target in targets.items()]
+    return Report(decisions, notes, bytes_before, count_bytes(model))
 
 
 def dequantize_(model: Model) -> Model:
@@ -141,7 +148,7 @@ def dequantize_(model: Model) -> Model:
         for module in model.modules():
             if isinstance(module, Frozen):
                 for attribute, slot in reversed(list(module.frozen_slots.items())):
-                    matrix = module.frozen_weight(attribute).dequantize(module.compute_dtype)
+                    matrix = module.frozen_weight(attribute).dequantize(getattr(module, attribute).dtype)
                     restore(module, attribute, slot.shape.from_matrix(matrix))
     finally:
         finish_conversion(model)

@@ -1,122 +1,132 @@
 """What a module becomes when its weights are frozen. It keeps its identity, its hooks and its class as a base.
 
-The stored tensors are ordinary parameters, so whatever moves or offloads a module moves them. They have integer
-dtypes, so whatever casts a model leaves their bits alone.
+Each frozen weight stays a parameter under its own name, as a FrozenTensor. A layer's calibration is a buffer.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fp8pass._torch.modules import Adapting, Computed, put_first
+from fp8pass._torch import read_only
+from fp8pass._torch.distributed import local_part
+from fp8pass._torch.modules import Adapting, Conversion, put_first, put_parameter
+from fp8pass._torch.replay import runs_eagerly
 from fp8pass.conversion import result_dtype
-from fp8pass.frozen import observing
-from fp8pass.frozen.weights import FrozenWeight, freeze, layout
-from fp8pass.kernels.codegen.program import is_fp8
+from fp8pass.frozen import observing, states
+from fp8pass.frozen.sharding import FrozenShard
+from fp8pass.frozen.tensor import READ_ONLY, FrozenTensor
+from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape
+from fp8pass.ops import eager_frozen
 from fp8pass.ops.library import encode_recipe, register_with_inductor
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR, FROZEN_WEIGHT
 from fp8pass.recipes import Recipe
 
-_BITS = {1: torch.uint8, 2: torch.uint8, 4: torch.int32}  # by a float's size; DDP cannot broadcast int16
-_CALIBRATION = ("input_scale", "input_amax")
-_READ_ONLY = (
-    "this weight is frozen by fp8pass and cannot be changed in place, as merging an adapter or rescaling would. "
-    "Keep adapters unmerged, leave the layer out with exclude=, or call fp8pass.dequantize_(model) first"
-)
-
-
-class Shape(NamedTuple):
-    """How a module lays a weight out. A stack of experts is frozen as one matrix, expert after expert."""
-
-    sizes: tuple[int, ...]
-    transposed: bool = False  # (inputs, outputs), as in GPT-2's Conv1D and each of Llama 4's experts
-
-    @property
-    def matrix(self) -> tuple[int, int]:
-        *stack, rows, columns = self.sizes
-        return (math.prod(stack) * columns, rows) if self.transposed else (math.prod(stack) * rows, columns)
-
-    def to_matrix(self, weight: Tensor) -> Tensor:
-        return (weight.mT if self.transposed else weight).flatten(0, -2)
-
-    def from_matrix(self, matrix: Tensor) -> Tensor:
-        *stack, rows, columns = self.sizes
-        return matrix.view(*stack, columns, rows).mT.contiguous() if self.transposed else matrix.view(self.sizes)
+__all__ = ["Frozen", "FrozenLinear", "Shape", "Slot", "install", "original_class", "restore"]  # pickles name Shape here
+_ATTRIBUTES = ("frozen_slots", "frozen_call", "calibrating", "calls_left", "observer_key", "watch")
 
 
 class Slot(NamedTuple):
     recipe: Recipe
     encoded_recipe: str
     shape: Shape
-    names: dict[str, str]  # of the module's attributes, by the field of a FrozenWeight
+    names: dict[str, str]  # of the calibration's buffer if there is one, by the field of a FrozenWeight
     was_trainable: bool
 
 
 class Frozen(Adapting):
-    """A module with frozen weights. Reading one by its old name gives its values in `compute_dtype`."""
+    """A module with frozen weights."""
 
     frozen_slots: dict[str, Slot]
 
     def frozen_weight(self, attribute: str = "weight") -> FrozenWeight:
         """It shares the module's memory."""
-        slot = self.frozen_slots[attribute]
-        specs = layout(slot.shape.matrix, slot.recipe)
-        tensors = {field: getattr(self, name).detach().view(specs[field].dtype) for field, name in slot.names.items()}
-        return FrozenWeight(slot.recipe, slot.shape.matrix, tensors)
-
-    def stored(self, attribute: str) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Data, scale and offset, as the ops take them."""
-        names = self.frozen_slots[attribute].names
-        offset = getattr(self, names["offset"]) if "offset" in names else None
-        return getattr(self, names["data"]), getattr(self, names["scale"]), offset
-
-    def _dequantized(self, attribute: str) -> Tensor:
-        slot = self.frozen_slots[attribute]
-        matrix = FROZEN_WEIGHT(*self.stored(attribute), slot.shape.matrix[1], self.compute_dtype, slot.encoded_recipe)
-        return slot.shape.from_matrix(matrix)
+        slot, weight = self.frozen_slots[attribute], self.own_parameter(attribute)
+        if type(weight) is not FrozenTensor:
+            raise ValueError(
+                f"the frozen {attribute} of this {original_class(self).__name__} is now a {type(weight).__name__}; "
+                "do this before sharding the model, or use torch.distributed.checkpoint for a sharded one"
+            )
+        calibration = {field: getattr(self, name).float() for field, name in slot.names.items()}
+        return FrozenWeight(slot.recipe, slot.shape.matrix, weight.fields | calibration)
 
     def _read(self, attribute: str) -> Tensor:
-        if torch.compiler.is_compiling():
-            return self._dequantized(attribute)
-        sizes, device = self.frozen_slots[attribute].shape.sizes, self.stored(attribute)[0].device
-        return Computed(sizes, self.compute_dtype, device, functools.partial(self._dequantized, attribute), _READ_ONLY)
+        """Return the parameter, or to Dynamo, which cannot put that in a graph, its values."""
+        weight = self.own_parameter(attribute)
+        if not torch.compiler.is_dynamo_compiling() or type(weight) is not FrozenTensor:
+            return weight
+        slot = self.frozen_slots[attribute]
+        stored = (weight.codes, weight.scale, weight.offset)
+        return slot.shape.from_matrix(FROZEN_WEIGHT(*stored, slot.shape.matrix[1], weight.dtype, slot.encoded_recipe))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("frozen_slots", ()):
-            raise RuntimeError(_READ_ONLY)
+        """A frozen weight gives way only to another of its format, or to FSDP2's shard of one."""
+        if slot := vars(self).get("frozen_slots", {}).get(name):
+            local = local_part(value)
+            found = isinstance(local, FrozenTensor) and (local.cast, local.laid_out)
+            if (local.whole if isinstance(local, FrozenShard) else found) != (slot.recipe.forward.rhs, slot.shape):
+                raise RuntimeError(READ_ONLY)
         super().__setattr__(name, value)
 
-    def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str]) -> None:
+    def converted(self, conversion: Conversion) -> dict[str, Tensor]:
+        found = {}
         for attribute, slot in self.frozen_slots.items():
-            key, weight = prefix + attribute, state.pop(prefix + attribute, None)
-            if weight is None:
+            if type(weight := self.own_parameter(attribute)) is FrozenTensor:
+                if not weight.has_layout_of(new := conversion(weight)):
+                    raise RuntimeError(READ_ONLY)
+                if keeps_identity := read_only.can_take_device(weight, new):
+                    weight.data = new
+                found[attribute] = weight if keeps_identity else nn.Parameter(new, requires_grad=False)
+            for name in slot.names.values():  # it follows the device, and stays in fp32
+                old = getattr(self, name)
+                new = conversion(old)
+                found[name] = new if new.dtype == old.dtype else old.to(new.device)
+        return found
+
+    def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str], assign: bool) -> None:
+        for attribute, slot in self.frozen_slots.items():
+            key, current = prefix + attribute, self.own_parameter(attribute)
+            states.join_released_keys(state, prefix, attribute, slot.recipe, slot.shape, current.dtype)
+            if key not in state:
                 continue
-            current = {field: getattr(self, name) for field, name in slot.names.items()}
-            replacements = dict(current)  # the calibration stays, and so does all the rest after an error
-            if tuple(weight.shape) != slot.shape.sizes:
-                errors.append(f"{key} has shape {tuple(weight.shape)}, but the frozen layer's is {slot.shape.sizes}")
-            elif not weight.is_floating_point() or (is_fp8(weight.dtype) and slot.recipe.forward.rhs.scaling != "unit"):
-                errors.append(f"{key} is {weight.dtype}, so it is quantized already; read its file with fp8pass.load_")
-            else:
-                device = weight.device if current["data"].is_meta else current["data"].device
-                for field, value in freeze(slot.shape.to_matrix(weight), slot.recipe, device).tensors.items():
-                    if field not in _CALIBRATION or self.calibrating:
-                        replacements[field] = _as_bits(value)
-            state |= {prefix + slot.names[field]: value for field, value in replacements.items()}
+            try:
+                state[key] = states.fitted(state[key], current, slot.recipe, slot.shape, assign)
+            except ValueError as error:
+                errors.append(f"{key} {error}")
+                state[key] = current
+            for name in slot.names.values():  # a state dict of plain weights leaves the calibration as it is
+                own = getattr(self, name)
+                own = torch.zeros_like(own, device=state[key].device) if own.is_meta else own
+                state[prefix + name] = state.get(prefix + name, own).float()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (original_class(self), tuple(self.frozen_slots)), self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        slots = self.frozen_slots.items()  # an encoded recipe holds a hash of the fp8pass that pickled it
-        self.frozen_slots = {key: slot._replace(encoded_recipe=encode_recipe(slot.recipe)) for key, slot in slots}
-        register_with_inductor()
+        self.frozen_slots = dict(self.frozen_slots)
+        released_dtype = vars(self).pop("compute_dtype", None)
+        for attribute, slot in reversed(list(self.frozen_slots.items())):
+            if released_dtype is not None:
+                slot = slot._replace(names=self._upgrade(attribute, slot, released_dtype))
+            # An encoded recipe holds a hash of the fp8pass that pickled it.
+            self.frozen_slots[attribute] = slot._replace(encoded_recipe=encode_recipe(slot.recipe))
+        _prepare_compilers()
+
+    def _upgrade(self, attribute: str, slot: Slot, dtype: torch.dtype) -> dict[str, str]:
+        """Replace the integer tensors of a module that release e95edcd pickled, and return its slot's new names."""
+        state = {name: getattr(self, name).detach() for name in slot.names.values()}
+        for name in state:
+            delattr(self, name)
+        states.join_released_keys(state, "", attribute, slot.recipe, slot.shape, dtype)
+        put_parameter(self, attribute, nn.Parameter(state.pop(attribute), requires_grad=False))
+        put_first(self, attribute)
+        for name, value in state.items():
+            self.register_buffer(name, value)
+        return {name.removeprefix(f"{attribute}_"): name for name in state}
 
 
 class FrozenLinear(Frozen):
@@ -124,7 +134,8 @@ class FrozenLinear(Frozen):
 
     calibrating: bool
     calls_left: float
-    frozen_call: tuple[Any, ...]
+    frozen_call: tuple[int, str, str | None]
+    watch: observing.Watch
 
     @property
     def recipe(self) -> Recipe:
@@ -136,12 +147,11 @@ class FrozenLinear(Frozen):
         return None if name is None else getattr(self, name)
 
     def prepare_calls(self) -> None:
-        """Flattens what `forward` needs of the slot. Compiled code checks one tuple far sooner than a tree of them."""
+        """Flatten what `forward` needs of the slot. Compiled code checks one tuple far sooner than a tree of them."""
         slot = self.frozen_slots["weight"]
-        names = [slot.names.get(field) for field in ("data", "scale", "offset")]
-        calibration = slot.names.get("input_scale", slot.names.get("input_amax"))
-        self.frozen_call = (slot.shape.matrix[1], slot.encoded_recipe, *names, calibration)
+        self.frozen_call = (slot.shape.matrix[1], slot.encoded_recipe, next(iter(slot.names.values()), None))
         self.observer_key = observing.register(self)
+        vars(self).setdefault("watch", observing.Watch())
 
     def resume(self, calibration: Tensor | None) -> None:
         """Calibrate over the next calls, unless this is the result of calibration."""
@@ -149,26 +159,37 @@ class FrozenLinear(Frozen):
         self.calls_left = self.recipe.calibration_calls if self.calibrating else 0
 
     def forward(self, input: Tensor) -> Tensor:
-        width, recipe, *names = self.frozen_call
-        data, scale, offset, calibration = [None if name is None else getattr(self, name) for name in names]
-        assert data is not None
-        if not input.is_floating_point() or input.shape[-1] != width or input.device != data.device:
+        weight, (width, recipe, calibrated) = self.own_parameter("weight"), self.frozen_call
+        if type(weight) is not FrozenTensor:  # as under functional_call with other weights
+            return super().forward(input)
+        codes, compiling = weight.codes, torch.compiler.is_compiling()
+        if not input.is_floating_point() or input.shape[-1] != width or input.device != codes.device:
             raise RuntimeError(
-                f"this frozen layer takes {width} floating-point features on {data.device}, "
+                f"this frozen layer takes {width} floating-point features on {codes.device}, "
                 f"but got {input.dtype} of shape {tuple(input.shape)} on {input.device}"
             )
+        calibration = None
         if self.calibrating:
-            per_column = "input_amax" in self.frozen_slots["weight"].names
-            calibration = observing.OBSERVE(input.detach(), self.observer_key, per_column)
-        return FROZEN_LINEAR(input, data, scale, offset, self.bias, calibration, result_dtype(input), recipe)
+            calibration = observing.OBSERVE(input.detach(), self.observer_key, calibrated == "weight_input_amax")
+        elif calibrated is not None:
+            calibration = getattr(self, calibrated).float()
+            if calibrated == "weight_input_scale" and not compiling:
+                self.watch.check_saturation(input, calibration, self.recipe)
+        bias = self.bias
+        operands = (input, codes, weight.scale, weight.offset, bias, calibration, result_dtype(input), recipe)
+        if not compiling and runs_eagerly(input):
+            recorded = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
+            if not recorded and (result := eager_frozen.linear(*operands)) is not None:
+                return result
+        return FROZEN_LINEAR(*operands)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe.name}".removeprefix(", ")
 
-    def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str]) -> None:
-        super().adapt_state(state, prefix, errors)
-        for field, name in self.frozen_slots["weight"].names.items():
-            if field in _CALIBRATION and prefix + name in state:
+    def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str], assign: bool) -> None:
+        super().adapt_state(state, prefix, errors, assign)
+        for name in self.frozen_slots["weight"].names.values():
+            if prefix + name in state:
                 self.resume(state[prefix + name])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -176,12 +197,10 @@ class FrozenLinear(Frozen):
         self.prepare_calls()
 
 
-def _as_bits(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(_BITS[tensor.dtype.itemsize] if tensor.is_floating_point() else tensor.dtype)
-
-
 def original_class(module: nn.Module) -> type:
-    return type(module).__bases__[1] if isinstance(module, Frozen) else type(module)
+    """FSDP2 puts a class of its own above ours."""
+    ours = [kind for kind in type(module).__mro__ if kind.__bases__[:1] in ((Frozen,), (FrozenLinear,))]
+    return ours[0].__bases__[1] if ours else type(module)
 
 
 @functools.cache
@@ -197,12 +216,15 @@ def _blank(original: type, attributes: tuple[str, ...]) -> Any:
     return object.__new__(_frozen_class(original, attributes))
 
 
-def _take_out(module: Any, attribute: str) -> bool:
-    """Remove a weight, plain or frozen, and tell whether it was trainable. `_set_class` must follow."""
+def _prepare_compilers() -> None:
+    register_with_inductor()
+    read_only.hide_from_dynamo(FrozenTensor)
+
+
+def _release_slot(module: Any, attribute: str) -> bool:
+    """Forget that a weight is frozen, if it is, and tell whether it was trainable. `_set_class` must follow."""
     if attribute not in vars(module).get("frozen_slots", ()):
-        trainable = getattr(module, attribute).requires_grad
-        delattr(module, attribute)
-        return trainable
+        return getattr(module, attribute).requires_grad
     slot = module.frozen_slots.pop(attribute)
     for name in slot.names.values():
         delattr(module, name)
@@ -221,31 +243,27 @@ def install(module: Any, attribute: str, shape: Shape, weight: FrozenWeight, dty
     The caller must then call `freezing.finish_conversion`.
     """
     assert weight.shape == shape.matrix
-    names = {field: f"{attribute}_{field}_bits" for field in weight.tensors}
-    names["data"] = f"{attribute}_{weight.recipe.forward.rhs.format}"  # so that no other format's state dict loads
-    slot = Slot(weight.recipe, encode_recipe(weight.recipe), shape, names, _take_out(module, attribute))
-    for field, value in weight.tensors.items():
-        bits = _as_bits(value.clone() if value.is_inference() else value)
-        if field in _CALIBRATION:  # not a parameter, since offloading would drop what a forward wrote to it
-            module.register_buffer(names[field], bits)
-        else:
-            module.register_parameter(names[field], nn.Parameter(bits, requires_grad=False))
+    tensors = {field: value.clone() if value.is_inference() else value for field, value in weight.tensors.items()}
+    tensor = FrozenTensor.of(FrozenWeight(weight.recipe, weight.shape, tensors), shape, dtype)
+    names = {field: f"{attribute}_{field}" for field in CALIBRATION if field in tensors}
+    slot = Slot(weight.recipe, encode_recipe(weight.recipe), shape, names, _release_slot(module, attribute))
+    put_parameter(module, attribute, nn.Parameter(tensor, requires_grad=False))
+    for field, name in names.items():  # not part of the parameter, since offloading would drop what a forward wrote
+        module.register_buffer(name, tensors[field])
     module.frozen_slots = {**vars(module).get("frozen_slots", {}), attribute: slot}
-    module.compute_dtype = dtype
     _set_class(module)
     if isinstance(module, FrozenLinear):
         module.prepare_calls()
         module.resume(module.calibration)
-    register_with_inductor()
+    _prepare_compilers()
 
 
 @torch.inference_mode(False)
 def restore(module: Any, attribute: str, weight: Tensor) -> None:
     """Put a plain weight, laid out as the module has it, in place of a frozen one."""
-    trainable = _take_out(module, attribute)
+    trainable = _release_slot(module, attribute)
     _set_class(module)
-    module.register_parameter(attribute, nn.Parameter(weight.clone() if weight.is_inference() else weight, trainable))
-    put_first(module, attribute)
+    put_parameter(module, attribute, nn.Parameter(weight.clone() if weight.is_inference() else weight, trainable))
     if not module.frozen_slots:
-        for name in ("frozen_slots", "frozen_call", "compute_dtype", "calibrating", "calls_left", "observer_key"):
+        for name in _ATTRIBUTES:
             vars(module).pop(name, None)

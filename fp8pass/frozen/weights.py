@@ -15,7 +15,27 @@ from fp8pass.kernels import reference
 from fp8pass.kernels.launch import ceil_div
 from fp8pass.recipes import Recipe
 
+CALIBRATION = ("input_scale", "input_amax")  # the fields that describe a layer's input
 _CHUNK = 1 << 21  # values that are converted at once, so that the fp32 temporaries stay near 50 MB
+
+
+class Shape(NamedTuple):
+    """How a module lays a weight out. A stack of experts is frozen as one matrix, expert after expert."""
+
+    sizes: tuple[int, ...]
+    transposed: bool = False  # (inputs, outputs), as in GPT-2's Conv1D and each of Llama 4's experts
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        *stack, rows, columns = self.sizes
+        return (math.prod(stack) * columns, rows) if self.transposed else (math.prod(stack) * rows, columns)
+
+    def to_matrix(self, weight: Tensor) -> Tensor:
+        return (weight.mT if self.transposed else weight).flatten(0, -2)
+
+    def from_matrix(self, matrix: Tensor) -> Tensor:
+        *stack, rows, columns = self.sizes
+        return matrix.view(*stack, columns, rows).mT.contiguous() if self.transposed else matrix.view(self.sizes)
 
 
 class Spec(NamedTuple):

@@ -2,8 +2,8 @@
 
 | Tokens | Launches |
 | --- | --- |
-| up to 16 | one kernel that quantizes and multiplies |
-| up to 128, or any number for int8 | a quantize if the recipe has one, our matmul, and the sum of its splits |
+| up to 32 | one kernel that quantizes and multiplies |
+| up to 128, or any number for int8 | a quantize and our matmul, or for weight-only recipes our matmul and a sum |
 | more | a quantize and torch's FP8 matmul, or a dequantize and its ordinary one |
 
 A prepared call holds sizes and compiled kernels but no tensor, so layers of one shape share it, and weights may move.
@@ -47,11 +47,11 @@ def linear(
 ) -> Tensor | None:
     """Return what `fp8pass::frozen_linear` does, or None if the call cannot be prepared. Autograd sees nothing.
 
-    `x` must be one that `runs_eagerly`. The weight and the calibration must be contiguous and on its device.
+    `x` must be one that `runs_eagerly`. The weight and the calibration must be contiguous.
     """
     x = x.contiguous()
     addresses = [x.data_ptr(), data.data_ptr(), scale.data_ptr(), 0 if offset is None else offset.data_ptr(), 0, 0]
-    key: tuple[Any, ...] = (recipe, x.shape, x.dtype, x.get_device(), data.shape, dtype)
+    key: tuple[Any, ...] = (recipe, x.shape, x.dtype, x.get_device(), data.shape, data.get_device(), dtype)
     if bias is not None:
         if type(bias) not in (Tensor, torch.nn.Parameter) or not bias.is_contiguous():
             return None
@@ -80,7 +80,7 @@ def _prepare(
     dtype: torch.dtype,
 ) -> Prepared | None:
     device, outputs = support.describe(x.device), weight.data.shape[0]
-    fits = bias is None or (bias.shape == (outputs,) and bias.device == x.device)
+    fits = weight.data.device == x.device and (bias is None or (bias.shape, bias.device) == ((outputs,), x.device))
     if device.why_no_kernels or not x.numel() or not fits or not {x.dtype, dtype} <= set(support.MODEL_DTYPES):
         return None
     if step.lhs is not None and step.lhs.format.is_fp8 and device.why_no_fp8:
@@ -88,12 +88,11 @@ def _prepare(
     flat, shape = x.view(-1, x.shape[-1]), (*x.shape[:-1], outputs)
     (rows, width), lhs = flat.shape, step.lhs
 
-    def record(launcher: Callable[..., Any]) -> Recording:
-        return Recording(launcher, [flat, *weight[:3], bias, calibration])
+    def record(launcher: Callable[..., Any], shape: Any = None) -> Recording:
+        return Recording(launcher, [flat, *weight[:3], bias, calibration], shape)
 
     def whole(launcher: Callable[..., Tensor]) -> Prepared:
-        recording = record(lambda runtime: [launcher(runtime)])
-        recording.reshape_result(shape)
+        recording = record(lambda runtime: [launcher(runtime)], shape)
         return lambda addresses, x, data, scale, bias: recording(addresses)[0]
 
     if rows <= decode.MOST_TOKENS and decode.input_scaling(step) and width <= packed.MOST_INT32_TERMS:
@@ -121,6 +120,8 @@ def quantize_and_multiply(
     if lhs is not None:
         x, x_scale = quantize_rows([x], lhs.format.dtype, runtime, exact=True)
     tokens, splits = dispatch.divide_work(x, weight.data.shape[0], weight.format, len(x) <= dispatch.FEW_TOKENS)
+    if lhs is not None:  # a third launch would cost the host more than the splits save the GPU
+        splits = 1
     partial = dtype if splits == 1 else torch.float32
     parts = packed.packed_matmul(weight, x, x_scale, bias, [], partial, tokens, splits, runtime)
     return parts if splits == 1 else decode.add_splits(parts, dtype, runtime)

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8pass._torch.replay import runs_eagerly
 from fp8pass._torch.tensors import statically_known_true
 from fp8pass.formats import Cast
 from fp8pass.kernels.codegen.program import count_rows
+from fp8pass.ops import eager_frozen
 from fp8pass.ops.dispatch import dequantize, multiply
 from fp8pass.ops.frozen_gradient import frozen_grad_input
 from fp8pass.ops.library import LIBRARY, decode_recipe
@@ -26,7 +28,10 @@ class _FrozenMatmul(torch.autograd.Function):
         step = decode_recipe(recipe).forward
         ctx.recipe, ctx.width, ctx.dtypes = recipe, int(x.shape[1]), (x.dtype, getattr(bias, "dtype", None))
         ctx.save_for_backward(*w)
-        result = multiply(x, Quantized(*w), step, dtype, bias, calibration)
+        weight = Quantized(*w)
+        result = eager_frozen.linear(x, *weight, bias, calibration, dtype, recipe) if runs_eagerly(x) else None
+        if result is None:
+            result = multiply(x, weight, step, dtype, bias, calibration)
         return result.detach()  # autograd forbids changing a view in place if a custom function made it
 
     @staticmethod
@@ -42,16 +47,22 @@ class _FrozenMatmul(torch.autograd.Function):
         return d_input, d_bias, *[None] * 6
 
 
+def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
 def _typed(data: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Quantized:
-    """A module holds these as integers, which `model.to(dtype)` leaves alone."""
-    offset = None if offset is None else offset.view(cast.scale_dtype)
-    return Quantized(data.view(cast.format.dtype), scale.view(cast.scale_dtype), offset)
+    """A module holds FP8 data as bytes, and programs that release e95edcd exported hold all three as integers."""
+    offset = None if offset is None else _viewed(offset, cast.scale_dtype)
+    return Quantized(_viewed(data, cast.format.dtype), _viewed(scale, cast.scale_dtype), offset)
 
 
 def _frozen_weight(
     data: Tensor, scale: Tensor, offset: Tensor | None, width: int, dtype: torch.dtype, recipe: str
 ) -> Tensor:
     cast = decode_recipe(recipe).forward.rhs
+    if data.is_meta:
+        return data.new_empty((data.shape[0], width), dtype=dtype)
     native = dtype if dtype in MODEL_DTYPES else torch.float32
     return dequantize(_typed(data, scale, offset, cast), cast, width, native).to(dtype)
 
@@ -72,7 +83,7 @@ def _frozen_linear(
     if statically_known_true(rows == 0) or dtype not in MODEL_DTYPES:
         return F.linear(x.to(dtype), _frozen_weight(data, scale, offset, width, dtype, recipe), bias)
     flat, w = x.reshape(rows, width), _typed(data, scale, offset, step.rhs)
-    calibration = None if calibration is None else calibration.view(torch.float32)
+    calibration = None if calibration is None else _viewed(calibration, torch.float32)
     with torch.autocast(x.device.type, enabled=False):
         result = _FrozenMatmul.apply(flat, bias, recipe, dtype, calibration, *w)
     return result.view(*x.shape[:-1], data.shape[0])

@@ -88,3 +88,30 @@ def test_calibration_under_compile_takes_one_more_graph(graphs, device):
             assert error(model(x), eager(x)) < 0.02
     assert graphs.count == 2 and graphs.forward["fp8pass.observe"] == 2
     assert reach(model.blocks[0].a) == reach(eager.blocks[0].a) and not still_calibrating(model)
+
+
+@pytest.mark.parametrize("recipe", ["float8_static", "llm_int8_static"])
+def test_a_warm_up_on_zeros_calibrates_no_layer_though_later_ones_see_biases(recipe):
+    model, x = Net(), torch.randn(8, 32)
+    want = model(x)
+    quantize_(model, recipe)
+    for _ in range(30):
+        assert model(x * 0).isfinite().all()
+    with fp8_warnings() as messages, calibrate(model):
+        model(x * 0)
+    assert len(still_calibrating(model)) == 4 and "4 layers" in messages[0] and "only on zeros" in messages[0]
+    assert not any(buffer.any() for buffer in model.buffers()) and error(model(x), want) < 0.05
+
+
+def test_heavy_saturation_is_named_once_for_each_calibration(device):
+    model, x = Net().to(device), torch.randn(64, 32, device=device)
+    quantize_(model, "float8_static")
+    for _ in range(2):
+        with fp8_warnings() as messages:
+            with calibrate(model):
+                model(x)
+            model(x * 1.3)
+            assert not messages
+            for _ in range(3):
+                model(x * 20)
+        assert len(messages) == 1 and "blocks.0.a reaches" in messages[0] and "is clipped" in messages[0]

@@ -120,7 +120,7 @@ def test_a_state_dict_of_another_format_is_refused():
     model, other = Net(), Net()
     quantize_(model, "float8_wo")
     quantize_(other, fp8pass.get_recipe("float8_wo", weight_format=fp8pass.E5M2))
-    with pytest.raises(RuntimeError, match="weight_e5m2"):
+    with pytest.raises(RuntimeError, match=r"FrozenTensor of e5m2 .* but the layer holds a FrozenTensor of e4m3"):
         model.load_state_dict(other.state_dict())
     with pytest.raises(RuntimeError, match=r"quantized already; read its file with fp8pass\.load_"):
         model.load_state_dict({"blocks.0.a.weight": torch.zeros(64, 32).to(torch.float8_e4m3fn)}, strict=False)

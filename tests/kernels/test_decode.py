@@ -20,7 +20,7 @@ def operands(name, rows, width, device):
 
 
 @pytest.mark.parametrize("name", FROZEN)
-@pytest.mark.parametrize(("rows", "width"), [(1, 1024), (11, 301)])
+@pytest.mark.parametrize(("rows", "width"), [(1, 1024), (19, 301)])
 def test_one_launch_computes_every_frozen_recipe(kernel_device, name, rows, width):
     arguments = operands(name, rows, width, kernel_device)
     got, want = decode.decode_linear(*arguments), decode.decode_linear_reference(*arguments)

@@ -20,7 +20,7 @@ from fp8pass.kernels.matmul.configs import MatmulConfig, choose_decode_config
 from fp8pass.kernels.matmul.unpack import load_weights
 from fp8pass.recipes import STRIP
 
-MOST_TOKENS = 16
+MOST_TOKENS = 32
 _ASYMMETRIC_INT8 = Cast(INT8, levels="asymmetric")
 
 
@@ -151,6 +151,9 @@ def fp8pass_decode_linear(
             middle = (least * LARGEST + most * (LARGEST + 1)) / (2 * LARGEST + 1)
             largest = tl.where(largest < 0x7F800000, _scaling.magnitude(most - middle), largest)
         x_scale, inverse = _scaling.exact_scale_and_inverse(largest, REACH)
+        if REACH != LARGEST:  # with so few levels ties are common, so this divides exactly as the reference does
+            divided = tl.div_rn(largest.to(tl.float32, bitcast=True), tl.full(x_scale.shape, REACH, tl.float32))
+            x_scale = tl.where(divided > 2.0**-126, divided + 0 * x_scale, x_scale)
 
     # The result is computed transposed: only a tensor core's left operand can come from registers.
     total, unquantized = tl.zeros((OUTPUTS, TOKENS), SUM), tl.zeros((OUTPUTS, TOKENS), tl.float32)
@@ -166,7 +169,8 @@ def fp8pass_decode_linear(
             levels = _scaling.nearest_integer((values - middle) * inverse).to(tl.float32)
             values = tl.where(k < width, levels * x_scale + middle, 0.0)
         elif tl.int8 == DTYPE:
-            values = _scaling.nearest_integer(tl.clamp(values * inverse, -LARGEST, LARGEST))
+            values = values * inverse if REACH == LARGEST else tl.div_rn(values, x_scale + tl.zeros_like(values))
+            values = _scaling.nearest_integer(tl.clamp(values, -LARGEST, LARGEST))
         elif SCALING != "none":
             values = _to_e4m3(values * inverse)
         weights = load_weights(
@@ -202,7 +206,7 @@ def decode_linear(
     `calibration` is x's static scale, or with fixed outliers the amax of each of its columns.
     """
     (rows, width), outputs, lhs = x.shape, weight.data.shape[0], step.lhs
-    tile = tile or choose_decode_config(rows, outputs, dtype, weight.format)
+    tile = tile or choose_decode_config(rows, max(x.dtype.itemsize, dtype.itemsize), weight.format)
     out = runtime.empty((rows, outputs), dtype, x.device)
     largest = lhs.format.largest if lhs else 0.0
     arguments = {

@@ -1,0 +1,296 @@
+"""A frozen weight as a tensor: floating-point and of the weight's own shape, with the stored form inside it.
+
+So code that walks parameters or state dicts finds `weight` where it was. Moving, casting, copying and pickling the
+tensor keep the stored bits. Any other op reads its dequantized values.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fp8pass._torch import read_only
+from fp8pass._torch.read_only import Computed, ReadOnlyError, ReadOnlyTensor, aten
+from fp8pass.formats import Cast, Matmul
+from fp8pass.frozen.weights import FrozenWeight, Shape, freeze
+from fp8pass.ops.library import encode_recipe
+from fp8pass.ops.linear_frozen import FROZEN_WEIGHT
+from fp8pass.recipes import Recipe
+
+READ_ONLY = (
+    "this weight is frozen by fp8pass and cannot be trained or changed in place, as rescaling it or PEFT's merge "
+    "would. Merge adapters with fp8pass.merge_(model), leave the layer out with exclude=, or call "
+    "fp8pass.dequantize_(model) first"
+)
+
+
+@functools.cache
+def _encoded(cast: Cast) -> str:
+    return encode_recipe(Recipe(Matmul(None, cast)))
+
+
+class FrozenTensor(ReadOnlyTensor):
+    """`codes`, `scale` and `offset` are the fields of a FrozenWeight, with FP8 data as bytes. Build one with `wrap`."""
+
+    rules: ClassVar[dict[Any, Callable[..., Any]]] = {}
+    refusal = READ_ONLY
+    codes: Tensor
+    scale: Tensor
+    offset: Tensor | None
+    cast: Cast
+    laid_out: Shape
+    encoded_cast: str
+    is_copy = False  # made by an op such as `clone`, rather than held by a model
+    alias_of: FrozenTensor | None = None  # the copy that this one was detached from
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False, **attributes: Any) -> Any:
+        """accelerate moves a parameter by calling its class on the moved tensor."""
+        return nn.Parameter(data, requires_grad)
+
+    @classmethod
+    def wrap(
+        cls, codes: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast, shape: Shape, dtype: torch.dtype
+    ) -> Any:
+        tensor = cls.blank(shape.sizes, dtype, codes.device)
+        tensor.codes, tensor.scale, tensor.offset = codes, scale, offset
+        tensor.cast, tensor.laid_out, tensor.encoded_cast = cast, shape, _encoded(cast)
+        return tensor
+
+    @classmethod
+    def of(cls, weight: FrozenWeight, shape: Shape, dtype: torch.dtype) -> FrozenTensor:
+        """It shares the weight's memory."""
+        cast, tensors = (
+            weight.recipe.forward.rhs,
+            {key: value.detach().contiguous() for key, value in weight.tensors.items()},
+        )
+        codes = tensors["data"].view(torch.uint8) if cast.format.is_fp8 else tensors["data"]
+        return cls.wrap(codes, tensors["scale"], tensors.get("offset"), cast, shape, dtype)
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return [self.codes, self.scale] + ([] if self.offset is None else [self.offset])
+
+    @property
+    def fields(self) -> dict[str, Tensor]:
+        """The parts as a FrozenWeight has them."""
+        fields = dict(zip(("data", "scale", "offset"), self.parts, strict=False))
+        return fields | {"data": fields["data"].view(self.cast.format.dtype)}
+
+    def map(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Any:
+        """Return a tensor like this one, from the results of a function on each part."""
+        offset = None if self.offset is None else function(self.offset)
+        parts = (function(self.codes), function(self.scale), offset)
+        return self.wrap(*parts, self.cast, self.laid_out, dtype or self.dtype)
+
+    def has_layout_of(self, other: Any) -> bool:
+        return type(other) is type(self) and (other.cast, other.laid_out) == (self.cast, self.laid_out)
+
+    def narrowed(self, start: int, stop: int) -> FrozenTensor:
+        """Return a range of the first axis, with scales for each row of its own. A lone matrix is not transposed."""
+        (length, *rest), transposed = self.laid_out
+        rows, group = self.cast.block
+        first, last = (index * self.laid_out.matrix[0] // length for index in (start, stop))
+
+        def by_row(part: Any) -> Any:
+            if part is None or rows == 1:
+                return None if part is None else part[first:last]
+            blocks = torch.arange(first, last, device=part.device) // (rows or self.laid_out.matrix[0])
+            return torch.atleast_2d(part)[blocks]
+
+        cast, shape = replace(self.cast, block=(1, group), scaling="dynamic"), Shape((stop - start, *rest), transposed)
+        return FrozenTensor.wrap(
+            self.codes[first:last], by_row(self.scale), by_row(self.offset), cast, shape, self.dtype
+        )
+
+    def compute(self) -> Tensor:
+        width = self.laid_out.matrix[1]
+        matrix = FROZEN_WEIGHT(self.codes, self.scale, self.offset, width, self.dtype, self.encoded_cast)
+        return self.laid_out.from_matrix(matrix)
+
+    def overwrite(self, op: Any, values: Tensor) -> None:
+        """Only torch.distributed may write new values. Quantizing an adapter's merge would round most of it away."""
+        if op.namespace != "c10d" and not read_only.is_called_under(read_only.DISTRIBUTED_COPIES):
+            raise ReadOnlyError(self.refusal)
+        self.quantize_(values)
+
+    def quantize_(self, values: Tensor) -> None:
+        weight = freeze(self.laid_out.to_matrix(values), Recipe(Matmul(None, self.cast)))
+        for mine, new in zip(self.parts, FrozenTensor.of(weight, self.laid_out, self.dtype).parts, strict=True):
+            mine.copy_(new)
+
+    @property
+    def _is_free(self) -> bool:
+        return self.is_copy and not isinstance(self, nn.Parameter)
+
+    def thaw(self, values: Tensor | None = None) -> bool:
+        """A copy that no model holds may be written to or trained, as a copy of any tensor may."""
+        if not self._is_free:
+            return False
+        values, source = self.compute() if values is None else values, self.alias_of
+        torch.utils.swap_tensors(self, values.detach())
+        if isinstance(source, FrozenTensor):
+            source.thaw(values)
+        return True
+
+    @property
+    def is_traced(self) -> bool:
+        return type(self.codes) is not Tensor
+
+    def set_data(self, value: Any) -> None:
+        if self.has_layout_of(value):
+            read_only.take_dtype_and_device(self, value)
+            self.codes, self.scale, self.offset = value.codes, value.scale, value.offset
+        elif self.thaw():
+            self.data = value
+        elif (value.dtype, value.device) != (self.dtype, self.device) or not torch.equal(value, self):
+            raise ReadOnlyError(self.refusal)
+
+    def requires_grad_(self, mode: bool = True, *, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+        if not (mode and requires_grad):
+            return self
+        if not self.thaw():
+            raise ReadOnlyError(self.refusal)
+        return self.requires_grad_()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
+
+    def is_floating_point(self) -> bool:
+        """Dynamo can trace this, and not torch's own method, on a tensor that it treats as an ordinary object."""
+        return True
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return sum(part.nbytes for part in self.parts)
+
+    def element_size(self) -> int:
+        """Libraries report a model's memory as this times the number of values."""
+        return 1
+
+    def share_memory_(self) -> Any:
+        for part in self.parts:
+            part.share_memory_()
+        return self
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["codes", "scale", "offset"][: len(self.parts)], (self.cast, self.laid_out, self.dtype)
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> FrozenTensor:
+        return cls.wrap(parts["codes"], parts["scale"], parts.get("offset"), *context)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        twin = memo[id(self)] = self.map(lambda part: copy.deepcopy(part, memo))
+        for name in vars(self).keys() - vars(twin).keys() - {"alias_of"}:  # such as the mark of a Parameter
+            setattr(twin, name, vars(self)[name])
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        description = describe_layout(self.cast, self.laid_out)
+        return rebuild, (self.parts, description, self.dtype, isinstance(self, nn.Parameter))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({self.cast.format}, {self.compute()!r})"
+
+
+def describe_layout(cast: Cast, shape: Shape) -> str:
+    return json.dumps({"cast": asdict(cast), **shape._asdict()})
+
+
+def parse_layout(description: str) -> tuple[Cast, Shape]:
+    fields = json.loads(description)
+    return Cast.from_dict(fields["cast"]), Shape(tuple(fields["sizes"]), fields["transposed"])
+
+
+def rebuild(parts: list[Tensor], description: str, dtype: torch.dtype, is_parameter: bool) -> Tensor:
+    """Pickles name this function. Its arguments are ones that `torch.load` accepts with `weights_only=True`."""
+    (cast, shape), (codes, scale, *offset) = parse_layout(description), parts
+    tensors = {"data": codes.view(cast.format.dtype), "scale": scale} | ({"offset": offset[0]} if offset else {})
+    tensor = FrozenTensor.of(FrozenWeight(Recipe(Matmul(None, cast)), shape.matrix, tensors), shape, dtype)
+    return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+torch.serialization.add_safe_globals([rebuild])
+
+
+def rule(*ops: Any, of: type[FrozenTensor] = FrozenTensor) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        of.rules.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@rule(aten.detach.default, aten.alias.default)
+def _alias(tensor: FrozenTensor) -> Tensor:
+    alias = tensor.map(lambda part: part)
+    if tensor._is_free:
+        alias.is_copy, alias.alias_of = True, tensor
+    return alias
+
+
+@rule(aten.view.default, aten.as_strided.default)
+def _view_as_itself(tensor: FrozenTensor, *geometry: Any) -> Any:
+    same = all(got == own for got, own in zip(geometry, (list(tensor.shape), list(tensor.stride()), 0), strict=False))
+    return _alias(tensor) if same else NotImplemented
+
+
+def _copying(op: Any) -> Callable[..., Any]:
+    def copy_parts(tensor: FrozenTensor, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
+        if not (dtype or tensor.dtype).is_floating_point:
+            return NotImplemented
+        options.pop("memory_format", None)
+        copied = tensor.map(lambda part: op(part, *args, **options), dtype)
+        copied.is_copy = True
+        return copied
+
+    return copy_parts
+
+
+for _op in (aten.clone.default, aten.empty_like.default, read_only.TO_COPY, read_only.PIN_MEMORY):
+    rule(_op)(_copying(_op))
+
+
+@rule(aten.is_pinned.default)
+def _is_pinned(tensor: FrozenTensor, *args: Any) -> bool:
+    return all(part.is_pinned() for part in tensor.parts)
+
+
+@rule(aten.record_stream.default)
+def _record_stream(tensor: FrozenTensor, stream: Any) -> None:
+    for part in tensor.parts:
+        part.record_stream(stream)
+
+
+@rule(aten.copy_.default)
+def _copy_bits(tensor: FrozenTensor, source: Any, non_blocking: bool = False) -> Any:
+    if not tensor.has_layout_of(source):
+        return NotImplemented
+    for mine, theirs in zip(tensor.parts, source.parts, strict=True):
+        mine.copy_(theirs, non_blocking)
+    return tensor
+
+
+@rule(aten.select.int)
+def _one_expert(stack: FrozenTensor, dim: int, index: int) -> Any:
+    """A loop over experts then dequantizes each once, rather than the whole stack for each."""
+    if stack.dim() != 3 or dim != 0 or stack.is_traced:
+        return NotImplemented
+    like, start = read_only.on_meta(stack)[index], index % len(stack)
+    return Computed.of(stack, like, lambda: stack.narrowed(start, start + 1).compute()[0])
+
+
+@rule(aten.unbind.int)
+def _each_expert(stack: FrozenTensor, dim: int = 0) -> Any:
+    experts = [_one_expert(stack, dim, index) for index in range(len(stack))]
+    return NotImplemented if experts[0] is NotImplemented else experts
