@@ -42,6 +42,10 @@ class Frozen(Adapting):
 
     frozen_slots: dict[str, Slot]
 
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self.own_parameter(next(iter(self.frozen_slots))).dtype
+
     def frozen_weight(self, attribute: str = "weight") -> FrozenWeight:
         """It shares the module's memory."""
         slot, weight = self.frozen_slots[attribute], self.own_parameter(attribute)
