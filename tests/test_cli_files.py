@@ -162,7 +162,8 @@ def test_explain_predicts_speed_from_a_config_alone(source, tmp_path, capsys):
     hf.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path / "config")
     assert run("explain", tmp_path / "config" / "config.json", "--gpu", "H100", "--json") == 0
     report = fp8pass.Report.from_json(capsys.readouterr().out)
-    assert len(report.converted) == 7 and report.totals.speedup > 1.05 and report.totals.output_error is None
+    assert sum(name.startswith("model.layers.0.") for name in report.converted) == 7
+    assert report.totals.speedup > 1.05 and report.totals.output_error is None
     (source / "model.safetensors").write_text(POINTER)
     assert run("explain", source, "--config-only", "--recipe", "float8") == 0
     assert "Predicted speed-up" in " ".join(capsys.readouterr().out.split())

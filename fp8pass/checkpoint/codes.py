@@ -42,7 +42,7 @@ class Codes(NamedTuple):
 def plain(stored: Stored, scheme: Scheme) -> Codes | None:
     """One value to a byte. ComfyUI may store FP8 as uint8."""
     format = FORMATS.get(stored.dtype) or scheme.format
-    return format and Codes(stored, stored.shape, format, lambda data: data.view(format.dtype))
+    return Codes(stored, stored.shape, format, lambda data: data.view(format.dtype)) if format else None
 
 
 def _from_e2m1(data: Tensor) -> Tensor:

@@ -155,14 +155,14 @@ def _config(entries: dict[str, Entry], files: dict[str, Parts], targets: set[str
     for key, parts in files.items():
         recipe, module = next(iter(parts.values())).recipe, key.rpartition(".")[0]
         if key in targets or recipe:  # transformers goes by the modules' names, and vLLM by the file's
-            names = [module, *(name.removesuffix(".weight") for name in parts)]
+            members = [module, *(name.removesuffix(".weight") for name in parts)]
             if len(entries[key].shape) == 3:
                 stacks[pattern := f"re:{re.escape(module)}$"] = recipe
                 if recipe:  # transformers finds the experts' scheme only by a pattern
-                    names[0] = pattern
+                    members[0] = pattern
                 elif key in parts:  # vLLM asks about each expert's matrices, however they are stored
-                    names.append(rf"re:{re.escape(module)}\..*")
-            groups.setdefault(recipe, {}).update(dict.fromkeys(names))
+                    members.append(rf"re:{re.escape(module)}\..*")
+            groups.setdefault(recipe, {}).update(dict.fromkeys(members))
     ignored = list(groups.pop(None))
     schemes = [describe(repr(next(iter(names))), r) | {"targets": list(names)} for r, names in groups.items() if r]
     if len(schemes) == 1 and not any(stacks.values()):
