@@ -26,7 +26,7 @@ def _destination(device: torch.device) -> torch.device:
     return torch.device("cuda") if device.type in ("cpu", "meta") and torch.cuda.is_available() else device
 
 
-def _why_not(layer: Layer, choice: Choice, shared: set[int]) -> str | None:
+def _why_not(layer: Layer, choice: Choice, shared: set[int], has_vocabulary: bool) -> str | None:
     if layer.frozen_recipe is not None:
         return "it is frozen, and travels as it is stored"
     if choice.recipe is None:
@@ -41,6 +41,8 @@ def _why_not(layer: Layer, choice: Choice, shared: set[int]) -> str | None:
         return "only the plain weight of an nn.Linear is known to be sharded by output channel and read by one matmul"
     if id(weight) in shared:
         return "another module reads its weight too, and would lose precision"
+    if layer.role == "head" and has_vocabulary:
+        return "a language model's head, whose logits need its weight in full precision"
     local = local_part(weight)
     if not (is_plain(local) or isinstance(local, ShardForFp8Gather)) or local.dtype not in MODEL_DTYPES:
         return f"its weight is a {type(local).__name__} of {local.dtype}, not a plain bf16, fp16 or fp32 tensor"
@@ -100,9 +102,10 @@ def enable_fp8_all_gather_(model: nn.Module, backend: Fp8Backend) -> Report:
                 f"{name or 'the model'} is already sharded; call enable_fp8_all_gather_ before fully_shard"
             )
     shared, decisions = _shared_weights(model), []
+    has_vocabulary = any(isinstance(module, nn.Embedding) for module in model.modules())
     for name, layer in Structure(unwrapped(model)).layers.items():
         choice = backend.choose(layer)
-        reason = _why_not(layer, choice, shared)
+        reason = _why_not(layer, choice, shared, has_vocabulary)
         if reason is None and choice.recipe is not None:
             _mark(layer.module, name, choice.recipe.forward.rhs.format.dtype)
         decisions.append(Decision(name, reason is None, reason or "", choice.recipe))

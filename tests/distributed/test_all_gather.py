@@ -75,3 +75,9 @@ def test_a_gathered_weight_gives_the_results_of_its_source(device, name):
     assert torch.equal(F.linear(x, gathered), F.linear(x, rows.float() * scale))
     with pytest.raises(RuntimeError, match=r"gathered in FP8; call reshard\(\)"):
         gathered.mul_(2)
+
+
+def test_a_language_models_head_is_gathered_in_its_own_precision():
+    model = Module(None, embedding=nn.Embedding(64, 32), blocks=Net(1).blocks, head=nn.Linear(32, 64))
+    report = enable_fp8_all_gather_(model, fp8pass.fp8_backend(""))
+    assert report.converted == block_layers(0) and "logits" in report.skipped["head"]
