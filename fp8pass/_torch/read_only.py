@@ -88,8 +88,8 @@ class ReadOnlyTensor(Tensor):
         return self if self.is_traced else self.compute().contiguous(memory_format=memory_format)
 
     def data_ptr(self) -> int:
-        """accelerate tells tied tensors by their addresses. Anything else would go on to read the memory."""
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
+        """accelerate and this package tell tied tensors by their addresses. Others may go on to read the memory."""
+        if sys._getframe(1).f_globals.get("__name__", "").startswith(("accelerate.", "fp8pass.")):
             return -id(self)
         return self.storage()
 
