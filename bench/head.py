@@ -84,7 +84,8 @@ def _measure(name: str, size: Size, device: str, rounds: int, steps: int) -> Ite
         "fp8pass": partial(step, ours, False),
         "fp8pass, logits returned": partial(step, ours, True),
     }
-    want, rows = runs["bf16"](), {}
+    want = runs["bf16"]()
+    rows: dict[str, Row] = {}
     for contender, run in runs.items():
         errors = zip(("loss_error", "input_grad_error", "weight_grad_error"), map(_error, run(), want), strict=False)
         rows[contender] = {**dict(errors), "peak_gb": _peak_bytes(run) / 1e9}

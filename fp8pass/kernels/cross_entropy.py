@@ -212,7 +212,7 @@ def fp8pass_cast_softmax(
     column = tl.program_id(0) // down * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     # Four tokens' bytes are packed into a word before the transpose. Given bytes to store in two layouts, Triton
     # transposes the logits instead, and computes every value twice.
-    values = ()
+    values = ()  # type: tuple
     for byte in tl.static_range(4):
         row = (4 * quad + byte).to(tl.int64)
         inside = row < twice_rows_and_one // 2

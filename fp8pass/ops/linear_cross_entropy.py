@@ -252,9 +252,9 @@ def linear_cross_entropy(
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be a finite number above zero, or None for no cap, not {softcap}")
     loss = Loss(weight.shape[0], ignore_index, label_smoothing, logit_scale, softcap or 0.0)
-    dtype = _logits_dtype(x, weight)
-    if torch.is_grad_enabled() and is_disabled():  # without gradients the op uses no FP8
+    if x.is_meta or (torch.is_grad_enabled() and is_disabled()):  # without gradients the op uses no FP8
         logits = F.linear(x, weight, bias).reshape(-1, weight.shape[0])
         result = _plain_losses(logits, target.reshape(-1).long(), loss, reduction)
         return result.view(target.shape) if reduction == "none" else result
+    dtype = _logits_dtype(x, weight)
     return LINEAR_CROSS_ENTROPY(x, weight, bias, target, None, None, dtype, reduction, *loss, _source())

@@ -160,6 +160,7 @@ def test_a_second_derivative_raises():
 def test_without_fp8_or_tokens_it_is_the_plain_expression(monkeypatch):
     x, weight, bias, target = head("cpu")
     assert linear_cross_entropy(x[:0], weight, target[:0], reduction="sum") == 0
+    assert linear_cross_entropy(*(t.to("meta") for t in (x, weight, target)), reduction="none").shape == target.shape
     monkeypatch.setattr(support, "describe", lambda device: support.Device("A100", "cuda", (8, 0)))
     options = {"softcap": 4.0, "logit_scale": 2.0, "label_smoothing": 0.2}
     got, want = (results(f, x, weight, bias, target, **options) for f in (linear_cross_entropy, plain))

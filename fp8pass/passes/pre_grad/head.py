@@ -156,14 +156,15 @@ def _selected_rows(head: Head) -> fx.Node | None:
     for selection in head.selections:
         source: Any = selection.args[0]
         rows = _add(like, aten.reshape.default, rows, [*_token_sizes(like, source), 1])
-        target = getattr(aten, str(selection.target)) if selection.op == "call_method" else selection.target
+        target: Any = getattr(aten, str(selection.target)) if selection.op == "call_method" else selection.target
         rows = _add(like, target, rows, *selection.args[1:], **selection.kwargs)
     return rows
 
 
 def _detach_returned(head: Head, on_return: OnReturn) -> list[ReturnedLogits]:
     site, returned, output = head.site, head.returned, head.node.graph.output_node()
-    outputs, found = list(output.args[0]), []  # type: ignore[arg-type]
+    outputs: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    found = []
     for position, node in enumerate(outputs[:]):
         if node in returned and on_return == "drop":
             outputs[position] = None

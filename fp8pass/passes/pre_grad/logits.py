@@ -111,20 +111,13 @@ def _slice(node: fx.Node, before: Tensor, logits: Logits) -> Logits | None:
     return logits if whole else logits._replace(selections=(*logits.selections, node))
 
 
-def run_on(node: Any, first: Any) -> Any:
-    """Return what a node's op gives with another first argument."""
-    args, kwargs = fx.node.map_arg((node.args[1:], node.kwargs), fake_value)
-    call = getattr(Tensor, node.target) if node.op == "call_method" else node.target
-    return call(first, *args, **kwargs)
-
-
-def _permute(node: fx.Node, before: Tensor, logits: Logits) -> Logits | None:
+def _permute(node: Any, before: Tensor, logits: Logits) -> Logits | None:
     """The op is tried on a tensor whose sizes all differ, since each of its spellings names the axes in its own way."""
     if len(node.all_input_nodes) > 1 or logits.classes_second or before.dim() < 3:
         return None
-    with before.fake_mode:  # type: ignore[attr-defined]
-        probe = torch.empty(tuple(range(2, 2 + before.dim())))
-        moved = run_on(node, probe).shape == probe.movedim(-1, 1).shape
+    probe = torch.empty(tuple(range(2, 2 + before.dim())), device="meta")
+    call = getattr(Tensor, node.target) if node.op == "call_method" else node.target
+    moved = call(probe, *node.args[1:], **node.kwargs).shape == probe.movedim(-1, 1).shape
     return logits._replace(classes_second=True) if moved else None
 
 
