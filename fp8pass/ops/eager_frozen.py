@@ -105,8 +105,8 @@ def _prepare(
     if lhs is None and x.dtype == dtype and (bias is None or bias.dtype == dtype):
         widen = record(lambda runtime: [packed.dequantize(weight, width, dtype, runtime)])
         return lambda addresses, x, data, scale, bias: F.linear(x, widen(addresses)[0], bias)
-    aligned = width % ALIGNMENT == 0 and outputs % ALIGNMENT == 0
-    if fp8 and aligned and step.rhs.per_row and dtype == torch.bfloat16 and (bias is None or bias.dtype == dtype):
+    native = width % ALIGNMENT == 0 and outputs % ALIGNMENT == 0 and device.matmul_takes_row_scales
+    if fp8 and native and step.rhs.per_row and dtype == torch.bfloat16 and (bias is None or bias.dtype == dtype):
         quantize = record(lambda runtime: quantize_rows([flat], E4M3.dtype, runtime, exact=True))
         return lambda addresses, x, data, scale, bias: _fp8_linear(*quantize(addresses), data, scale, bias, shape)
     return None
