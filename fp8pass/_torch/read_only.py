@@ -89,7 +89,7 @@ class ReadOnlyTensor(Tensor):
 
     def data_ptr(self) -> int:
         """accelerate and this package tell tied tensors by their addresses. Others may go on to read the memory."""
-        if sys._getframe(1).f_globals.get("__name__", "").startswith(("accelerate.", "fp8pass.")):
+        if caller().startswith(("accelerate.", "fp8pass.")):
             return -id(self)
         return self.storage()
 
@@ -190,6 +190,11 @@ def take_dtype_and_device(tensor: Tensor, source: Tensor) -> None:
 def can_take_device(tensor: Tensor, source: Tensor) -> bool:
     """It cannot between the meta device and another."""
     return torch._has_compatible_shallow_copy_type(tensor, source)
+
+
+def caller() -> str:
+    """Return the name of the module that called the function which calls this."""
+    return sys._getframe(2).f_globals.get("__name__", "")
 
 
 def is_called_under(module: str | tuple[str, ...]) -> bool:

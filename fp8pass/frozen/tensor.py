@@ -177,6 +177,10 @@ class FrozenTensor(ReadOnlyTensor):
         """Libraries report a model's memory as this times the number of values."""
         return 1
 
+    def untyped_storage(self) -> Any:
+        """Libraries count memory and find shared tensors by it. torch's tracers need the wrapper's own."""
+        return super().untyped_storage() if read_only.caller().startswith("torch.") else self.codes.untyped_storage()
+
     def share_memory_(self) -> Any:
         for part in self.parts:
             part.share_memory_()

@@ -46,6 +46,12 @@ def test_parameters_keep_their_names_order_shapes_and_dtypes():
     assert model.blocks[0].a.weight is next(model.parameters()) and not model.blocks[0].a.weight.requires_grad
 
 
+def test_memory_is_counted_as_it_is_stored():
+    weight = frozen().blocks[0].a.weight
+    assert weight.numel() * weight.element_size() == weight.untyped_storage().nbytes() == weight.nbytes - 4 * 64
+    assert weight.untyped_storage().data_ptr() == weight.detach().untyped_storage().data_ptr() != 0
+
+
 def by_parameter(model):
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.bfloat16)
