@@ -1,7 +1,7 @@
 """Decide which heads run with their cross-entropy, and replace each such loss with `linear_cross_entropy`.
 
 A head that feeds a cross-entropy is never converted as an ordinary linear, even where this route is closed to it: FP8
-logits cost a pretrained model up to 13% of its loss, and a row-wise gradient leaves rare tokens without any.
+logits raise a pretrained model's loss, and a row-wise gradient leaves up to a third of the vocabulary without any.
 """
 
 from __future__ import annotations
