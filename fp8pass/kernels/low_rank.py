@@ -4,11 +4,13 @@ Adapter i computes `scale_i * (X_i @ A_i.T) @ B_i.T`. `pack_adapters` casts ever
 pads the rank to a power of two from 16, and lays them end to end, each as (rank, width): the As, then the Bs.
 `project` takes activations or gradients down to the rank, and `adapter_grads` sums over the tokens.
 
-Every tensor is contiguous, and every width a multiple of 16. No sum is split among programs, so results repeat exactly.
+The last two take contiguous tensors, and every width is a multiple of 16. No sum is split, so results repeat exactly.
+`shared_memory` is how many bytes of it a program may fill with tiles.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +19,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8pass.kernels._triton import jit, tl
+from fp8pass.kernels.codegen.batch import Batch
+from fp8pass.kernels.codegen.emit import build_kernel
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div, next_power_of_two
 
 MOST_ADAPTERS = 4
@@ -35,7 +39,7 @@ def padded_rank(rank: int) -> int:
     return max(16, next_power_of_two(rank))
 
 
-def _slots(name: str, values: Sequence[Any], spare: Any = None) -> dict[str, Any]:
+def slots(name: str, values: Sequence[Any], spare: Any = None) -> dict[str, Any]:
     """A kernel has four arguments for a list. Those left over repeat the first tensor, or hold `spare`."""
     filler = values[0] if spare is None else spare
     return {f"{name}{i}": values[i] if i < len(values) else filler for i in range(MOST_ADAPTERS)}
@@ -46,8 +50,13 @@ def _widths(matrices: Sequence[Any]) -> list[int]:
 
 
 def _ranks_at_once(matrices: Sequence[Any], adapters: int, rank: int) -> int:
-    """Adapters that read one matrix share its tiles, as far as their sums fit the registers."""
-    return min(next_power_of_two(adapters) * rank, HIGHEST_RANK) if len(matrices) == 1 else rank
+    """Adapters that read one matrix share its tiles. Beyond 64 ranks in all, more programs are the faster way."""
+    return max(rank, min(next_power_of_two(adapters) * rank, 64)) if len(matrices) == 1 else rank
+
+
+def _fitted(tile: Tile, bytes_per_stage: int, shared_memory: int) -> Tile:
+    """These kernels wait on memory and have few programs, so each takes as many stages as fit."""
+    return tile._replace(stages=max(2, min(tile.stages, shared_memory // bytes_per_stage)))
 
 
 @jit
@@ -74,38 +83,16 @@ def pack_adapters_reference(downs: Sequence[Tensor], ups: Sequence[Tensor], dtyp
     return torch.cat([F.pad(matrix, padding).flatten() for matrix in (*downs, *(up.t() for up in ups))]).to(dtype)
 
 
-@jit
-def fp8pass_pack_adapters(
-    out: tl.tensor,
-    a0: tl.tensor,
-    a1: tl.tensor,
-    a2: tl.tensor,
-    a3: tl.tensor,
-    b0: tl.tensor,
-    b1: tl.tensor,
-    b2: tl.tensor,
-    b3: tl.tensor,
-    K: tl.tensor,
-    N0: tl.tensor,
-    N1: tl.tensor,
-    N2: tl.tensor,
-    N3: tl.tensor,
-    ADAPTERS: tl.constexpr,
-    TRUE_RANK: tl.constexpr,
-    RANK: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    tile, across, rank = tl.program_id(0), tl.cdiv(K, COLUMNS), tl.arange(0, RANK)[:, None]
-    if tile < ADAPTERS * across:
-        adapter, k = tile // across, tile % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        a = tl.load(pick(adapter, a0, a1, a2, a3) + rank * K + k, mask=(rank < TRUE_RANK) & (k < K), other=0.0)
-        tl.store(out + (adapter * RANK + rank) * K + k, a.to(out.dtype.element_ty), mask=k < K)
-    else:
-        index, width, before, left = find_columns(tile - ADAPTERS * across, N0, N1, N2, N3, COLUMNS)
-        n = left + tl.arange(0, COLUMNS)[None, :]
-        source = pick(index, b0, b1, b2, b3) + n * TRUE_RANK + rank
-        b = tl.load(source, mask=(rank < TRUE_RANK) & (n < width), other=0.0)
-        tl.store(out + (ADAPTERS * K + before) * RANK + rank * width + n, b.to(out.dtype.element_ty), mask=n < width)
+@functools.cache
+def _pack_kernel(rank: int, width: int, strides: tuple[int, ...], start: int) -> Any:
+    """Copies one matrix, seen as (rank, width). It is generated so that a block's copies can share a launch."""
+    lines = [
+        f"r = tl.arange(0, {padded_rank(rank)})[:, None]",
+        f"n = tl.program_id(0) * {_PACK_COLUMNS} + tl.arange(0, {_PACK_COLUMNS})[None, :]",
+        f"x = tl.load(source + r * {strides[0]} + n * {strides[1]}, mask=(r < {rank}) & (n < {width}), other=0.0)",
+        f"tl.store(out + {start} + r * {width} + n, x.to(out.dtype.element_ty), mask=n < {width})",
+    ]
+    return build_kernel("fp8pass_pack_adapters", ("out", "source"), lines)
 
 
 def packed_size(downs: Sequence[Any], ups: Sequence[Any]) -> int:
@@ -113,17 +100,20 @@ def packed_size(downs: Sequence[Any], ups: Sequence[Any]) -> int:
 
 
 def pack_adapters(downs: Sequence[Any], ups: Sequence[Any], dtype: torch.dtype, runtime: Runtime = EAGER) -> Any:
-    (rank, k), widths = map(int, downs[0].shape), [int(up.shape[0]) for up in ups]
-    out = runtime.empty((packed_size(downs, ups),), dtype, downs[0].device)
-    arguments = {"out": out, **_slots("a", downs), **_slots("b", ups), "K": k, **_slots("N", widths, 0)}
-    arguments.update(ADAPTERS=len(downs), TRUE_RANK=rank, RANK=padded_rank(rank), COLUMNS=_PACK_COLUMNS)
-    grid = sum(ceil_div(width, _PACK_COLUMNS) for width in (*_widths(downs), *widths))
-    runtime.launch(fp8pass_pack_adapters, grid, 4, arguments)
+    out, start = runtime.empty((packed_size(downs, ups),), dtype, downs[0].device), 0
+    batch = runtime if isinstance(runtime, Batch) else Batch(runtime)
+    for matrix, order in [*((down, 1) for down in downs), *((up, -1) for up in ups)]:
+        (rank, width), strides = map(int, matrix.shape[::order]), tuple(map(int, matrix.stride()[::order]))
+        kernel = _pack_kernel(rank, width, strides, start)
+        batch.launch(kernel, ceil_div(width, _PACK_COLUMNS), 4, {"out": out, "source": matrix})
+        start += padded_rank(rank) * width
+    if batch is not runtime:
+        batch.flush()
     return out
 
 
 def project_reference(
-    matrices: Sequence[Tensor], packed: Tensor, start: int, rank: int, scales: Sequence[float]
+    matrices: Sequence[Tensor], packed: Tensor, start: int, rank: int, scales: Sequence[float], shared_memory: int
 ) -> Tensor:
     """Return `scale_i * matrix_i @ P_i.T` as (adapters, M, rank), where the Ps follow each other from `packed[start]`.
 
@@ -179,8 +169,10 @@ def fp8pass_project(
     tl.store(out + (adapter * M + row) * RANK + rank % RANK, total.to(out.dtype.element_ty), mask=(row < M) & real)
 
 
-def choose_project_tile(ranks: int, dtype: torch.dtype) -> Tile:
-    return Tile(32, (512 if ranks <= 32 else 256) // dtype.itemsize, 4, 3)
+def choose_project_tile(ranks: int, dtype: torch.dtype, shared_memory: int) -> Tile:
+    """On an H100 this reads Llama-8B's activations within 10% of the card's bandwidth, at ranks 16 and 64."""
+    row_bytes = 256 if ranks <= 64 and dtype.itemsize == 2 else 128
+    return _fitted(Tile(64, row_bytes // dtype.itemsize, 4, 6), (64 + ranks) * row_bytes, shared_memory)
 
 
 def project(
@@ -189,15 +181,16 @@ def project(
     start: int,
     rank: int,
     scales: Sequence[float],
+    shared_memory: int,
     runtime: Runtime = EAGER,
     tile: Tile | None = None,
 ) -> Any:
     rows, adapters = matrices[0].shape[0], len(scales)
     ranks = _ranks_at_once(matrices, adapters, rank)
-    tile = tile or choose_project_tile(ranks, packed.dtype)
+    tile = tile or choose_project_tile(ranks, packed.dtype, shared_memory)
     out = runtime.empty((adapters, rows, rank), packed.dtype, packed.device)
-    arguments = {"out": out, **_slots("x", matrices), "packed": packed, "M": rows, "START": start}
-    arguments |= _slots("N", _widths(matrices)) | _slots("SCALE", [float(scale) for scale in scales])
+    arguments = {"out": out, **slots("x", matrices), "packed": packed, "M": rows, "START": start}
+    arguments |= slots("N", _widths(matrices)) | slots("SCALE", [float(scale) for scale in scales])
     arguments.update(ADAPTERS=adapters, RANK=rank, RANKS=ranks, ROWS=tile.rows, COLUMNS=tile.columns)
     grid = ceil_div(rows, tile.rows) * ceil_div(adapters * rank, ranks)
     runtime.launch(fp8pass_project, grid, tile.warps, {**arguments, "STAGES": tile.stages})
@@ -205,7 +198,13 @@ def project(
 
 
 def adapter_grads_reference(
-    inputs: Sequence[Tensor], grads: Sequence[Tensor], thin: Tensor, d_thin: Tensor, rank: int, dtype: torch.dtype
+    inputs: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    thin: Tensor,
+    d_thin: Tensor,
+    rank: int,
+    dtype: torch.dtype,
+    shared_memory: int,
 ) -> Tensor:
     """Return the gradients of the As, `d_thin[i].T @ inputs[i]`, then of the Bs, `grads[i].T @ thin[i]`, end to end.
 
@@ -283,8 +282,10 @@ def fp8pass_adapter_grads(
         tl.store(out + (ADAPTERS * K + before + n) * TRUE_RANK + rank, d_b, mask=(n < width) & (rank < TRUE_RANK))
 
 
-def choose_grads_tile(ranks: int, dtype: torch.dtype) -> Tile:
-    return Tile(256 // dtype.itemsize if ranks <= 64 else 128 // dtype.itemsize, 64, 4, 3)
+def choose_grads_tile(ranks: int, dtype: torch.dtype, width: int, shared_memory: int) -> Tile:
+    """Wide tiles read the thin matrices less often, but need a total `width` that gives the card enough programs."""
+    columns = 128 if width >= 10_000 else 64
+    return _fitted(Tile(128 // dtype.itemsize, columns, 4, 512 // columns), (columns + ranks) * 128, shared_memory)
 
 
 def grads_size(inputs: Sequence[Any], grads: Sequence[Any], rank: int) -> int:
@@ -298,15 +299,16 @@ def adapter_grads(
     d_thin: Any,
     rank: int,
     dtype: torch.dtype,
+    shared_memory: int,
     runtime: Runtime = EAGER,
     tile: Tile | None = None,
 ) -> Any:
     adapters, padded, k, widths = len(grads), padded_rank(rank), _widths(inputs)[0], _widths(grads)
     ranks = _ranks_at_once(inputs, adapters, padded)
-    tile = tile or choose_grads_tile(ranks, thin.dtype)
+    tile = tile or choose_grads_tile(ranks, thin.dtype, k + sum(widths), shared_memory)
     out = runtime.empty((grads_size(inputs, grads, rank),), dtype, thin.device)
-    arguments = {"out": out, **_slots("x", inputs), **_slots("g", grads), "thin": thin, "d_thin": d_thin}
-    arguments |= {"M": thin.shape[1], "K": k, **_slots("N", widths, 0), "ADAPTERS": adapters, "TRUE_RANK": rank}
+    arguments = {"out": out, **slots("x", inputs), **slots("g", grads), "thin": thin, "d_thin": d_thin}
+    arguments |= {"M": thin.shape[1], "K": k, **slots("N", widths, 0), "ADAPTERS": adapters, "TRUE_RANK": rank}
     arguments.update(RANK=padded, RANKS=ranks, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages)
     grid = sum(ceil_div(width, tile.columns) for width in [k] * ceil_div(adapters * padded, ranks) + widths)
     runtime.launch(fp8pass_adapter_grads, grid, tile.warps, arguments)

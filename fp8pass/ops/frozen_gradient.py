@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from fp8pass.formats import E4M3, INT8, PER_TENSOR, Cast, Matmul
+from fp8pass.kernels.matmul.adapted import Weight
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
 from fp8pass.ops.dispatch import dequantize, multiply
 from fp8pass.ops.library import TRANSPOSE_CAST
-from fp8pass.ops.low_rank import LowRank, add_low_rank, matmul_plus
+from fp8pass.ops.low_rank import LowRank, add_low_rank, matmuls_plus
 from fp8pass.ops.quantize import Quantized, quantize
 from fp8pass.recipes import ROW, ROW_INT8, SQUARE, Recipe
 
@@ -53,7 +54,7 @@ def fp8_grad_input(
 ) -> Tensor:
     """One matmul for all the weights, which are e4m3 with a scale per row or per tensor."""
     g = quantize(_folded(grads, weights), step.casts[0])
-    return matmul_plus(g, _transposed(weights), None, step, grads[0].dtype, None, term)
+    return matmuls_plus(g, [Weight(_transposed(weights), None, None)], step, grads[0].dtype, term)[0]
 
 
 def frozen_grad_input(
@@ -70,4 +71,4 @@ def frozen_grad_input(
     else:
         transposed = Quantized(_transposed(weights), weights[0].scale.new_ones(()))
         parts = [multiply(torch.cat(_folded(grads, weights), 1), transposed, _INT8_STEP, dtype)]
-    return add_low_rank(functools.reduce(torch.add, parts), term)
+    return add_low_rank([functools.reduce(torch.add, parts)], term)[0]

@@ -16,12 +16,21 @@ from torch import Tensor
 
 from fp8pass.kernels.codegen.program import count_rows
 from fp8pass.kernels.low_rank import padded_rank
+from fp8pass.kernels.matmul.adapted import Weight
 from fp8pass.ops import support
 from fp8pass.ops.autograd import first_order_only
 from fp8pass.ops.dispatch import multiply
 from fp8pass.ops.frozen_gradient import fp8_grad_input, frozen_grad_input
 from fp8pass.ops.library import COMMON_SCALE, LIBRARY, decode_recipe
-from fp8pass.ops.low_rank import ADAPTER_GRADS, PACK_ADAPTERS, PROJECT, LowRank, add_low_rank, matmul_plus
+from fp8pass.ops.low_rank import (
+    ADAPTER_GRADS,
+    PACK_ADAPTERS,
+    PROJECT,
+    LowRank,
+    add_low_rank,
+    matmuls_plus,
+    shared_memory,
+)
 from fp8pass.ops.quantize import Quantized, quantize, quantize_matrix, transpose
 from fp8pass.recipes import Recipe
 
@@ -44,12 +53,10 @@ class _Group(NamedTuple):
         """Return how many values each A has at a rank, and then each B."""
         return [rank * self.width] * len(self.adapted) + [rank * self.outputs[index] for index in self.adapted]
 
-    def unpack(self, packed: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Return views of the As, as (adapters, rank, K), and of each B, as (1, rank, N)."""
-        rank, count = padded_rank(self.rank), len(self.adapted)
-        bounds = list(itertools.accumulate(self.sizes(rank)))[count - 1 :]
-        ups = [packed[start:end].view(1, rank, -1) for start, end in itertools.pairwise(bounds)]
-        return packed[: bounds[0]].view(count, rank, self.width), ups
+    @property
+    def first_up(self) -> int:
+        """Return where the Bs start among the packed adapters."""
+        return len(self.adapted) * padded_rank(self.rank) * self.width
 
 
 class _Tensors(NamedTuple):
@@ -81,13 +88,22 @@ def _base_forward(
     calibration: Tensor | None,
     weights: Sequence[Quantized],
     biases: Sequence[Tensor | None],
-    terms: Sequence[LowRank | None],
+    term: LowRank,
 ) -> list[Tensor]:
-    step, members = group.recipe.forward, zip(weights, biases, terms, strict=True)
-    if step.kernel != "fp8" or support.describe(x.device).why_no_fp8:
-        return [add_low_rank(multiply(x, w, step, group.dtype, b, calibration), t).detach() for w, b, t in members]
-    x_q = quantize_matrix(x, step.casts[0], calibration) if group.frozen else quantize([x], step.casts[0])
-    return [matmul_plus(x_q, w.data, w.scale, step, group.dtype, bias, term) for w, bias, term in members]
+    step, dtype, members = group.recipe.forward, group.dtype, list(zip(weights, biases, strict=True))
+    plain = [index for index in range(len(members)) if index not in group.adapted]
+    has_fp8 = step.kernel == "fp8" and not support.describe(x.device).why_no_fp8
+    if has_fp8:
+        x_q = quantize_matrix(x, step.casts[0], calibration) if group.frozen else quantize([x], step.casts[0])
+    results: dict[int, Tensor] = {}
+    for indices, own in ((group.adapted, term), (plain, None)):
+        chosen = [members[index] for index in indices]
+        if has_fp8:
+            found = matmuls_plus(x_q, [Weight(w.data, w.scale, bias) for w, bias in chosen], step, dtype, own)
+        else:  # autograd forbids changing a view in place if a custom function made it, and some kernels return one
+            found = add_low_rank([multiply(x, w, step, dtype, bias, calibration).detach() for w, bias in chosen], own)
+        results.update(zip(indices, found, strict=True))
+    return [results[index] for index in range(len(members))]
 
 
 def _keeps_fp8_weights(group: _Group) -> bool:
@@ -107,25 +123,22 @@ def _base_backward(
         return frozen_grad_input(grads, weights, group.recipe, group.width, term)
     if (step := group.recipe.grad_input) is None:
         parts = [grad @ weight.data.to(grad.dtype) for grad, weight in zip(grads, weights, strict=True)]
-        return add_low_rank(functools.reduce(torch.add, parts), term)
+        return add_low_rank([functools.reduce(torch.add, parts)], term)[0]
     if _keeps_fp8_weights(group):
         return fp8_grad_input(grads, weights, step, term)
     inverse, column = COMMON_SCALE([weight.scale.reshape(-1, 1) for weight in weights], group.width)
     transposed = transpose([weight.data for weight in weights], inverse, step.rhs)
     scale = column if step.casts[0].per_row else column[0, 0]
-    return matmul_plus(quantize(grads, step.casts[0]), transposed, scale, step, group.dtype, None, term)
+    return matmuls_plus(quantize(grads, step.casts[0]), [Weight(transposed, scale, None)], step, group.dtype, term)[0]
 
 
 class _AdaptedLinears(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: _Group, x: Tensor, calibration: Tensor | None, *flat: Any) -> tuple[Tensor, ...]:
         given = _Tensors.from_flat(group, flat)
-        downs, ups = ([matrix.contiguous() for matrix in matrices] for matrices in (given.downs, given.ups))
-        packed, inputs = PACK_ADAPTERS(downs, ups, group.thin_dtype), _for_thin_matmuls(given.inputs or [x], group)
-        thin = PROJECT(inputs, packed, 0, padded_rank(group.rank), group.factors)
-        terms: list[LowRank | None] = [None] * len(group.outputs)
-        for index, member in enumerate(group.adapted):
-            terms[member] = LowRank(thin[index : index + 1], group.unpack(packed)[1][index])
+        packed = PACK_ADAPTERS(given.downs, given.ups, group.thin_dtype)
+        inputs = _for_thin_matmuls(given.inputs or [x], group)
+        thin = PROJECT(inputs, packed, 0, padded_rank(group.rank), group.factors, shared_memory(x.device))
 
         if group.frozen:
             kept = weights = list(map(Quantized, given.weights, given.scales, given.offsets))
@@ -133,7 +146,7 @@ class _AdaptedLinears(torch.autograd.Function):
             kept = weights = [quantize([weight], group.recipe.forward.rhs) for weight in given.weights]
             if not _keeps_fp8_weights(group):
                 kept = [Quantized(weight, cast.scale) for weight, cast in zip(given.weights, weights, strict=True)]
-        results = _base_forward(group, x, calibration, weights, given.biases, terms)
+        results = _base_forward(group, x, calibration, weights, given.biases, LowRank(thin, packed, group.first_up))
 
         needs = _Tensors.from_flat(group, ctx.needs_input_grad[3:])
         trains = [ctx.needs_input_grad[1] or bias for bias in needs.biases]
@@ -151,21 +164,22 @@ class _AdaptedLinears(torch.autograd.Function):
         group, (packed, thin, *saved) = ctx.group, ctx.saved_tensors
         count, adapters, rank = len(given), len(group.adapted), padded_rank(group.rank)
         weights, inputs = [Quantized(*saved[3 * i : 3 * i + 3]) for i in range(count)], saved[3 * count :]
-        needs, downs = _Tensors.from_flat(group, ctx.needs_input_grad[3:]), group.unpack(packed)[0]
+        needs, memory = _Tensors.from_flat(group, ctx.needs_input_grad[3:]), shared_memory(thin.device)
         grads = [
             thin.new_zeros((thin.shape[1], width), dtype=group.dtype) if grad is None else grad
             for grad, width in zip(given, group.outputs, strict=True)
         ]
         with torch.autocast(thin.device.type, enabled=False):
             own = _for_thin_matmuls([grads[member] for member in group.adapted], group)
-            d_thin = PROJECT(own, packed, downs.numel(), rank, group.factors)
-            term = None if needs.inputs else LowRank(d_thin, downs)
-            d_x = _base_backward(group, grads, weights, term) if ctx.needs_input_grad[1] else None
-            d_inputs = [d_thin[index] @ downs[index] if need else None for index, need in enumerate(needs.inputs)]
+            d_thin = PROJECT(own, packed, group.first_up, rank, group.factors, memory)
+            term, d_x = LowRank(d_thin, packed, 0), None
+            if ctx.needs_input_grad[1]:
+                d_x = _base_backward(group, grads, weights, None if needs.inputs else term)
+            d_inputs = [torch.mm(*pair) for pair in term.factors([group.width] * adapters)] if needs.inputs else []
             d_biases = [g.sum(0, dtype=torch.float32) if n else None for g, n in zip(grads, needs.biases, strict=True)]
 
             dtype = _Tensors.from_flat(group, ctx.dtypes[2:]).downs[0]
-            parts = ADAPTER_GRADS(inputs, own, thin, d_thin, group.rank, dtype).split(group.sizes(group.rank))
+            parts = ADAPTER_GRADS(inputs, own, thin, d_thin, group.rank, dtype, memory).split(group.sizes(group.rank))
             used = [given[member] is not None for member in group.adapted]
             d_downs = [part.view(group.rank, -1) if u else None for part, u in zip(parts, used, strict=False)]
             d_ups = [part.view(-1, group.rank) if u else None for part, u in zip(parts[adapters:], used, strict=True)]
@@ -203,10 +217,8 @@ def _adapted_linear(
         decoded, frozen, checkpointed, dtype, thin_dtype, width, outputs, tuple(adapted), tuple(factors), rank
     )
     if frozen:
-        cast = decoded.forward.rhs
-        weights = [weight.view(cast.format.dtype) for weight in weights]
-        scales, offsets = ([t if t is None else t.view(cast.scale_dtype) for t in ts] for ts in (scales, offsets))
-        calibration = None if calibration is None else calibration.view(torch.float32)
+        stored = decoded.forward.rhs.format.dtype  # a module holds FP8 data as bytes
+        weights = [weight if weight.dtype == stored else weight.view(stored) for weight in weights]
     else:
         weights = [weight.contiguous() for weight in weights]
     flat = _Tensors(weights, scales, offsets, biases, downs, ups, [own.reshape(rows, width) for own in inputs])

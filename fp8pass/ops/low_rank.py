@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from fp8pass._torch.tensors import size_hint
 from fp8pass.formats import E4M3, Matmul
 from fp8pass.kernels import low_rank
 from fp8pass.kernels.matmul import adapted
+from fp8pass.kernels.matmul.adapted import Weight
 from fp8pass.ops import support
 from fp8pass.ops.library import define
 from fp8pass.ops.quantize import Quantized
@@ -23,45 +26,74 @@ PACK_ADAPTERS = define(
     low_rank.pack_adapters_reference,
     low_rank.pack_adapters,
     lambda downs, ups, dtype: downs[0].new_empty(low_rank.packed_size(downs, ups), dtype=dtype),
-    _CONTIGUOUS,
 )
 PROJECT = define(
-    "project(Tensor[] matrices, Tensor packed, int start, int rank, float[] scales) -> Tensor",
+    "project(Tensor[] matrices, Tensor packed, int start, int rank, float[] scales, int shared_memory) -> Tensor",
     low_rank.project_reference,
     low_rank.project,
-    lambda matrices, packed, start, rank, scales: packed.new_empty((len(scales), matrices[0].shape[0], rank)),
+    lambda matrices, packed, start, rank, scales, _: packed.new_empty((len(scales), matrices[0].shape[0], rank)),
     _CONTIGUOUS,
 )
 ADAPTER_GRADS = define(
-    "adapter_grads(Tensor[] inputs, Tensor[] grads, Tensor thin, Tensor d_thin, int rank, ScalarType dtype) -> Tensor",
+    "adapter_grads(Tensor[] inputs, Tensor[] grads, Tensor thin, Tensor d_thin, int rank, ScalarType dtype, "
+    "int shared_memory) -> Tensor",
     low_rank.adapter_grads_reference,
     low_rank.adapter_grads,
-    lambda inputs, grads, thin, _, rank, dtype: thin.new_empty(low_rank.grads_size(inputs, grads, rank), dtype=dtype),
+    lambda xs, gs, thin, d_thin, rank, dtype, _: thin.new_empty(low_rank.grads_size(xs, gs, rank), dtype=dtype),
     _CONTIGUOUS,
 )
+
+
+def _with_weights(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The op takes its first weight where every matmul does, and each sibling's data, scale and bias in a list."""
+
+    def spread(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, siblings: Sequence[Any], *rest: Any) -> Any:
+        flat = [b, b_scale, bias, *siblings]
+        return function(a, a_scale, [Weight(*flat[i : i + 3]) for i in range(0, len(flat), 3)], *rest)
+
+    return spread
+
+
 ADAPTED_MATMUL = define(
-    "adapted_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor? b_scale, Tensor? bias, Tensor thin, Tensor wide, "
-    "ScalarType dtype, int processors) -> Tensor",
-    adapted.adapted_matmul_reference,
-    adapted.adapted_matmul,
-    lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[0]), dtype=rest[-2]),
+    "adapted_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor? b_scale, Tensor? bias, Tensor?[] siblings, "
+    "Tensor thin, Tensor packed, int start, ScalarType dtype, int processors) -> Tensor[]",
+    _with_weights(adapted.adapted_matmul_reference),
+    _with_weights(adapted.adapted_matmul),
+    _with_weights(lambda a, _, ws, *rest: [a.new_empty((a.shape[0], w.data.shape[0]), dtype=rest[-2]) for w in ws]),
     _CONTIGUOUS,
 )
 
 
 class LowRank(NamedTuple):
-    """The sum of `thin[i] @ wide[i]`, for shapes (adapters, M, rank) and (adapters, rank, N)."""
+    """The products `thin[i] @ P_i`, for a `thin` of (adapters, M, rank) and Ps that follow from `packed[start]`."""
 
     thin: Tensor
-    wide: Tensor
+    packed: Tensor
+    start: int
+
+    def factors(self, widths: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+        """Deal the adapters out to results of these widths, and return the two factors of each result's term."""
+        count = self.thin.shape[0] // len(widths)
+        ranks = count * self.thin.shape[2]
+        wide = self.packed[self.start : self.start + ranks * sum(widths)].split([ranks * width for width in widths])
+        pairs = zip(self.thin.split(count), wide, strict=True)
+        return [(thin.transpose(0, 1).flatten(1), part.view(ranks, -1)) for thin, part in pairs]
 
 
-def add_low_rank(result: Tensor, term: LowRank | None) -> Tensor:
+def shared_memory(device: torch.device) -> int:
+    """Return the bytes that a thin matmul may fill with tiles, of the 227 KB of a data-centre card or 99 of others."""
+    return (192 if support.describe(device).capability in ((9, 0), (10, 0)) else 64) * 1024
+
+
+def add_low_rank(results: Sequence[Tensor], term: LowRank | None) -> list[Tensor]:
     """Add the term in a pass of its own, for the matmuls that have no epilogue of ours."""
     if term is None:
-        return result
-    thin, wide = term.thin.transpose(0, 1).flatten(1), term.wide.flatten(0, 1)
-    return torch.addmm(result, thin, wide) if thin.dtype == result.dtype else (result + thin @ wide).to(result.dtype)
+        return list(results)
+    factors = term.factors([int(result.shape[1]) for result in results])
+    return [
+        torch.addmm(result, thin, wide) if thin.dtype == result.dtype else (result + thin @ wide).to(result.dtype)
+        for result, (thin, wide) in zip(results, factors, strict=True)
+    ]
 
 
 def has_epilogue(step: Matmul, rows: int, device: support.Device) -> bool:
@@ -71,19 +103,21 @@ def has_epilogue(step: Matmul, rows: int, device: support.Device) -> bool:
     return suits and (device.type == "cpu" or hopper)
 
 
-def matmul_plus(
-    a: Quantized,
-    b: Tensor,
-    b_scale: Tensor | None,
-    step: Matmul,
-    dtype: torch.dtype,
-    bias: Tensor | None,
-    term: LowRank | None,
-) -> Tensor:
-    """Return `a @ (b * b_scale).T + bias + term`, for FP8 operands with a scale per row or per tensor."""
-    device = support.describe(b.device)
+def matmuls_plus(
+    a: Quantized, weights: Sequence[Weight], step: Matmul, dtype: torch.dtype, term: LowRank | None
+) -> list[Tensor]:
+    """Return `a @ weight.T + bias + term` for each weight. The operands are FP8, with a scale per row or per tensor."""
+    device = support.describe(a.data.device)
     if term is not None and has_epilogue(step, a.data.shape[0], device):
-        scales = (None if scale is None else scale.reshape(-1, 1) for scale in (a.scale, b_scale))
-        return ADAPTED_MATMUL(a.data, b, *scales, bias, *term, dtype, device.processors)
-    weight = Quantized(b, a.scale.new_ones(()) if b_scale is None else b_scale)
-    return add_low_rank(scaled_matmul(a, weight, dtype, step.fast_accumulation, bias), term)
+        dtypes = [bias.dtype for _, _, bias in weights if bias is not None]
+        flat = []
+        for data, scale, bias in weights:
+            bias = None if bias is None else bias.to(functools.reduce(torch.promote_types, dtypes))
+            flat += [data, None if scale is None else scale.reshape(-1, 1), bias]
+        operands = (a.data, flat[0], a.scale.reshape(-1, 1), *flat[1:3], flat[3:])
+        return ADAPTED_MATMUL(*operands, *term, dtype, device.processors)
+    results = []
+    for data, scale, bias in weights:
+        weight = Quantized(data, a.scale.new_ones(()) if scale is None else scale)
+        results.append(scaled_matmul(a, weight, dtype, step.fast_accumulation, bias))
+    return add_low_rank(results, term)

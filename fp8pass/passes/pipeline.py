@@ -16,6 +16,7 @@ from fp8pass.passes.joint import saved_activations
 from fp8pass.passes.joint.overwritten_inputs import snapshot_overwritten_inputs
 from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward
 from fp8pass.passes.joint.share_frozen import share_launches, share_quantizes
+from fp8pass.passes.joint.thin_products import keep_thin_products
 from fp8pass.passes.post_grad.batch_launches import batch_launches
 from fp8pass.passes.post_grad.cudnn_workaround import copy_sliced_attention_gradients
 from fp8pass.passes.post_grad.fuse_quantize import fuse_producers
@@ -45,6 +46,7 @@ PIPELINE = (
     Pass(JOINT, share_launches, lambda has: has.fuse and has.share),
     Pass(JOINT, saved_activations.expose_cast_factors, lambda has: has.fuse),
     Pass(JOINT, saved_activations.keep_norm_inputs, lambda has: has.fuse),
+    Pass(JOINT, keep_thin_products, lambda has: has.fuse and has.checkpointed),
     Pass(JOINT, saved_activations.store_activations_in_fp8, lambda has: has.fp8_activations),
     Pass(JOINT, cast_weights_in_backward, lambda has: has.sharded),
     Pass(POST_GRAD, copy_sliced_attention_gradients, lambda has: True),

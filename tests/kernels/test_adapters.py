@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from fp8pass.kernels import low_rank
-from fp8pass.kernels.matmul.adapted import adapted_matmul, adapted_matmul_reference
+from fp8pass.kernels.matmul.adapted import NARROW, WIDE, Weight, adapted_matmul, adapted_matmul_reference
 from tests.harness import error
 from tests.kernels.cases import BF16, E4M3
 
 F16, F32 = torch.float16, torch.float32
+MEMORY = 64 << 10
 
 
 def sixteen_bits(dtype, device):
@@ -16,26 +17,37 @@ def sixteen_bits(dtype, device):
     return F16 if dtype == BF16 and device == "cpu" else dtype
 
 
+def matmul_operands(device, rows, k, widths, adapters, rank, dtype, thin_dtype, scales):
+    def scale(count):
+        return torch.rand(1 if scales == "tensor" else count, 1) + 0.5
+
+    with torch.device(device):
+        weights = [
+            Weight(torch.randn(n, k).to(E4M3), scale(n) if scales else None, torch.randn(n) if n % 32 else None)
+            for n in widths
+        ]
+        thin = torch.randn(adapters, rows, rank, dtype=thin_dtype)
+        packed = torch.randn(48 + adapters // len(widths) * rank * sum(widths), dtype=thin_dtype)
+        return torch.randn(rows, k).to(E4M3), scale(rows), weights, thin, packed, 48, dtype, 132
+
+
 @pytest.mark.parametrize(
-    ("rows", "k", "columns", "adapters", "rank", "dtype", "thin_dtype", "scales"),
+    ("rows", "k", "widths", "adapters", "rank", "dtype", "thin_dtype", "scales", "tile"),
     [
-        (1, 16, 16, 1, 16, BF16, BF16, "rows"),
-        (131, 144, 272, 3, 16, BF16, BF16, "none"),
-        (1100, 272, 528, 1, 128, F16, F16, "rows"),
-        (37, 48, 80, 2, 64, BF16, F32, "tensor"),
-        (130, 32, 144, 1, 32, F32, F32, "rows"),
+        (1, 16, [16], 1, 16, BF16, BF16, "rows", NARROW),
+        (131, 144, [288], 3, 16, BF16, BF16, None, WIDE),
+        (1100, 256, [272, 32, 16, 64], 4, 128, F16, F16, "rows", WIDE),
+        (37, 48, [64, 80], 2, 64, BF16, F32, "tensor", WIDE),
+        (130, 272, [144], 1, 32, F32, F32, "rows", NARROW),
     ],
 )
-def test_the_matmul_adds_low_rank_products(kernel_device, rows, k, columns, adapters, rank, dtype, thin_dtype, scales):
-    with torch.device(kernel_device):
-        a, b = torch.randn(rows, k).to(E4M3), torch.randn(columns, k).to(E4M3)
-        a_scale, b_scale = (torch.rand(1 if scales == "tensor" else count, 1) + 0.5 for count in (rows, columns))
-        b_scale, bias = (None, None) if scales == "none" else (b_scale, torch.randn(columns, dtype=dtype))
-        thin_dtype = sixteen_bits(thin_dtype, kernel_device)
-        thin, wide = (torch.randn(adapters, *shape, dtype=thin_dtype) for shape in ((rows, rank), (rank, columns)))
-    operands = (a, b, a_scale, b_scale, bias, thin, wide, dtype, 3)
-    got, want = adapted_matmul(*operands), adapted_matmul_reference(*operands)
-    assert got.dtype == dtype and error(got, want) < 4e-3
+def test_the_matmul_adds_low_rank_products(
+    kernel_device, rows, k, widths, adapters, rank, dtype, thin_dtype, scales, tile
+):
+    thin_dtype = sixteen_bits(thin_dtype, kernel_device)
+    operands = matmul_operands(kernel_device, rows, k, widths, adapters, rank, dtype, thin_dtype, scales)
+    for got, want in zip(adapted_matmul(*operands, tile=tile), adapted_matmul_reference(*operands), strict=True):
+        assert got.dtype == dtype and error(got, want) < 4e-3
 
 
 @pytest.mark.parametrize(
@@ -59,8 +71,8 @@ def test_the_thin_matmuls(kernel_device, rows, k, widths, rank, shared, dtype, t
 
     padded, scales, thin = low_rank.padded_rank(rank), [0.3, 2.0, -1.0, 4.0][: len(widths)], []
     for matrices, start in ((inputs, 0), (grads, len(widths) * padded * k)):
-        thin.append(low_rank.project(matrices, packed, start, padded, scales))
-        want = low_rank.project_reference(matrices, packed, start, padded, scales)
+        thin.append(low_rank.project(matrices, packed, start, padded, scales, MEMORY))
+        want = low_rank.project_reference(matrices, packed, start, padded, scales, MEMORY)
         assert error(thin[-1], want) < (1e-5 if thin_dtype == F32 else 2e-3)
-    operands = (inputs, grads, *thin, rank, F32)
+    operands = (inputs, grads, *thin, rank, F32, MEMORY)
     assert error(low_rank.adapter_grads(*operands), low_rank.adapter_grads_reference(*operands)) < 1e-5

@@ -1,19 +1,28 @@
-"""A row-wise FP8 matmul that adds low-rank products to its result before it stores it.
+"""Row-wise FP8 matmuls of one input, in one launch, that add low-rank products to their results before storing them.
 
 A LoRA layer's output is X @ W.T + T @ B.T, and its input gradient is G @ W + dT @ A. Added afterwards, the second term
 would read and write the whole result again.
+
+The kernel takes plain pointers. TMA descriptors make it a few percent faster, but torch 2.11's static launcher refuses
+them, and a LoRA step is sooner limited by the host than by the GPU.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8pass._torch.tensors import size_hint
+from fp8pass._torch.tensors import size_hint, statically_known_true
 from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
+from fp8pass.kernels.low_rank import find_columns, pick, slots
+
+CAPABILITY = 9  # the tiles are fitted to Hopper
+FEWEST_ROWS = 128
+_BLOCK_K = 128
 
 
 class Tile(NamedTuple):
@@ -21,169 +30,182 @@ class Tile(NamedTuple):
     columns: int
     warps: int
     stages: int
-    resident: int  # programs on each multiprocessor
-    tma: bool = True
-    halves: bool = False
-    hoist: bool = False
-    outer: int = 1
-    block_k: int = 128
+    band: int = 8  # this many tiles of rows run together, so that they share the weights in L2
 
 
-CAPABILITY = 9
-FEWEST_ROWS = 128
-WIDE, NARROW = Tile(128, 256, 8, 3, 1), Tile(128, 128, 8, 4, 1)
+WIDE, NARROW = Tile(128, 256, 8, 4), Tile(128, 128, 4, 3)
+_NARROW_TIME = 0.54  # of a wide tile's, on an H100
+
+
+class Weight(NamedTuple):
+    data: Any  # (N, K), FP8
+    scale: Any  # (N, 1) or (1, 1); None for all of a launch's weights or for none
+    bias: Any  # (N,) or None
 
 
 def adapted_matmul_reference(
     a: Tensor,  # (M, K), FP8
-    b: Tensor,  # (N, K), FP8
     a_scale: Tensor,  # (M, 1) or (1, 1)
-    b_scale: Tensor | None,  # (N, 1) or (1, 1)
-    bias: Tensor | None,  # (N,)
+    weights: Sequence[Weight],
     thin: Tensor,  # (adapters, M, rank), where the rank is a power of two from 16
-    wide: Tensor,  # (adapters, rank, N)
+    packed: Tensor,
+    start: int,
     dtype: torch.dtype,
     processors: int,
-) -> Tensor:
-    result = a.float() @ b.float().t() * a_scale
-    result = result if b_scale is None else result * b_scale.t()
-    result = result if bias is None else result + bias.float()
-    return (result + torch.einsum("amr,arn->mn", thin.float(), wide.float())).to(dtype)
+) -> list[Tensor]:
+    """Return `a @ weight.T + bias + sum(thin[i] @ P_i)` for each weight.
 
-
-@jit
-def low_rank_operands(
-    thin: tl.tensor,
-    wide: tl.tensor,
-    first: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    RANK: tl.constexpr,
-    STEP: tl.constexpr,
-) -> tuple:
-    rank = tl.arange(0, STEP)
-    t = tl.load(thin + (first // RANK * M + row[:, None]) * RANK + first % RANK + rank[None, :])
-    return t, tl.load(wide + (first + rank[:, None]) * N + column[None, :], mask=column[None, :] < N, other=0.0)
+    The adapters are dealt out to the weights in equal runs. Their Ps, each (rank, N), follow from `packed[start]`.
+    """
+    results = []
+    for (data, scale, bias), own in zip(weights, thin.float().chunk(len(weights)), strict=True):
+        wide = packed[start : (start := start + len(own) * own.shape[2] * len(data))].view(len(own), -1, len(data))
+        result = a.float() @ data.float().t() * a_scale
+        result = result if scale is None else result * scale.t()
+        result = result if bias is None else result + bias.float()
+        results.append((result + torch.einsum("amr,arn->mn", own, wide.float())).to(dtype))
+    return results
 
 
 @jit
 def fp8pass_adapted_matmul(
-    out: tl.tensor,
+    out0: tl.tensor,
+    out1: tl.tensor,
+    out2: tl.tensor,
+    out3: tl.tensor,
     a: tl.tensor,
-    b: tl.tensor,
     a_scale: tl.tensor,
-    b_scale: tl.tensor,
-    bias: tl.tensor,
+    b0: tl.tensor,
+    b1: tl.tensor,
+    b2: tl.tensor,
+    b3: tl.tensor,
+    scale0: tl.tensor,
+    scale1: tl.tensor,
+    scale2: tl.tensor,
+    scale3: tl.tensor,
+    bias0: tl.tensor,
+    bias1: tl.tensor,
+    bias2: tl.tensor,
+    bias3: tl.tensor,
     thin: tl.tensor,
-    wide: tl.tensor,
+    packed: tl.tensor,
+    start: tl.tensor,
     M: tl.tensor,
-    N: tl.tensor,
     K: tl.tensor,
+    N0: tl.tensor,
+    N1: tl.tensor,
+    N2: tl.tensor,
+    N3: tl.tensor,
     A_STEP: tl.constexpr,
     B_STEP: tl.constexpr,
-    HAS_B_SCALE: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
-    ADAPTERS: tl.constexpr,
+    HAS_SCALES: tl.constexpr,
+    BIASES: tl.constexpr,
+    TERMS: tl.constexpr,
     RANK: tl.constexpr,
-    STEP: tl.constexpr,
+    RANK_STEP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BAND: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    WHOLE_K: tl.constexpr,
     STAGES: tl.constexpr,
-    TMA: tl.constexpr,
-    HALVES: tl.constexpr,
-    HOIST: tl.constexpr,
-    OUTER: tl.constexpr,
 ) -> None:
-    down, across = tl.cdiv(M, ROWS), tl.cdiv(N, COLUMNS)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), num_stages=OUTER):
-        band = tile // (8 * across) * 8
-        height = tl.minimum(down - band, 8)
-        top = ((band + tile % (8 * across) % height) * ROWS).to(tl.int32)
-        left = (tile % (8 * across) // height * COLUMNS).to(tl.int32)
-        row, column = tl.minimum(top + tl.arange(0, ROWS), M - 1), left + tl.arange(0, COLUMNS)
-        if HOIST:
-            t, u = low_rank_operands(thin, wide, 0, row, column, M, N, RANK, STEP)
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for k in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-            if TMA:
-                total = tl.dot(a.load([top, k]), b.load([left, k]).T, total)
-            else:
-                ks = k + tl.arange(0, BLOCK_K)
-                x = tl.load(a + row[:, None].to(tl.int64) * K + ks[None, :])
-                total = tl.dot(x, tl.load(b + column[None, :].to(tl.int64) * K + ks[:, None]), total)
-        total *= tl.load(a_scale + row * A_STEP)[:, None]
-        if HAS_B_SCALE:
-            total *= tl.load(b_scale + column * B_STEP, mask=column < N, other=0.0)[None, :]
-        if HAS_BIAS:
-            total += tl.load(bias + column, mask=column < N, other=0.0).to(tl.float32)[None, :]
-        if HOIST:
-            total = tl.dot(t, u, total, input_precision="tf32")
-        for first in tl.static_range(STEP * HOIST, ADAPTERS * RANK, STEP):
-            t2, u2 = low_rank_operands(thin, wide, first, row, column, M, N, RANK, STEP)
-            total = tl.dot(t2, u2, total, input_precision="tf32")
-        if not TMA:
-            tl.store(out + row[:, None].to(tl.int64) * N + column[None, :], total.to(out.dtype.element_ty))
-        elif HALVES:
-            one, two = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
-            out.store([top, left], one.to(out.dtype))
-            out.store([top, left + COLUMNS // 2], two.to(out.dtype))
+    down = tl.cdiv(M, ROWS).to(tl.int32)
+    in_band = tl.num_programs(0) // down * BAND
+    band, tile = tl.program_id(0) // in_band * BAND, tl.program_id(0) % in_band
+    height = tl.minimum(down - band, BAND)
+    top = (band + tile % height).to(tl.int64) * ROWS
+    index, N, before, left = find_columns(tile // height, N0, N1, N2, N3, COLUMNS)
+
+    # Rows and columns past the edge read the last one again, which is cheaper than a mask in the loop.
+    row, column, k = tl.arange(0, ROWS), left + tl.arange(0, COLUMNS), tl.arange(0, BLOCK_K)
+    held_row = tl.minimum(row, (M - 1 - top).to(tl.int32))
+    held_column = tl.minimum(tl.arange(0, COLUMNS), N - 1 - left)
+    x = a + top * K + (held_row[:, None] * K + k[None, :])
+    w = pick(index, b0, b1, b2, b3) + left.to(tl.int64) * K + (held_column[None, :] * K + k[:, None])
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for done in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        if WHOLE_K:
+            total = tl.dot(tl.load(x), tl.load(w), total)
         else:
-            out.store([top, left], total.to(out.dtype))
+            inside = k < K - done
+            values = tl.load(x, mask=inside[None, :], other=0.0)
+            total = tl.dot(values, tl.load(w, mask=inside[:, None], other=0.0), total)
+        x += BLOCK_K
+        w += BLOCK_K
+
+    total *= tl.load(a_scale + (top + held_row) * A_STEP)[:, None]
+    if HAS_SCALES:
+        total *= tl.load(pick(index, scale0, scale1, scale2, scale3) + column * B_STEP, mask=column < N)[None, :]
+    if BIASES:  # one bit for each weight that has a bias
+        biased = (column < N) & (pick(index, BIASES & 1, BIASES & 2, BIASES & 4, BIASES & 8) != 0)
+        bias = tl.load(pick(index, bias0, bias1, bias2, bias3) + column, mask=biased, other=0.0)
+        total += bias.to(tl.float32)[None, :]
+    rank, wide = tl.arange(0, RANK_STEP), packed + start + before * (TERMS * RANK) + column[None, :]
+    for first in tl.static_range(0, TERMS * RANK, RANK_STEP):
+        own = thin + ((index * TERMS + first // RANK).to(tl.int64) * M + top) * RANK + first % RANK
+        t = tl.load(own + (held_row[:, None] * RANK + rank[None, :]))
+        u = tl.load(wide + (first + rank[:, None]) * N, mask=column[None, :] < N, other=0.0)
+        total = tl.dot(t, u, total, input_precision="tf32")
+    out = pick(index, out0, out1, out2, out3) + top * N + (row[:, None] * N + column[None, :])
+    tl.store(out, total.to(out0.dtype.element_ty), mask=(top + row[:, None] < M) & (column[None, :] < N))
 
 
-def choose_tile(rows: int, columns: int, dtype: torch.dtype, processors: int) -> Tile:
-    return WIDE if dtype.itemsize == 2 else NARROW
+def count_tiles(tile: Tile, rows: Any, widths: Sequence[int]) -> Any:
+    return ceil_div(rows, tile.rows) * sum(ceil_div(width, tile.columns) for width in widths)
+
+
+def choose_tile(rows: int, widths: Sequence[int], processors: int) -> Tile:
+    """The wide tile does more in a second, but the narrow one may leave fewer multiprocessors idle at the end."""
+    wide, narrow = (ceil_div(count_tiles(tile, rows, widths), processors) for tile in (WIDE, NARROW))
+    return WIDE if wide <= narrow * _NARROW_TIME else NARROW
 
 
 def adapted_matmul(
     a: Any,
-    b: Any,
     a_scale: Any,
-    b_scale: Any,
-    bias: Any,
+    weights: Sequence[Weight],
     thin: Any,
-    wide: Any,
+    packed: Any,
+    start: int,
     dtype: torch.dtype,
     processors: int,
     runtime: Runtime = EAGER,
     tile: Tile | None = None,
-) -> Any:
-    """All operands are contiguous, and N and K are multiples of 16. `processors` is the card's count of them."""
-    rows, (columns, k), (adapters, rank, _) = a.shape[0], map(int, b.shape), map(int, wide.shape)
-    tile = tile or choose_tile(size_hint(rows), columns, dtype, processors)
-    out = runtime.empty((rows, columns), dtype, a.device)
-    describe = runtime.descriptor if tile.tma else lambda tensor, _: tensor
+) -> list[Any]:
+    """Every operand is contiguous, and every width a multiple of 16. `processors` counts the card's multiprocessors."""
+    rows, k, rank = a.shape[0], int(a.shape[1]), int(thin.shape[2])
+    data, scales, biases = zip(*weights, strict=True)
+    widths = [int(matrix.shape[0]) for matrix in data]
+    tile = tile or choose_tile(size_hint(rows), widths, processors)
+    results = [runtime.empty((rows, width), dtype, a.device) for width in widths]
+    unread = next((bias for bias in biases if bias is not None), a_scale)
     arguments = {
-        "out": describe(out, (tile.rows, tile.columns // (1 + tile.halves))),
-        "a": describe(a, (tile.rows, tile.block_k)),
-        "b": describe(b, (tile.columns, tile.block_k)),
+        **slots("out", results),
+        "a": a,
         "a_scale": a_scale,
-        "b_scale": a_scale if b_scale is None else b_scale,
-        "bias": a_scale if bias is None else bias,
+        **slots("b", data, a),
+        **slots("scale", [] if scales[0] is None else scales, a_scale),
+        **slots("bias", [unread if bias is None else bias for bias in biases], unread),
         "thin": thin,
-        "wide": wide,
+        "packed": packed,
+        "start": start,
         "M": rows,
-        "N": columns,
         "K": k,
-        "A_STEP": int(size_hint(a_scale.shape[0]) != 1),
-        "B_STEP": int(b_scale is not None and size_hint(b_scale.shape[0]) != 1),
-        "HAS_B_SCALE": b_scale is not None,
-        "HAS_BIAS": bias is not None,
-        "ADAPTERS": adapters,
+        **slots("N", widths, 0),
+        "A_STEP": int(not statically_known_true(a_scale.shape[0] == 1)),
+        "B_STEP": int(scales[0] is not None and int(scales[0].shape[0]) > 1),
+        "HAS_SCALES": scales[0] is not None,
+        "BIASES": sum(1 << index for index, bias in enumerate(biases) if bias is not None),
+        "TERMS": int(thin.shape[0]) // len(weights),
         "RANK": rank,
-        "STEP": min(rank, 128 // wide.dtype.itemsize),
+        "RANK_STEP": min(rank, 128 // packed.dtype.itemsize),
         "ROWS": tile.rows,
         "COLUMNS": tile.columns,
-        "BLOCK_K": tile.block_k,
+        "BAND": tile.band,
+        "BLOCK_K": _BLOCK_K,
+        "WHOLE_K": k % _BLOCK_K == 0,
         "STAGES": tile.stages,
-        "TMA": tile.tma,
-        "OUTER": tile.outer,
-        "HALVES": tile.halves,
-        "HOIST": int(tile.hoist),
     }
-    tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-    runtime.launch(fp8pass_adapted_matmul, torch.sym_min(tiles, tile.resident * processors), tile.warps, arguments)
-    return out
+    runtime.launch(fp8pass_adapted_matmul, count_tiles(tile, rows, widths), tile.warps, arguments)
+    return results
