@@ -6,7 +6,6 @@ The text is the prose of Python's manual. Both runs start from the same adapters
 import argparse
 import copy
 import importlib
-import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from pydoc_data.topics import topics
@@ -36,7 +35,7 @@ def split_text(tokenizer: Any, args: argparse.Namespace) -> tuple[Tensor, Tensor
 @torch.no_grad()
 @torch.compiler.set_stance("force_eager")
 def held_out_loss(model: nn.Module, windows: Tensor) -> float:
-    return statistics.fmean(model(window[None], labels=window[None]).loss.item() for window in windows)
+    return sum(model(some, labels=some).loss.item() * len(some) for some in windows.split(16)) / len(windows)
 
 
 def train(model: nn.Module, batches: Tensor) -> None:
@@ -61,7 +60,7 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
         model = peft.get_peft_model(copy.deepcopy(base).to(args.device), config)
         if contender != ORIGINAL:
             fp8pass.quantize_(model, contender, progress=False)
-            fp8pass.compile_(model, regional=True)
+            fp8pass.compile_(model)
         losses = {"before": held_out_loss(model, windows)}
         train(model, batches)
         losses["after"] = held_out_loss(model, windows)
@@ -85,8 +84,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--recipes", nargs="+", default=["float8"])
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--length", type=int, default=128)
-    parser.add_argument("--held-out", type=int, default=48, help="windows of --length tokens")
+    parser.add_argument("--length", type=int, default=64)
+    parser.add_argument("--held-out", type=int, default=64, help="windows of --length tokens")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args(argv)
     return record("finetune", args, run(args), table)

@@ -106,6 +106,10 @@ def run_transposed(program: Program, inputs: Sequence[Any], runtime: Runtime = E
 
 
 def transpose_cast_reference(parts: Sequence[Tensor], factors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    if not factors and all(part.dtype == dtype == torch.float8_e4m3fn and part.dim() == 2 for part in parts):
+        # A frozen weight only moves, and on the CPU a detour through fp32 would take most of a LoRA step.
+        padded = [torch.nn.functional.pad(part.view(torch.uint8), (0, 0, 0, -len(part) % ALIGNMENT)) for part in parts]
+        return torch.cat(padded).t().clone(memory_format=torch.contiguous_format).view(dtype)
     return torch.cat([run_transposed_reference(*cast) for cast in _plain_casts(parts, factors, dtype)], dim=1)
 
 
