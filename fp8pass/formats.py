@@ -182,7 +182,7 @@ class Matmul:
 
     @property
     def kernel(self) -> Kernel | None:
-        """What multiplies the operands without widening them, if the matmul sums along the rows of both."""
+        """What multiplies the operands without dequantizing them, if the matmul sums along the rows of both."""
         lhs, rhs = self.lhs, self.rhs
         if lhs is None or self.simulated or "asymmetric" in (lhs.levels, rhs.levels):
             return None

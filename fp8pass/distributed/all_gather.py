@@ -12,7 +12,7 @@ from torch import nn
 from fp8pass._torch.distributed import local_part, with_local_part
 from fp8pass._torch.tensors import is_plain
 from fp8pass.backend import Fp8Backend
-from fp8pass.distributed.shard import MODELS, ShardForFp8Gather, Whole
+from fp8pass.distributed.shard import MODELS, ShardForFp8Gather, UnshardedWeight
 from fp8pass.layers.selection import Choice
 from fp8pass.layers.structure import Layer, Structure, is_plain_linear, uncalled_layers, unwrapped
 from fp8pass.ops import support
@@ -64,7 +64,9 @@ def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, metadata:
         state[f"{prefix}weight"] = with_local_part(entry, local.plain.detach())
 
 
-def _keep_mark(whole: Whole, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
+def _keep_mark(
+    whole: UnshardedWeight, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
+) -> None:
     """With assign=True the loaded tensor becomes the weight."""
     entry = state.get(f"{prefix}weight")
     if metadata.get("assign_to_params_buffers") and entry is not None and is_plain(local := local_part(entry)):
@@ -74,7 +76,7 @@ def _keep_mark(whole: Whole, module: nn.Module, state: dict[str, Any], prefix: s
 def _mark(module: Any, name: str, dtype: torch.dtype) -> None:
     weight, local = module.weight, local_part(module.weight)
     if not isinstance(local, ShardForFp8Gather):
-        whole = Whole(name, local.shape[0], local.shape[1], dtype)
+        whole = UnshardedWeight(name, local.shape[0], local.shape[1], dtype)
         marked = with_local_part(weight, ShardForFp8Gather(local.detach(), whole))
         module.weight = nn.Parameter(marked, weight.requires_grad)
         module.register_state_dict_post_hook(_save_plain)

@@ -17,13 +17,16 @@ from fp8pass.kernels.launch import ceil_div
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 
 
-class Whole(NamedTuple):
+class UnshardedWeight(NamedTuple):
     """The weight before FSDP2 shards it, and the dtype in which it travels."""
 
     name: str
     outputs: int
     inputs: int
     dtype: torch.dtype
+
+
+Whole = UnshardedWeight  # the name in pickles of release e95edcd
 
 
 class _Hook(NamedTuple):
@@ -59,7 +62,7 @@ class _Group:
 MODELS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 # The groups by the ids of their shards. An attribute would be copied and pickled with the shard.
 _GROUPS: dict[int, _Group] = {}
-_OFFLOADED: set[Whole] = set()  # FSDP2 asks a new copy of these each time, which is in no model
+_OFFLOADED: set[UnshardedWeight] = set()  # FSDP2 asks a new copy of these each time, which is in no model
 
 
 def _collect_shards(module: nn.Module, found: dict[Any, list[ShardForFp8Gather]], owner: Any = None) -> None:
@@ -91,7 +94,7 @@ def _group_of(wanted: ShardForFp8Gather, mesh: Any) -> _Group:
 class ShardForFp8Gather(TaggedTensor):
     """The optimizer and checkpoints see its values in their own precision."""
 
-    label: Whole
+    label: UnshardedWeight
 
     def padded_rows(self, ranks: int, rank: int) -> Tensor:
         """Return this rank's rows, with zeros up to the height that every rank sends and to an aligned width."""

@@ -60,9 +60,9 @@ def fp8pass_quantize_strips(
     tl.store(data + row * width + column, (values * inverse).to(tl.float8e4nv), mask=inside)
 
 
-def quantize_strips(x: Any, square: bool, runtime: Runtime = EAGER, tile: tuple[int, int] | None = None) -> list[Any]:
-    """Data, and the transposed scales. `tile` is a program's rows and warps."""
-    (rows, width), (height, warps) = x.shape, tile or ((BLOCK, 8) if square else (64, 4))
+def quantize_strips(x: Any, square: bool, runtime: Runtime = EAGER) -> list[Any]:
+    """Return the data and the transposed scales."""
+    (rows, width), (height, warps) = x.shape, (BLOCK, 8) if square else (64, 4)
     data = runtime.empty((rows, width), E4M3.dtype, x.device)
     scale = runtime.empty(scale_shape(x, square), torch.float32, x.device)
     arguments = {

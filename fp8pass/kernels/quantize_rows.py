@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
     columns: int  # per segment
     warps: int
     twice: bool = False  # loop over the segments twice instead of holding them
-    programs: int = 0  # with column sums, this many programs share the rows; otherwise unused
+    grid: int = 0  # with column sums, this many programs share the rows; otherwise unused
 
 
 def quantize_program(parts: Sequence[Any], dtype: torch.dtype, exact: bool = False) -> Program:
@@ -47,7 +47,7 @@ def output_specs(
     for output in program.outputs:
         height = rows
         if output.kind == "column_sum":
-            height = torch.sym_min(rows, (tiling or choose_tiling(program)).programs)
+            height = torch.sym_min(rows, (tiling or choose_tiling(program)).grid)
         specs.append(((height, program.width(output)), output.dtype))
         if output.kind == "quantize":
             specs.append(((rows, 1), torch.float32))
@@ -64,7 +64,7 @@ def run_rows_reference(program: Program, inputs: Sequence[Tensor]) -> list[Tenso
             scale = find(value.abs().amax(1, keepdim=True), output.dtype)
             results += [cast_reference(value * scale.reciprocal(), output.dtype), scale]
         elif output.kind == "column_sum":
-            partial = value.new_zeros(min(len(value), choose_tiling(program).programs), value.shape[1])
+            partial = value.new_zeros(min(len(value), choose_tiling(program).grid), value.shape[1])
             partial[:1] = value.sum(0)
             results.append(partial)
         else:
@@ -214,7 +214,7 @@ def choose_tiling(program: Program) -> Tiling:
     columns = block // 4 if split else block
     if program.has("column_sum"):
         warps = min(32, max(2, block // (512 if split else 256)))
-        return Tiling(max(1, 256 // block), columns, warps, programs=_RESIDENT_WARPS // warps)
+        return Tiling(max(1, 256 // block), columns, warps, grid=_RESIDENT_WARPS // warps)
     warps = 32 if block > 8192 else 2 if block <= 1024 else max(4, block // 1024)
     return Tiling(max(1, 512 // columns), columns, min(warps, max(2, columns // 256)))
 
@@ -227,15 +227,15 @@ def run_rows(
     results = [runtime.empty(*spec, inputs[0].device) for spec in output_specs(program, rows, tiling)]
     depths, arguments = describe_inputs(program, inputs)
     remaining = iter(results)
-    programs = ceil_div(rows, tiling.rows)
+    grid = ceil_div(rows, tiling.rows)
     for index, output in enumerate(program.outputs):
         arguments[f"out{index}"] = next(remaining)
         if output.kind == "quantize":
             arguments[f"out{index}_scale"] = next(remaining)
         elif output.kind == "column_sum":
-            programs = arguments[f"out{index}"].shape[0]
+            grid = arguments[f"out{index}"].shape[0]
     arguments["rows"] = rows
-    runtime.launch(_kernel(program, depths, tiling, tuple(arguments)), programs, tiling.warps, arguments)
+    runtime.launch(_kernel(program, depths, tiling, tuple(arguments)), grid, tiling.warps, arguments)
     return results
 
 

@@ -21,7 +21,7 @@ from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
 ALIGNMENT = 16
 
 
-class Tile(NamedTuple):
+class TransposeTile(NamedTuple):
     rows: int
     columns: int
     warps: int
@@ -51,7 +51,7 @@ def run_transposed_reference(program: Program, inputs: Sequence[Tensor]) -> Tens
 
 
 @functools.cache
-def _kernel(program: Program, depths: tuple[int, ...], tile: Tile, parameters: tuple[str, ...]) -> Any:
+def _kernel(program: Program, depths: tuple[int, ...], tile: TransposeTile, parameters: tuple[str, ...]) -> Any:
     (output,) = program.outputs
     width = program.width(output)
     across = ceil_div(width, tile.columns)
@@ -69,9 +69,9 @@ def _kernel(program: Program, depths: tuple[int, ...], tile: Tile, parameters: t
     return writer.finish("fp8pass_transpose", parameters)
 
 
-def choose_tile(program: Program) -> Tile:
+def choose_tile(program: Program) -> TransposeTile:
     """On an H200 these beat 128 x 128 by up to 27%. A norm's weights take registers, so it gets the smaller one."""
-    return Tile(64, 64 if program.has("tile") else 128, 4)
+    return TransposeTile(64, 64 if program.has("tile") else 128, 4)
 
 
 def _row_count(rows: Any, depths: tuple[int, ...]) -> dict[str, Any]:
@@ -83,7 +83,9 @@ def _row_count(rows: Any, depths: tuple[int, ...]) -> dict[str, Any]:
     return {"rows": rows} if any(depths) else {"twice_rows_and_one": 2 * rows + 1}
 
 
-def _launch_side_by_side(casts: Sequence[tuple[Program, Sequence[Any]]], runtime: Runtime, tile: Tile | None) -> Any:
+def _launch_side_by_side(
+    casts: Sequence[tuple[Program, Sequence[Any]]], runtime: Runtime, tile: TransposeTile | None
+) -> Any:
     program, inputs = casts[0]
     width, dtype = program.width(program.outputs[0]), program.outputs[0].dtype
     total_groups = sum(count_aligned_units(program.rows(inputs)) for program, inputs in casts)
@@ -101,7 +103,9 @@ def _launch_side_by_side(casts: Sequence[tuple[Program, Sequence[Any]]], runtime
     return out
 
 
-def run_transposed(program: Program, inputs: Sequence[Any], runtime: Runtime = EAGER, tile: Tile | None = None) -> Any:
+def run_transposed(
+    program: Program, inputs: Sequence[Any], runtime: Runtime = EAGER, tile: TransposeTile | None = None
+) -> Any:
     return _launch_side_by_side([(program, inputs)], runtime, tile)
 
 

@@ -10,7 +10,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -186,6 +186,24 @@ ADD_PARTIALS = define(
 
 # These two take a packed.Weight first, spread over five arguments.
 _WEIGHT = "Tensor data, Tensor scale, Tensor? offset, str format, int[] block"
+
+
+class PackedMatmulArgs(NamedTuple):
+    """The arguments of PACKED_MATMUL by name, for code that reads them from a graph."""
+
+    data: Any
+    scale: Any
+    offset: Any
+    format: str
+    block: list[int]
+    x: Any
+    x_scale: Any
+    bias: Any
+    outliers: list[Any]
+    dtype: torch.dtype
+    tokens: int
+    splits: int
+    siblings: list[Any]
 
 
 def _packed_matmul(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -91,7 +91,7 @@ def test_fused_kernels_match_their_reference(kernel_device, case):
 def test_column_sums_cover_more_rows_than_programs(kernel_device):
     x = torch.randn(203, 40, device=kernel_device)
     program = Program((Step("input", (), 40, F32),), (Output("quantize", (0,), E4M3), Output("column_sum", (0,), F32)))
-    *quantized, partial = run_rows(program, [x], tiling=Tiling(2, 64, 4, programs=5))
+    *quantized, partial = run_rows(program, [x], tiling=Tiling(2, 64, 4, grid=5))
     assert_same_bits(quantized, quantize_rows_reference([x], E4M3))
     assert error(partial.sum(0), x.sum(0)) < 1e-6
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fp8pass.kernels.codegen.program import Output, Program, Step
 from fp8pass.kernels.quantize_rows import quantize_rows, quantize_rows_reference
 from fp8pass.kernels.transpose_cast import (
-    Tile,
+    TransposeTile,
     run_transposed,
     run_transposed_reference,
     transpose_cast,
@@ -42,7 +42,9 @@ def test_kernel_lays_fp8_parts_side_by_side(kernel_device, dtype, scaled):
 
 
 @pytest.mark.parametrize(
-    "tile", [None, Tile(64, 64, 4), Tile(128, 64, 4), Tile(128, 128, 8), Tile(256, 64, 8)], ids=str
+    "tile",
+    [None, TransposeTile(64, 64, 4), TransposeTile(128, 64, 4), TransposeTile(128, 128, 8), TransposeTile(256, 64, 8)],
+    ids=str,
 )
 def test_nan_and_inf_stay_in_place_under_every_tile(kernel_device, tile):
     x = torch.randn((4096, 4096) if kernel_device == "cuda" else (150, 200), device=kernel_device, dtype=BF16)

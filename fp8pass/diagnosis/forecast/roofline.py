@@ -21,7 +21,7 @@ from fp8pass.diagnosis.sandbox import tensors_in
 from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.ops.block_matmul import BLOCK_MATMUL
 from fp8pass.ops.dispatch import DECODED_TOKENS, FEW_TOKENS, MATMUL_OPS
-from fp8pass.ops.library import FUSED_ROWS, PACKED_MATMUL
+from fp8pass.ops.library import FUSED_ROWS, PACKED_MATMUL, PackedMatmulArgs
 from fp8pass.ops.scaled_mm import RESCALE
 from fp8pass.ops.softmax_gradient import SOFTMAX_GRADIENT, chunk_tokens
 
@@ -74,8 +74,9 @@ def _operand_bytes(node: fx.Node) -> int:
 
 
 def _unpacking(node: Any, kernel: str | None) -> tuple[float, float] | None:
-    storage = "int4" if node.args[3] == "int4" else "bytes in groups" if node.args[4][1] else "bytes"
-    return _UNPACKING.get((storage, kernel), _DECODING_OPERAND if node.args[10] <= DECODED_TOKENS else None)
+    args = PackedMatmulArgs(*node.args)
+    storage = "int4" if args.format == "int4" else "bytes in groups" if args.block[1] else "bytes"
+    return _UNPACKING.get((storage, kernel), _DECODING_OPERAND if args.tokens <= DECODED_TOKENS else None)
 
 
 def _matmul(node: Any, card: Rates) -> Time:
@@ -93,7 +94,7 @@ def _matmul(node: Any, card: Rates) -> Time:
     arithmetic = operations / (card.flops * rate)
     overlap = _UNPACKING_OVERLAP if node.target == PACKED_MATMUL else _CUBLAS_OVERLAP
     if node.target == PACKED_MATMUL and (unpacking := _unpacking(node, kernel)):
-        tokens = max(left.shape[0], node.args[10])  # a tile's, if there are fewer
+        tokens = max(left.shape[0], PackedMatmulArgs(*node.args).tokens)  # a tile's, if there are fewer
         arithmetic = result.shape[-1] * left.shape[-1] * (unpacking[0] + unpacking[1] * tokens) / card.flops
     traffic = (_operand_bytes(node) + 2 * result.numel()) / (card.bandwidth * _STREAMING_SHARE)
     host = linears.FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else linears.MATMUL_LAUNCH_SECONDS

@@ -1,8 +1,8 @@
 """Programs: the arithmetic that a kernel does on its way to FP8, and what that arithmetic means in PyTorch.
 
 Every value is a matrix with one row per token, and either a static width or one column that broadcasts. Each step
-computes in fp32 and rounds to its own dtype, as eager PyTorch does. A result therefore does not depend on where a
-kernel starts or ends, and a checkpoint recomputes the forward's bits.
+computes in fp32 and rounds to its own dtype, as eager PyTorch does. So where a kernel starts or ends moves a result
+only by its last bits: on the GPU, division and tanh are approximate, and a sum's order follows the tiling.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Before the partitioner: keep the backward from reading a graph input that the forward has overwritten."""
+"""On the joint graph: keep the backward from reading a graph input that the forward has overwritten."""
 
 from __future__ import annotations
 

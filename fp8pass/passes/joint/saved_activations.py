@@ -1,4 +1,4 @@
-"""Before the partitioner: steer what the forward keeps for the backward."""
+"""On the joint graph: steer what the forward keeps for the backward."""
 
 from __future__ import annotations
 
@@ -186,7 +186,7 @@ def store_activations_in_fp8(graph: fx.Graph) -> None:
 
 
 def separate_quantizes(graph: fx.Graph) -> None:
-    """After the partitioner: take apart what `store_activations_in_fp8` tied together."""
+    """Post-grad: take apart what `store_activations_in_fp8` tied together."""
     together: Any
     for together in graph.find_nodes(op="call_function", target=QUANTIZE_EACH):
         with graph.inserting_before(together):

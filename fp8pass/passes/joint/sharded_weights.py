@@ -1,4 +1,4 @@
-"""Before the partitioner: keep no copy of a weight for the backward, where FSDP2 gathers it again.
+"""On the joint graph: keep no copy of a weight for the backward, where FSDP2 gathers it again.
 
 The partitioner counts parameters as free to save, and so casts them in the backward unasked. But it loses track of them
 beside tensor subclasses, and then prefers to cast in the forward and keep the result. It also keeps a padded weight.

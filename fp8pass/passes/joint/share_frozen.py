@@ -1,10 +1,10 @@
-"""After autograd: let frozen layers that read one tensor quantize it once, and share a launch for few tokens."""
+"""On the joint graph: let frozen layers that read one tensor quantize it once, and share a launch for few tokens."""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,12 +13,12 @@ from fp8pass._torch import inductor
 from fp8pass._torch.tensors import call, fake_value, size_hint, static_size, statically_known_true
 from fp8pass.kernels.matmul import configs, packed
 from fp8pass.ops.dispatch import FEW_TOKENS, MATMUL_OPS
-from fp8pass.ops.library import DEQUANTIZE, DEQUANTIZE_REFERENCE, PACKED_MATMUL
+from fp8pass.ops.library import DEQUANTIZE, DEQUANTIZE_REFERENCE, PACKED_MATMUL, PackedMatmulArgs
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
 from fp8pass.passes import editing
 from fp8pass.passes.producers import CONVERT, aten
 
-# A widened weight would live from a layer's first call to its last, and two results must not become one tensor.
+# A dequantized weight would live from a layer's first call to its last, and two results must not become one tensor.
 _NEVER = (DEQUANTIZE, DEQUANTIZE_REFERENCE, *MATMUL_OPS)
 
 
@@ -40,22 +40,8 @@ def share_quantizes(graph: fx.Graph) -> None:
     graph.lint()
 
 
-class _Product(NamedTuple):
-    """The arguments of a PACKED_MATMUL."""
-
-    data: Any
-    scale: Any
-    offset: Any
-    format: str
-    block: list[int]
-    x: Any
-    x_scale: Any
-    bias: Any
-    outliers: list[Any]
-    dtype: torch.dtype
-    tokens: int
-    splits: int
-    siblings: list[Any]
+class _Product(PackedMatmulArgs):
+    """A PACKED_MATMUL in a graph, whose tensors are nodes."""
 
     @property
     def tensors(self) -> list[Any]:

@@ -1,4 +1,4 @@
-"""After the partitioner: keep cuDNN's attention backward from misreading its incoming gradient.
+"""Post-grad: keep cuDNN's attention backward from misreading its incoming gradient.
 
 torch 2.11 caches that op's plan by the strides of q, k and v, and not by those of the gradient (`MHAParams` in
 aten/src/ATen/native/cudnn/MHA.cpp). A second gradient with other strides is then read as if it had the first one's.

@@ -1,4 +1,4 @@
-"""After the partitioner: fold each quantize's producers into its kernel, with any other work on the same inputs."""
+"""Post-grad: fold each quantize's producers into its kernel, with any other work on the same inputs."""
 
 from __future__ import annotations
 
