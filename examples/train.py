@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fp8pass import fp8_backend
+import fp8pass
 
 
 def main() -> None:
@@ -12,13 +12,12 @@ def main() -> None:
     model = nn.TransformerEncoder(layer, num_layers=2, enable_nested_tensor=False).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.006 / width**0.5)
 
-    backend = fp8_backend(filter=r"layers")
-    compiled = torch.compile(model, backend=backend)
+    backend = fp8pass.compile_(model)
 
     for step in range(21):
         x = torch.randn(4, tokens, width, device=device)
         with torch.autocast(device, torch.bfloat16):
-            loss = nn.functional.mse_loss(compiled(x), x)
+            loss = nn.functional.mse_loss(model(x), x)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

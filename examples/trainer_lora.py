@@ -25,12 +25,8 @@ def main(argv: Sequence[str] | None = None) -> tuple[fp8pass.Report, list[float]
 
     tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(args.text.read_text()).input_ids)
     samples = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, args.length, args.length)]
-    base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_cache=False)
+    base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
-
-    # The Trainer takes no custom backend, so the model is compiled in place. A model this small gains no speed;
-    # without when="always", such layers are left alone.
-    backend = fp8pass.compile_(model, regional=True, strict=True, when="always")
 
     with tempfile.TemporaryDirectory() as folder:
         settings = TrainingArguments(
@@ -45,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> tuple[fp8pass.Report, list[float]
             report_to="none",
         )
         trainer = Trainer(model, settings, train_dataset=samples)
+        # A model this small gains no speed, so without when="always" its layers would be left alone.
+        backend = fp8pass.compile_(trainer, when="always")
         trainer.train()
     print(backend.report())
     return backend.report(), [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

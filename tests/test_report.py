@@ -97,3 +97,15 @@ def test_findings_survive_json_and_an_empty_report_renders():
     again = Report.from_json(report.to_json())
     assert (again.findings, again.totals, again.to_html()) == (report.findings, report.totals, report.to_html())
     assert "0 of 0 linear layers" in str(Report()) and "0 of 0 linear layers" in Report().to_html()
+
+
+def test_a_layer_that_is_in_fp8_for_only_some_token_counts_is_called_that():
+    recipe = ROWWISE
+    large = Decision("a", True, recipe=recipe, shape="any x 64 x 64", min_tokens=4096)
+    small = Decision(
+        "a", False, "FP8 is predicted to win only from 4096 tokens", recipe, "any x 64 x 64", min_tokens=4096
+    )
+    assert "only from 4096 tokens" in str(Report([large])) and Report([large]).partly_converted == {}
+    both = Report([large, small, Decision("b", True, recipe=recipe, min_tokens=0)])
+    assert both.partly_converted == {"a": 4096}
+    assert "2 of 2 linear layers in FP8, 1 of them for only some token counts" in str(both)

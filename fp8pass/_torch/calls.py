@@ -123,6 +123,11 @@ def asks_for_cuda_graphs(compiler: Any) -> bool:
     return isinstance(backend, torch._TorchCompileInductorWrapper) and bool(backend.config.get("triton.cudagraphs"))
 
 
+def mark_static_address(tensor: torch.Tensor) -> None:
+    """Let CUDA graphs update a tensor in place. Without a guard on its identity, blocks still share their code."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
 @contextmanager
 def one_cuda_graph_step() -> Iterator[None]:
     """Make all the CUDA graphs that run inside part of one step, so that none overwrites the outputs of another.

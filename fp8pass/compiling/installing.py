@@ -13,7 +13,7 @@ from torch import nn
 
 from fp8pass._torch import calls
 from fp8pass.backend import Fp8Backend
-from fp8pass.compiling import kv_cache, routes
+from fp8pass.compiling import kv_cache, routes, tails
 from fp8pass.compiling.blocks import Compiler, block_calls
 from fp8pass.compiling.usage import Usage
 from fp8pass.ops.disabling import is_disabled
@@ -46,12 +46,29 @@ def _around_blocks(compiled: Run, eager: Run) -> Run:
     )
 
 
+def _is_wrapped(module: nn.Module) -> bool:
+    """Whether something, such as accelerate's autocast, stands between a module's call and its class's `forward`."""
+    return "forward" in vars(module) or calls.has_other_hooks(module)
+
+
+def _with_tail(module: nn.Module, split: tails.Split, compiler: Compiler) -> Run:
+    """A wrapper would call the uncut `forward`, so a wrapped module is compiled whole instead."""
+    forward, whole = functools.partial(split.forward(compiler), module), compiler(calls.compilable_call(module))
+
+    def run(checkpointed: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return whole(*args, **kwargs) if _is_wrapped(module) else calls.call_with_forward(module, forward, args, kwargs)
+
+    return run
+
+
 def _runs(model: nn.Module, route: routes.Route, compiler: Compiler) -> dict[nn.Module, Run]:
     runs = {module: _spread(calls.plain_call(module)) for module in [*routes.generators(model), *route.eager]}
     for module in [*route.parts, *route.outer, *route.standby]:
         runs[module] = _spread(compiler(calls.compilable_call(module)))
     for module in route.outer if route.blocks else ():
         runs[module] = _around_blocks(runs[module], _spread(calls.plain_call(module)))
+    for module, split in route.splits.items():
+        runs[module] = _with_tail(module, split, compiler)
     return runs | block_calls(route.blocks, compiler) | block_calls(route.pieces, compiler)
 
 
@@ -113,7 +130,7 @@ class _Calls:
     def _is_inlined(self, inlines: bool) -> bool:
         ours = isinstance(calls.tracer_backend(), Fp8Backend)
         if not calls.tracer_needs_one_graph():
-            return inlines and ours
+            return ours and (inlines or any(map(_is_wrapped, self._route.splits)))
         if not ours and not calls.tracer_exports():
             if self._strict:
                 raise RuntimeError(_TAKEN_IN)

@@ -11,7 +11,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from fp8pass._torch import calls
 
 DYNAMIC_SOURCES = r".*\.layer_idx$"
 _INNER_CACHES = ("self_attention_cache", "cross_attention_cache")
@@ -23,6 +25,7 @@ class Window:
 
     def __init__(self, table: Any, layer_idx: int) -> None:
         self.table, self.layer_idx, self.entry = table, layer_idx, table[layer_idx]
+        self.was_empty = getattr(self.entry, "is_initialized", None) is False
 
     def __getitem__(self, index: Any) -> Any:
         if index == self.layer_idx:
@@ -86,6 +89,11 @@ def open_windows(arguments: Iterable[Any], layer_idx: int, depth: int) -> list[t
 
 def close_windows(opened: list[tuple[Any, str, Window]]) -> None:
     for cache, name, window in opened:
+        if window.was_empty and getattr(window.entry, "is_compileable", False):
+            # A static layer pins the tensors that it allocates, but not when that is traced. CUDA graphs need it.
+            for tensor in vars(window.entry).values():
+                if isinstance(tensor, Tensor):
+                    calls.mark_static_address(tensor)
         window.table[window.layer_idx] = window.entry
         if getattr(cache, name) is window:
             setattr(cache, name, window.table)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from torch import nn
 
+from fp8pass.compiling import tails
 from fp8pass.layers.structure import outermost_blocks
 
 _CONTAINERS = nn.ModuleList | nn.ModuleDict
@@ -23,6 +25,7 @@ class Route(NamedTuple):
     parts: Collection[nn.Module] = ()  # compiled alone, unless compiled code calls them
     outer: Collection[nn.Module] = ()  # compiled, with a graph break at each eager module
     eager: Collection[nn.Module] = ()  # they hold blocks, and run their own code eagerly
+    splits: Mapping[nn.Module, tails.Split] = MappingProxyType({})  # eager modules whose `forward` ends compiled
     # The children of blocks. A graph break in a block's own checkpoint makes the block eager, and these compile then.
     pieces: Collection[nn.Module] = ()
     # Modules inside a whole compile, which compile alone if a caller goes straight to them, as Lightning's steps do.
@@ -127,6 +130,10 @@ def _is_composite_norm(module: nn.Module) -> bool:
     return "norm" in type(module).__name__.lower() and not type(module).forward.__module__.startswith("torch.")
 
 
+def _is_head_with_loss(module: nn.Module) -> bool:
+    return computes_loss(module) and any(True for _ in module.parameters())
+
+
 def fastest(model: nn.Module, layers: set[nn.Module]) -> Route:
     """Compile repeated blocks once, and the head with its loss, and leave the code around the blocks eager.
 
@@ -134,21 +141,30 @@ def fastest(model: nn.Module, layers: set[nn.Module]) -> Route:
     traced, which takes attention off its causal kernel. A module that computes a loss from what an inner model
     returns is compiled around a graph break at that inner model, so that its head and its loss share a graph. The
     modules above it are compiled too, since a wrapper such as PEFT's calls its `forward` directly.
+
+    A `forward` that has both the loop over the blocks and the loss is cut in two. If it cannot be, the whole model
+    is compiled, since an eager loss would cost every step more than the longer compile costs once.
     """
     blocks = set(repeated_blocks(model))
     if not blocks:
         return whole(model, layers)
     holders = [module for module in _holders(model, blocks) if not isinstance(module, _CONTAINERS)]
     loops = {module for module in holders if not blocks.isdisjoint(_callees(module))}
+    with_loss = {module for module in loops if any(map(tails.CROSS_ENTROPY.search, names_in_forward(module)))}
+    loops -= {module for module in with_loss if not tails.has_loop(type(module).forward)}
+    splits = {module: split for module in with_loss & loops if (split := tails.split(type(module).forward))}
+    if model in with_loss & loops and model not in splits:
+        return whole(model, layers)
     losses = {module for module in holders if module not in loops and computes_loss(module)}
-    outer = losses | set(_holders(model, losses))
-    outer = {module for module in holders if module in outer and module not in loops}
-    norms = {child for module in holders for child in _callees(module) if _is_composite_norm(child)}
-    regions = _regions(model, blocks, layers | norms)
+    outer = (losses | set(_holders(model, losses))) - loops
+    callees = {child for module in holders for child in _callees(module)} - set(holders)
+    worthwhile = {child for child in callees if _is_composite_norm(child) or _is_head_with_loss(child)}
+    regions = _regions(model, blocks, layers | worthwhile)
     return Route(
         blocks=[module for module in regions if module in blocks],
         parts=[module for module in regions if module not in blocks],
         outer=[module for module in holders if module in outer],
         eager=[module for module in holders if module not in outer],
+        splits=splits,
         pieces=_pieces(blocks, layers),
     )

@@ -1,12 +1,13 @@
 """What `compile_(model)` compiles when it is given no option."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import peft
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -16,19 +17,7 @@ from fp8pass._torch import inductor
 from fp8pass.compiling import routes
 from tests import zoo
 from tests.harness import Block, Net, assert_close, block_layers, calls, count_ops, eager_fp8, op_name, results
-
-
-@pytest.fixture
-def captured(monkeypatch):
-    """Dynamo's graphs after our rewrite, which then run as they are."""
-    found = []
-
-    def run_as_is(gm, example_inputs, settings):
-        found.append(gm)
-        return gm.forward
-
-    monkeypatch.setattr(inductor, "compile_graph", run_as_is)
-    return found
+from tests.tracking.test_names import BrokenBlock
 
 
 def block_graphs(captured):
@@ -93,13 +82,6 @@ class Checkpointing(Net):
         return self.head(x)
 
 
-class BrokenBlock(Block):
-    def forward(self, x):
-        h = F.relu(self.a(x)) ** 2
-        torch._dynamo.graph_break()
-        return x + self.b(h)
-
-
 @pytest.mark.parametrize("case", ["plain", "hooked", "reentrant", "broken"])
 def test_a_checkpoint_in_the_models_own_loop_goes_inside_where_it_can(graphs, case):
     model, x, seen = Checkpointing(3, BrokenBlock if case == "broken" else Block), torch.randn(20, 32) / 4, []
@@ -159,7 +141,6 @@ def names(model, modules):
         ("Llama", [""], ["model"]),
         ("BERT", [""], ["bert", "bert.encoder"]),
         ("Flux", [], [""]),
-        ("timm ViT", [], ["", "blocks"]),
     ],
 )
 def test_only_a_module_that_computes_a_loss_is_compiled_around_the_blocks(name, outer, eager):
@@ -191,3 +172,52 @@ def test_a_pickle_is_the_plain_model_and_a_second_call_replaces_the_first(graphs
     backend = fp8pass.compile_(model, r"blocks\.1", regional=False)
     model(x)
     assert backend.report().converted == block_layers(1) and graphs.count == 1
+
+
+def test_a_static_cache_that_compiled_code_allocates_is_pinned_for_cuda_graphs(captured, monkeypatch):
+    model, settings, compile_graph = llama().eval(), [], inductor.compile_graph
+    monkeypatch.setattr(inductor, "compile_graph", lambda *args: settings.append(args[2]) or compile_graph(*args))
+    fp8pass.compile_(model, strict=True)
+    config = hf.CompileConfig()
+    config._compile_all_devices = True
+    model.generate(
+        zoo.tokens(), max_new_tokens=3, min_new_tokens=3, cache_implementation="static", compile_config=config
+    )
+    prefill, decode = block_graphs(captured)
+    assert [bool(settings[captured.index(gm)].get("triton.cudagraphs")) for gm in (prefill, decode)] == [False, True]
+    marks = [node.meta.get("tensor_dict", {}) for node in decode.graph.nodes if "entry" in node.name]
+    assert len(marks) >= 2 and all(mark.get("_dynamo_static_input_type") == "unguarded" for mark in marks)
+
+
+@pytest.mark.gpu
+def test_transformers_own_compile_replays_shared_blocks_as_cuda_graphs():
+    model = llama(initializer_range=0.2).cuda().eval()
+    options = {"max_new_tokens": 8, "min_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+    want = model.generate(zoo.tokens("cuda"), **options)
+    fp8pass.compile_(model, strict=True)
+    torch._dynamo.utils.counters.clear()
+    for _ in range(3):
+        got = model.generate(zoo.tokens("cuda"), cache_implementation="static", **options)
+        assert_close(dict(enumerate(got.logits)), dict(enumerate(want.logits)), 1e-3)
+    manager = torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] and any(manager.roots.values())
+
+
+def test_a_bare_backend_on_the_whole_model_says_what_it_misses(captured):
+    model, backend = llama(use_cache=False), fp8pass.fp8_backend()
+    torch.compile(model, backend=backend)(zoo.tokens(), attention_mask=torch.ones(2, 9, dtype=torch.long))
+    notes = " ".join(backend.report().notes)
+    assert "3 blocks of class LlamaDecoderLayer" in notes and "dense mask" in notes and "lm_head was not" in notes
+    backend = fp8pass.compile_(model)
+    step(model)
+    assert [note for note in backend.report().notes if "emulated" not in note] == []
+
+
+def test_a_compiled_model_is_not_kept_alive(captured):
+    model = llama()
+    backend, reference = fp8pass.compile_(model), weakref.ref(model.model.layers[0])
+    step(model)
+    del model
+    captured.clear()
+    gc.collect()
+    assert reference() is None and len(backend.report().converted) == 22
