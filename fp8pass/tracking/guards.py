@@ -61,7 +61,8 @@ class FrameNamer:
         inputs = [
             node
             for node in graph.find_nodes(op="placeholder")
-            if node.users and isinstance(fake_value(node), nn.Parameter)
+            # A frozen weight reaches the graph as the plain tensors inside its Parameter.
+            if node.users and any(isinstance(step.value, nn.Parameter) for step in dynamo.access_path(node)[:2])
         ]
         found = [self.names.layer(find_owner(node, node), self.traced) for node in inputs]
         return {layer.name: root for layer, root in found if root is not None}
