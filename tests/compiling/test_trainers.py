@@ -15,6 +15,8 @@ from tests import zoo
 from tests.harness import count_ops, error, fp8_warnings
 from tests.test_zoo import linears
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {
     "max_steps": 2,
     "per_device_train_batch_size": 2,
