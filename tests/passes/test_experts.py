@@ -125,4 +125,5 @@ def test_a_stack_that_no_grouped_matmul_reads_is_reported(graphs):
     model.stack, backend = nn.Parameter(torch.randn(4, 32, 32)), fp8pass.fp8_backend("")
     with fp8_warnings() as messages:
         torch.compile(model, backend=backend)(torch.randn(8, 32))
-    assert "experts_implementation='grouped_mm'" in backend.report().skipped["stack"] and len(messages) == 1
+    reason = backend.report().skipped["stack"]  # only transformers' own classes can switch their implementation
+    assert reason.endswith("no compiled F.grouped_mm reads; exclude it") and len(messages) == 1
