@@ -10,8 +10,10 @@ import torch
 
 from fp8pass.kernels import low_rank
 from fp8pass.kernels.matmul.adapted import NARROW, WIDE, adapted_matmul
+from tests.harness import assert_fp8, results
 from tests.kernels.test_adapters import BF16, F32, matmul_operands
 from tests.kernels.test_builds import ROOT, AheadOfTime
+from tests.passes.test_adapters import adapted, compiled, tokens
 
 
 def launch_thin_kernels(device, rank, dtype, memory, *runtime):
@@ -35,6 +37,18 @@ def test_the_kernels_compile_and_fit(capability, tile, memory, kilobytes):
     launch_matmul("cpu", tile, runtime)
     launch_thin_kernels("cpu", 128, BF16, memory << 10, runtime)
     assert len(runtime.cubins) == 4 and runtime.shared_memory <= kilobytes << 10
+
+
+@pytest.mark.parametrize(("card", "ours", "torchs"), [("H100", 2, 0), ("RTX 4090", 0, 3)])
+def test_a_card_that_our_matmul_does_not_suit_gets_torchs(fake_cuda, card, ours, torchs):
+    fake_cuda.card, fake_cuda.build = card, False
+    (model, plain), x = adapted("cpu", dtype=BF16), tokens("cpu", dtype=BF16)
+    assert_fp8(results(model, x, call=compiled(model)), results(plain, x))
+    forward, backward = fake_cuda.launches("forward"), fake_cuda.launches("backward")
+    assert (forward["adapted_matmul"], fake_cuda.matmuls("forward")["_scaled_mm"]) == (ours, torchs)
+    assert (backward["adapted_matmul"], fake_cuda.matmuls("backward")["_scaled_mm"]) == (ours, 2 - ours)
+    assert (forward["pack_adapters_batch"], forward["project"], backward["adapter_grads"]) == (1, 2, 2)
+    assert not fake_cuda.python_calls("forward") and not fake_cuda.python_calls("backward")
 
 
 @pytest.mark.gpu

@@ -56,6 +56,8 @@ def test_adapters_ride_in_the_fp8_matmuls(graphs, device, recipe, checkpointed):
     assert (backward[MATMUL], backward[GRADS]) == (2 + checkpointed, 2)  # `down` is not recomputed
     assert backward[PROJECT] == 2  # nor are the thin products
     assert not any(ops[name] for ops in (forward, backward) for name in ("mm", "addmm", "_scaled_mm", "fp8pass.widen"))
+    if checkpointed:  # one kernel gives the gradients of gate and up, and the input of `down` again
+        assert graphs.kernels("backward")["pointwise: quantize store store store"] == 1
     saved = graphs.modules["forward"][0].graph.output_node().all_input_nodes
     copies = [node for node in saved if node.meta["val"].dtype.itemsize == 1 and node.op != "placeholder"]
     assert all(node.target == torch.ops.aten.view.dtype for node in copies), "a copy of a weight is kept"

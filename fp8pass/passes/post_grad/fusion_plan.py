@@ -17,6 +17,7 @@ from fp8pass.ops.library import (
     QUANTIZE_ROWS_EXACT,
     TRANSPOSE_CAST,
 )
+from fp8pass.ops.low_rank import ADAPTER_GRADS
 from fp8pass.passes import editing
 from fp8pass.passes.producers import (
     COPIES,
@@ -60,12 +61,19 @@ def _is_alias(node: Any, producers: Producers) -> bool:
 
 
 class Kernel:
-    """A planned kernel: the sinks that it replaces (quantizes, casts, column sums), and the values it stores."""
+    """A planned kernel: the sinks that it replaces (quantizes, casts, column sums), and the values it stores.
 
-    def __init__(self, sinks: Sequence[Any], barrier: Collection[fx.Node], row_sums: bool = True) -> None:
-        self.sinks = list(sinks)
+    It also computes the `extras`, which none of its sinks needs.
+    """
+
+    def __init__(
+        self, sinks: Sequence[Any], barrier: Collection[fx.Node], row_sums: bool = True, extras: Sequence[fx.Node] = ()
+    ) -> None:
+        self.sinks, self.extras = list(sinks), list(extras)
         self.producers = producers = Producers(_operands(sinks[0])[0], barrier, row_sums)
         self.outputs = [self._output(sink) for sink in sinks]
+        for node in extras:
+            producers.add(node)
         self.inputs = list(producers.inputs.values())
 
         nodes = {index: node for node, index in producers.computed.items() if not _is_alias(node, producers)}
@@ -119,8 +127,13 @@ def _needs_no_matrix(node: fx.Node, producers: Producers, depth: int = 3) -> boo
     return computable and all(_needs_no_matrix(source, producers, depth - 1) for source in node.all_input_nodes)
 
 
+def _is_adapter_input(node: fx.Node) -> bool:
+    """Return whether a node is an activation that an adapter's gradient reads, which a checkpoint computes again."""
+    return node.target in POINTWISE and any(reader.target == ADAPTER_GRADS for reader in readers(node))
+
+
 def _siblings(kernel: Kernel) -> list[fx.Node]:
-    """Return the other sinks that are computed, value by value, from the matrices that a kernel reads.
+    """Return the other sinks and adapter inputs that are computed, value by value, from a kernel's matrices.
 
     The search visits nodes in the graph's order, and ends at any node that needs a further matrix. That keeps it from
     following the residual stream through every later block.
@@ -137,6 +150,8 @@ def _siblings(kernel: Kernel) -> list[fx.Node]:
             continue
         by_value = keeps_rows(node) or (is_elementwise(node) and node.target not in ROW_SUMS)
         if by_value and all(arg in derived or _needs_no_matrix(arg, producers) for arg in node.all_input_nodes):
+            if node not in derived and _is_adapter_input(node) and producers.has_all_rows(node):
+                siblings.append(node)
             derived.add(node)
             for user in node.users.keys() - seen:
                 seen.add(user)
@@ -172,7 +187,10 @@ def plan_rows(quantize: fx.Node, end: fx.Node) -> Kernel:
         barrier |= obstacles
         kernel = Kernel([quantize], barrier)
     for sibling in _siblings(kernel):
-        larger = Kernel([*kernel.sinks, sibling], barrier)
+        if _is_adapter_input(sibling):
+            larger = Kernel(kernel.sinks, barrier, extras=[*kernel.extras, sibling])
+        else:
+            larger = Kernel([*kernel.sinks, sibling], barrier, extras=kernel.extras)
         if reason := AFTER_WRITE if sibling > end else _why_not_join(kernel, larger, sibling):
             log.debug("%s does not join the kernel of %s: %s", sibling, quantize, reason)
         else:
