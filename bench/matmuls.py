@@ -1,4 +1,4 @@
-"""Alternatives to the matmuls that fp8pass emits: merged projections, and a SwiGLU epilogue in a Triton matmul."""
+"""Alternatives to the matmuls that fp8pass emits: merged projections, and epilogues for SwiGLU and for LoRA."""
 
 import argparse
 import sys
@@ -18,11 +18,14 @@ from bench.harness.timing import time_kernel
 from bench.harness.workloads import LLAMA_1B, LLAMA_8B
 from bench.kernels import captured_kernels
 from fp8pass.demo.llama import Shape
+from fp8pass.formats import Matmul
+from fp8pass.kernels.matmul.adapted import Weight
+from fp8pass.ops.low_rank import LowRank, matmuls_plus
 from fp8pass.ops.quantize import Quantized, quantize
 from fp8pass.ops.scaled_mm import scaled_matmul
 from fp8pass.recipes import ROW
 
-TILE = 128
+TILE, RANK = 128, 16
 
 
 @triton.jit
@@ -38,10 +41,11 @@ def gated_matmul(
     N: tl.constexpr,
     K: tl.constexpr,
     TILE: tl.constexpr,
+    FLATTEN: tl.constexpr,
 ) -> None:
     """A persistent matmul whose weight rows alternate, in runs of TILE, between gate and up."""
     across: tl.constexpr = N // TILE
-    for tile in tl.range(tl.program_id(0), M // TILE * across, tl.num_programs(0), flatten=True):
+    for tile in tl.range(tl.program_id(0), M // TILE * across, tl.num_programs(0), flatten=FLATTEN):
         top = (tile // (8 * across) * 8 + tile % 8) * TILE  # eight row tiles at a time share the weights in L2
         left = tile % (8 * across) // 8 * TILE
         total = tl.zeros((TILE, 2 * TILE), tl.float32)
@@ -55,7 +59,7 @@ def gated_matmul(
         product_out.store([top, left], (gate * tl.sigmoid(gate) * up).to(tl.bfloat16))
 
 
-def _with_epilogue(x: Quantized, weights: Quantized) -> Quantized:
+def _with_epilogue(x: Quantized, weights: Quantized, flatten: bool) -> Quantized:
     (rows, depth), width = x.data.shape, weights.data.shape[0] // 2
     results = [x.data.new_empty(rows, width, dtype=torch.bfloat16) for _ in range(3)]
     gated_matmul[(torch.cuda.get_device_properties(0).multi_processor_count,)](
@@ -68,6 +72,7 @@ def _with_epilogue(x: Quantized, weights: Quantized) -> Quantized:
         width,
         depth,
         TILE,
+        flatten,
         num_warps=8,
         num_stages=3,
     )
@@ -102,12 +107,34 @@ def _cases(shape: Shape) -> Iterator[tuple[str, int, Callable[[], object]]]:
     def unfused() -> list[Tensor]:
         return swiglu.op(swiglu.args[0], _separately(x, gate, up))
 
-    (data, scale), got = unfused(), _with_epilogue(x, both)
-    want = data.float() * scale
-    if (got.data.float() * got.scale - want).norm() > 0.03 * want.norm():
-        raise RuntimeError("the Triton matmul's result is wrong, so its time means nothing")
+    data, scale = unfused()
     yield "gate, up, then SwiGLU + quantize (used)", 2 * shape.ffn, unfused
-    yield "Triton matmul with SwiGLU epilogue, then quantize", 2 * shape.ffn, partial(_with_epilogue, x, both)
+    for flatten, loop in ((True, "flattened"), (False, "nested")):
+        got = _with_epilogue(x, both, flatten)
+        _check(got.data.float() * got.scale, data.float() * scale)
+        case = f"Triton matmul with SwiGLU epilogue, {loop} loops, then quantize"
+        yield case, 2 * shape.ffn, partial(_with_epilogue, x, both, flatten)
+    yield from _adapter_cases(x, gate, up)
+
+
+def _adapter_cases(x: Quantized, *bases: Quantized) -> Iterator[tuple[str, int, Callable[[], object]]]:
+    weights, outputs = [Weight(base.data, base.scale, None) for base in bases], sum(len(base.data) for base in bases)
+    thin = torch.randn(len(bases), len(x.data), RANK, device="cuda", dtype=torch.bfloat16)
+    ups = torch.randn(len(bases), RANK, len(bases[0].data), device="cuda", dtype=torch.bfloat16)
+
+    def apart() -> list[Tensor]:
+        return [result.addmm_(t, up) for result, t, up in zip(_separately(x, *bases), thin, ups, strict=True)]
+
+    term = LowRank(thin, ups.flatten(), 0)
+    fused = partial(matmuls_plus, x, weights, Matmul(ROW, ROW, fast_accumulation=True), torch.bfloat16, term)
+    _check(torch.cat(fused()).float(), torch.cat(apart()).float())
+    yield "gate, up, then their adapters' `addmm_`", outputs, apart
+    yield "gate, up, with their adapters in the epilogue (used)", outputs, fused
+
+
+def _check(got: Tensor, want: Tensor) -> None:
+    if not (got - want).norm() <= 0.03 * want.norm():
+        raise RuntimeError("the Triton matmul's result is wrong, so its time means nothing")
 
 
 def _measure() -> Iterator[Row]:
