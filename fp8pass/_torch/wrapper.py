@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.immutable_collections import immutable_list
 
-from fp8pass._torch import direct_launch, multi_kernel, static_launch
+from fp8pass._torch import direct_launch, multi_kernel, packaging, static_launch
 
 # While one of our launches is being lowered, this holds all that decides which of its arguments the kernel writes.
 _VARIANT: contextvars.ContextVar[Any] = contextvars.ContextVar("variant", default=None)
@@ -167,10 +167,11 @@ def _warn_once(warn: Callable[[str], None]) -> Callable[[Any, Exception], None]:
     return tell
 
 
-def launch_from_wrapper(op: Any, launcher: Callable[..., Any], warn: Callable[[str], None]) -> None:
+def launch_from_wrapper(op: Any, launcher: Callable[..., Any] | None, warn: Callable[[str], None]) -> None:
     """Teach Inductor to replace one of our ops on CUDA by the kernel launches of `launcher(*args, runtime)`.
 
-    That takes private APIs. If they fail, the compiled code calls the op, as it would any custom op.
+    That takes private APIs. If they fail, or there is no launcher, the compiled code calls the op, as it would any
+    custom op.
     """
     try:
         _register(op, launcher, warn)
@@ -178,17 +179,17 @@ def launch_from_wrapper(op: Any, launcher: Callable[..., Any], warn: Callable[[s
         _warn_once(warn)(op, error)
 
 
-def _register(op: Any, launcher: Callable[..., Any], warn: Callable[[str], None]) -> None:
+def _register(op: Any, launcher: Callable[..., Any] | None, warn: Callable[[str], None]) -> None:
     from torch._inductor import ir, lowering
     from torch.utils._pytree import tree_leaves
 
     static_launch.repair()  # now, since a graph that comes from the cache is not lowered
     direct_launch.install()
-    call_op = lowering.fallback_handler(op, add_to_fallback_set=False)
+    call_op = packaging.python_call(op)
 
     def lower(*args: Any) -> Any:
         device = next(arg.get_device() for arg in tree_leaves(args) if isinstance(arg, ir.IRNode))
-        if device.type == "cuda":
+        if launcher is not None and device.type == "cuda":
             try:
                 multi_kernel.PROCESS.withdraw_if_unsafe()
                 return _lower(launcher, args)

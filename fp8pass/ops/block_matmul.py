@@ -9,7 +9,7 @@ from torch import Tensor
 from fp8pass._torch.tensors import outside_tracing
 from fp8pass.formats import BLOCK
 from fp8pass.kernels import reference
-from fp8pass.ops.library import LIBRARY
+from fp8pass.ops.library import LIBRARY, register_fake
 from fp8pass.report import first_line
 
 # Both take a's scales transposed, as cuBLAS does. b has a scale per row, or per BLOCK rows if `square`.
@@ -68,9 +68,6 @@ LIBRARY.define(
 )
 LIBRARY.impl("block_matmul", block_matmul_reference, "CPU")
 LIBRARY.impl("block_matmul", block_matmul, "CUDA")
-torch.library.register_fake(
-    "fp8pass::block_matmul",
-    lambda a, a_scale_t, b, b_scale, square, dtype: a.new_empty((a.shape[0], b.shape[0]), dtype=dtype),
-    lib=LIBRARY,
+BLOCK_MATMUL = register_fake(
+    "block_matmul", lambda a, a_scale_t, b, b_scale, square, dtype: a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
 )
-BLOCK_MATMUL = torch.ops.fp8pass.block_matmul.default

@@ -62,17 +62,24 @@ def define(
     fake: Callable[..., Any],
     layout: torch.Tag = torch.Tag.flexible_layout,
 ) -> Any:
+    name = LIBRARY.define(schema, tags=(layout, torch.Tag.pt2_compliant_tag))
+    LIBRARY.impl(name, reference, "CPU")
+    LIBRARY.impl(name, launcher, "CUDA")
+    op = register_fake(name, fake)
+    _LAUNCHERS[op] = launcher
+    return op
+
+
+def register_fake(name: str, fake: Callable[..., Any]) -> Any:
+    """Finish an op that reaches Inductor, and return it. One that takes a dtype needs this to run in a package."""
+
     def traced(*args: Any, **kwargs: Any) -> Any:
         """Whatever compiles an op traces it first, even a saved graph that none of our functions has seen."""
         register_with_inductor()
         return fake(*args, **kwargs)
 
-    name = LIBRARY.define(schema, tags=(layout, torch.Tag.pt2_compliant_tag))
-    LIBRARY.impl(name, reference, "CPU")
-    LIBRARY.impl(name, launcher, "CUDA")
     torch.library.register_fake(f"fp8pass::{name}", traced, lib=LIBRARY)
     op = getattr(torch.ops.fp8pass, name).default
-    _LAUNCHERS[op] = launcher
     _UNREGISTERED.append(op)
     return op
 
@@ -93,7 +100,7 @@ def register_with_inductor() -> None:
     while _UNREGISTERED:
         op = _UNREGISTERED.pop()
         with outside_tracing():  # this may be what imports Inductor
-            wrapper.launch_from_wrapper(op, _LAUNCHERS[op], warn)
+            wrapper.launch_from_wrapper(op, _LAUNCHERS.get(op), warn)
             _first_use_of_inductor()
 
 
@@ -254,8 +261,7 @@ DEQUANTIZE = define(
 LIBRARY.impl(
     LIBRARY.define(f"widen_slowly{_DEQUANTIZE}"), _dequantize(packed.dequantize_reference), "CompositeExplicitAutograd"
 )
-torch.library.register_fake("fp8pass::widen_slowly", _dequantize(_fake_dequantize), lib=LIBRARY)
-DEQUANTIZE_REFERENCE = torch.ops.fp8pass.widen_slowly.default
+DEQUANTIZE_REFERENCE = register_fake("widen_slowly", _dequantize(_fake_dequantize))
 # The partitioner may move any node that the forward does not need into the backward. So until it has run, the quantize
 # of an activation and those of its inputs are one op, which exists only as a node.
 LIBRARY.define("quantize_each(Tensor[] matrices, ScalarType[] dtypes) -> Tensor[]")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8pass._torch.tensors import scaled_mm, size_hint
 from fp8pass.ops import support
-from fp8pass.ops.library import LIBRARY
+from fp8pass.ops.library import LIBRARY, register_fake
 from fp8pass.ops.quantize import Quantized
 
 
@@ -20,8 +20,7 @@ def _rescale(product: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | N
 # after autograd the same graph on both devices.
 LIBRARY.define("rescale(Tensor product, Tensor a_scale, Tensor b_scale, Tensor? bias, ScalarType dtype) -> Tensor")
 LIBRARY.impl("rescale", _rescale, "CPU")
-torch.library.register_fake("fp8pass::rescale", _rescale, lib=LIBRARY)
-RESCALE = torch.ops.fp8pass.rescale.default
+RESCALE = register_fake("rescale", _rescale)
 
 
 def scaled_matmul(

@@ -59,3 +59,23 @@ def test_decoding_a_varying_batch_uses_the_decode_kernel_and_shares_it(graphs):
     assert (graphs.count, graphs.forward["fp8pass.packed_matmul"], graphs.forward["_scaled_mm"]) == (1, 1, 0)
     compiled(torch.randn(50, 3, 64))
     assert (graphs.count, graphs.forward["_scaled_mm"]) == (2, 2)
+
+
+def packaged(model, x, path):
+    tokens = {0: torch.export.Dim("tokens", min=2, max=4096)}
+    program = torch.export.export(model, (x,), dynamic_shapes=((tokens,),))
+    return torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program, package_path=str(path)))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_an_aotinductor_package_runs_any_number_of_tokens(device, tmp_path):
+    names = ["float8", "int8", "int4_wo", "float8_blockwise"]
+    layers = nn.ModuleDict({name: nn.Linear(128, 64, bias=index % 2 == 0) for index, name in enumerate(names)})
+    model = Module(lambda m, x: [layer(x) for layer in m.layers.values()], layers=layers).to(device, torch.bfloat16)
+    assert len(fp8pass.quantize_(model, {f"{name}$": name for name in names}, filter="").converted) == len(names)
+    run = packaged(model, torch.randn(8, 128, device=device).bfloat16(), tmp_path / "model.pt2")
+    for tokens in (2, 300):
+        x = torch.randn(tokens, 128, device=device).bfloat16()
+        errors = {name: error(*pair) for name, *pair in zip(names, run(x), model(x), strict=True)}
+        assert max(errors.values()) < 8e-3, errors
