@@ -10,7 +10,7 @@ from torch import Tensor, nn
 Conversion = Callable[[Tensor], Tensor]
 
 
-class Adapting(nn.Module):
+class SelfConvertingModule(nn.Module):
     """Converts some of its tensors itself in `to()` and its kin, and may rewrite a state dict as it loads."""
 
     def converted(self, conversion: Conversion) -> Mapping[str, Tensor]:
@@ -19,10 +19,6 @@ class Adapting(nn.Module):
 
     def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str], assign: bool) -> None:
         """`state` is this call's own copy."""
-
-    def own_parameter(self, name: str) -> Any:
-        """Return a parameter whatever the class defines under its name, and far sooner than attribute access does."""
-        return self._parameters[name]
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
         """nn.Module would use `swap_tensors` on a tensor subclass, which fails once anything has a weak reference."""
@@ -41,6 +37,14 @@ class Adapting(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         self.adapt_state(state_dict, prefix, args[-1], args[0].get("assign_to_params_buffers", False))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def own_parameter(module: nn.Module, name: str) -> Any:
+    """Return a parameter whatever the class defines under its name, and far sooner than attribute access does.
+
+    As a method it would cost compiled code several guards for each layer, checked at every call.
+    """
+    return module._parameters[name]
 
 
 def put_parameter(module: nn.Module, name: str, value: Tensor) -> None:

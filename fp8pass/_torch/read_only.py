@@ -121,11 +121,11 @@ class ReadOnlyTensor(Tensor):
         return repr(self.compute())
 
 
-class Computed(ReadOnlyTensor):
+class LazyView(ReadOnlyTensor):
     """A view of a read-only tensor."""
 
     @classmethod
-    def of(cls, base: ReadOnlyTensor, like: Tensor, compute: Callable[[], Tensor]) -> Computed:
+    def of(cls, base: ReadOnlyTensor, like: Tensor, compute: Callable[[], Tensor]) -> LazyView:
         view = cls.blank(like.shape, like.dtype, base.device, like.stride())
         view.compute, view.refusal = compute, base.refusal
         return view
@@ -144,9 +144,9 @@ def on_meta(tensor: Tensor) -> Tensor:
 def _view(op: Any, base: ReadOnlyTensor, args: Any, kwargs: Any) -> Any:
     like = op(on_meta(base), *args, **kwargs)
     if isinstance(like, Tensor):
-        return Computed.of(base, like, lambda: op(base.compute(), *args, **kwargs))
+        return LazyView.of(base, like, lambda: op(base.compute(), *args, **kwargs))
     return [
-        Computed.of(base, part, lambda index=index: op(base.compute(), *args, **kwargs)[index])  # type: ignore[misc]
+        LazyView.of(base, part, lambda index=index: op(base.compute(), *args, **kwargs)[index])  # type: ignore[misc]
         for index, part in enumerate(like)
     ]
 

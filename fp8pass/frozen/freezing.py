@@ -45,7 +45,7 @@ def device_notes(targets: Iterable[Target]) -> list[str]:
     uses = {(t.weight.device, t.layer.frozen_recipe) for t in targets if t.layer.frozen_recipe is not None}
     reasons = {support.describe(device).why_not(recipe) for device, recipe in uses if recipe and device.type == "cuda"}
     return [
-        f"{reason}. The frozen weights still save memory, but are widened for each matmul"
+        f"{reason}. The frozen weights still save memory, but are dequantized for each matmul"
         for reason in reasons
         if reason
     ]

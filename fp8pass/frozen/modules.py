@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fp8pass._torch import read_only
 from fp8pass._torch.distributed import local_part
-from fp8pass._torch.modules import Adapting, Conversion, put_first, put_parameter
+from fp8pass._torch.modules import Conversion, SelfConvertingModule, own_parameter, put_first, put_parameter
 from fp8pass._torch.replay import runs_eagerly
 from fp8pass.conversion import result_dtype
 from fp8pass.frozen import observing, states
@@ -37,18 +37,18 @@ class Slot(NamedTuple):
     was_trainable: bool
 
 
-class Frozen(Adapting):
+class Frozen(SelfConvertingModule):
     """A module with frozen weights."""
 
     frozen_slots: dict[str, Slot]
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        return self.own_parameter(next(iter(self.frozen_slots))).dtype
+        return own_parameter(self, next(iter(self.frozen_slots))).dtype
 
     def frozen_weight(self, attribute: str = "weight") -> FrozenWeight:
         """It shares the module's memory."""
-        slot, weight = self.frozen_slots[attribute], self.own_parameter(attribute)
+        slot, weight = self.frozen_slots[attribute], own_parameter(self, attribute)
         if type(weight) is not FrozenTensor:
             raise ValueError(
                 f"the frozen {attribute} of this {original_class(self).__name__} is now a {type(weight).__name__}; "
@@ -59,7 +59,7 @@ class Frozen(Adapting):
 
     def _read(self, attribute: str) -> Tensor:
         """Return the parameter, or to Dynamo, which cannot put that in a graph, its values."""
-        weight = self.own_parameter(attribute)
+        weight = own_parameter(self, attribute)
         if not torch.compiler.is_dynamo_compiling() or type(weight) is not FrozenTensor:
             return weight
         slot = self.frozen_slots[attribute]
@@ -78,7 +78,7 @@ class Frozen(Adapting):
     def converted(self, conversion: Conversion) -> dict[str, Tensor]:
         found = {}
         for attribute, slot in self.frozen_slots.items():
-            if type(weight := self.own_parameter(attribute)) is FrozenTensor:
+            if type(weight := own_parameter(self, attribute)) is FrozenTensor:
                 if not weight.has_layout_of(new := conversion(weight)):
                     raise RuntimeError(READ_ONLY)
                 if keeps_identity := read_only.can_take_device(weight, new):
@@ -92,7 +92,7 @@ class Frozen(Adapting):
 
     def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str], assign: bool) -> None:
         for attribute, slot in self.frozen_slots.items():
-            key, current = prefix + attribute, self.own_parameter(attribute)
+            key, current = prefix + attribute, own_parameter(self, attribute)
             states.join_released_keys(state, prefix, attribute, slot.recipe, slot.shape, current.dtype)
             if key not in state:
                 continue
@@ -163,7 +163,7 @@ class FrozenLinear(Frozen):
         self.calls_left = self.recipe.calibration_calls if self.calibrating else 0
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, (width, recipe, calibrated) = self.own_parameter("weight"), self.frozen_call
+        weight, (width, recipe, calibrated) = own_parameter(self, "weight"), self.frozen_call
         if type(weight) is not FrozenTensor:  # as under functional_call with other weights
             return super().forward(input)
         codes, compiling = weight.codes, torch.compiler.is_compiling()

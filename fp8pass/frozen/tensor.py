@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8pass._torch import read_only
-from fp8pass._torch.read_only import Computed, ReadOnlyError, ReadOnlyTensor, aten
+from fp8pass._torch.read_only import LazyView, ReadOnlyError, ReadOnlyTensor, aten
 from fp8pass.formats import Cast, Matmul
 from fp8pass.frozen.weights import FrozenWeight, Shape, freeze
 from fp8pass.ops.library import encode_recipe
@@ -291,7 +291,7 @@ def _one_expert(stack: FrozenTensor, dim: int, index: int) -> Any:
     if stack.dim() != 3 or dim != 0 or stack.is_traced:
         return NotImplemented
     like, start = read_only.on_meta(stack)[index], index % len(stack)
-    return Computed.of(stack, like, lambda: stack.narrowed(start, start + 1).compute()[0])
+    return LazyView.of(stack, like, lambda: stack.narrowed(start, start + 1).compute()[0])
 
 
 @rule(aten.unbind.int)

@@ -103,8 +103,8 @@ def _prepare(
     if (int8 and width <= packed.MOST_INT32_TERMS) or (few and (fp8 or (lhs is None and x.dtype == dtype))):
         return whole(functools.partial(quantize_and_multiply, weight, flat, bias, lhs, dtype))
     if lhs is None and x.dtype == dtype and (bias is None or bias.dtype == dtype):
-        widen = record(lambda runtime: [packed.dequantize(weight, width, dtype, runtime)])
-        return lambda addresses, x, data, scale, bias: F.linear(x, widen(addresses)[0], bias)
+        dequantize = record(lambda runtime: [packed.dequantize(weight, width, dtype, runtime)])
+        return lambda addresses, x, data, scale, bias: F.linear(x, dequantize(addresses)[0], bias)
     native = width % ALIGNMENT == 0 and outputs % ALIGNMENT == 0 and device.matmul_takes_row_scales
     if fp8 and native and step.rhs.per_row and dtype == torch.bfloat16 and (bias is None or bias.dtype == dtype):
         quantize = record(lambda runtime: quantize_rows([flat], E4M3.dtype, runtime, exact=True))
