@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from bench.harness.command import choose_device, record
 from bench.harness.rows import Row, add_arguments
@@ -23,9 +22,9 @@ from bench.harness.tables import Table, listing
 from fp8pass import Report, quantize_
 from fp8pass.checkpoint import load_, save
 from fp8pass.frozen.targets import count_bytes
+from fp8pass.frozen.tensor import FrozenTensor
 
 TINY = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1, "joint_attention_dim": 32}
-SHARDS = 8
 
 
 def table(rows: Sequence[Row]) -> Table:
@@ -55,11 +54,7 @@ def _fill_and_write(model: Any, folder: Path) -> None:
     pool = (torch.randn(max(p.numel() for p in parameters) + len(parameters)) * 0.02).bfloat16()
     for start, parameter in enumerate(parameters):
         parameter.data.view(-1).copy_(pool[start : start + parameter.numel()])
-    items = list(model.state_dict().items())
-    folder.mkdir()
-    for index in range(SHARDS):
-        shard = items[index * len(items) // SHARDS : (index + 1) * len(items) // SHARDS]
-        save_file(dict(shard), folder / f"model-{index + 1:05}-of-{SHARDS:05}.safetensors")
+    model.save_pretrained(folder, max_shard_size="3GB")
 
 
 def _set_cap(cap: int, bf16: int) -> None:
@@ -85,12 +80,24 @@ def _run(call: Callable[[], Report], gpu: bool) -> Row:
     return row | {"seconds": time.perf_counter() - start}
 
 
-def _checksums(model: Any) -> dict[str, int]:
-    return {key: int(value.flatten().view(torch.uint8)[::61].sum()) for key, value in model.state_dict().items()}
+def _checksums(model: Any) -> dict[str, list[int]]:
+    def checksum(tensor: torch.Tensor) -> int:
+        return int(tensor.flatten().view(torch.uint8)[::61].sum())
+
+    state = model.state_dict().items()
+    return {key: [*map(checksum, value.parts if isinstance(value, FrozenTensor) else [value])] for key, value in state}
 
 
 def _measure(args: argparse.Namespace, device: str, scratch: Path) -> Iterator[Row]:
-    model, plain, frozen = _skeleton(args.tiny), scratch / "bf16", scratch / "frozen"
+    from fp8pass.huggingface import Fp8PassConfig
+
+    def from_pretrained(folder: Path, **options: Any) -> Report:
+        nonlocal model
+        model = type(model).from_pretrained(folder, torch_dtype=torch.bfloat16, device_map=device, **options)
+        return model.hf_quantizer.report
+
+    model = _skeleton(args.tiny)
+    plain, frozen, pretrained = (scratch / name for name in ("bf16", "frozen", "pretrained"))
     bf16, block = count_bytes(model), count_bytes(model.transformer_blocks[0])
     common: Row = {"recipe": args.recipe, "tiny": args.tiny, "bf16_bytes": bf16, "block_bytes": block}
     _fill_and_write(model, plain)
@@ -99,7 +106,9 @@ def _measure(args: argparse.Namespace, device: str, scratch: Path) -> Iterator[R
         _set_cap(common["cap_bytes"], bf16)
     cases: dict[str, Callable[[], Report]] = {
         "quantize_ from the CPU": lambda: quantize_(model, args.recipe, device=device),
+        "from_pretrained from bf16": lambda: from_pretrained(plain, quantization_config=Fp8PassConfig(args.recipe)),
         "load_ from bf16": lambda: load_(model, plain, recipe=args.recipe, device=device),
+        "from_pretrained from quantized": lambda: from_pretrained(pretrained),
         "load_ from quantized": lambda: load_(model, frozen, device=device),
     }
     first = None
@@ -113,6 +122,7 @@ def _measure(args: argparse.Namespace, device: str, scratch: Path) -> Iterator[R
             if case == "load_ from bf16":
                 shutil.rmtree(plain)
                 save(model, frozen)
+                model.save_pretrained(pretrained)
         except (RuntimeError, OSError, ValueError):
             yield {"case": case, **common, "failure": traceback.format_exc()}
         model = _skeleton(args.tiny)

@@ -93,6 +93,17 @@ def test_every_tensor_of_the_source_is_written(fields, source, tmp_path, capsys)
     assert error(after[Q].float() * after[f"{Q}_scale"], before[Q]) < 0.04
 
 
+def test_the_pretrained_format_is_read_by_one_call_and_load_says_which(source, tmp_path, capsys):
+    for options in ([], ["--format", "pretrained", "--overwrite"]):
+        report = quantize(source, capsys, "--recipe", "int4_wo", *options)
+    model, tokens = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), torch.arange(8)[None]
+    assert model.hf_quantizer.report.converted == report.converted and len(report.converted) == 14
+    assert 0.002 < error(model(tokens).logits, hf.AutoModelForCausalLM.from_pretrained(source)(tokens).logits) < 0.1
+    assert [file.name for file in (tmp_path / "out").glob("*.safetensors")] == ["model.safetensors"]
+    with pytest.raises(ValueError, match="load the folder with from_pretrained"):
+        fp8pass.load_(model, tmp_path / "out")
+
+
 def test_tensors_that_are_left_out_are_named(source, tmp_path, capsys):
     stale = {"model.rotary_emb.inv_freq": torch.ones(8), "value_head.weight": torch.ones(1, 32)}
     rewrite(source, lambda tensors: tensors | stale)

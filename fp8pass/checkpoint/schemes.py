@@ -137,6 +137,11 @@ def _modelopt(where: object, config: dict[str, Any]) -> Schemes:
 
 def _configured(where: object, config: dict[str, Any]) -> Schemes:
     method = config.get("quant_method", "bitsandbytes" if "load_in_8bit" in config else None)
+    if method == "fp8pass":
+        raise ValueError(
+            f"{where} is that of a frozen model from save_pretrained, which load_ does not read; "
+            "import fp8pass.huggingface, and load the folder with from_pretrained"
+        )
     if method == "compressed-tensors":
         return _compressed_tensors(where, config)
     if method == "modelopt" or "quant_algo" in config:

@@ -76,7 +76,10 @@ def make_parser() -> argparse.ArgumentParser:
     _add_model(quantize, "float8", "to calibrate a static recipe on")
     quantize.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
     quantize.add_argument(
-        "--format", choices=["fp8pass", "compressed-tensors"], default="fp8pass", help="the second is for vLLM"
+        "--format",
+        choices=["fp8pass", "pretrained", "compressed-tensors"],
+        default="fp8pass",
+        help="for fp8pass.load_, for from_pretrained, or for vLLM",
     )
     quantize.add_argument("--reader", choices=["vllm", "transformers"], help="which an export's experts must suit")
     quantize.add_argument(

@@ -12,8 +12,8 @@ from rich.console import Console
 
 from fp8pass.checkpoint import save
 from fp8pass.checkpoint.export_schemes import describe, without_offsets
-from fp8pass.checkpoint.folders import check_target, recover
-from fp8pass.cli.models import choose_device, load
+from fp8pass.checkpoint.folders import check_target, recover, replacing
+from fp8pass.cli.models import Loaded, choose_device, load
 from fp8pass.cli.samples import check_sample, sample
 from fp8pass.frozen.calibration import calibrate
 from fp8pass.frozen.freezing import quantize_
@@ -29,7 +29,7 @@ def _check(args: argparse.Namespace) -> None:
     if args.format == "compressed-tensors":
         describe("each layer", get_recipe(args.recipe))
     elif args.reader:
-        raise ValueError(f"{args.reader} does not read --format fp8pass; pass --format compressed-tensors")
+        raise ValueError(f"--reader {args.reader} is not for --format {args.format}; pass --format compressed-tensors")
     out, source = args.out.expanduser(), Path(args.model).expanduser()
     source = source.parent if source.is_file() else source
     parts = (source, source / (args.subfolder or ""), *source.iterdir()) if source.is_dir() else ()
@@ -43,6 +43,17 @@ def _check(args: argparse.Namespace) -> None:
 def _for_a_terminal(warning: str) -> str:
     """A warning of `save` as a note, in this command's terms."""
     return re.sub(r"reader='(\w+)'", r"--reader \1", warning.replace("from quantize_", "with --exclude"))
+
+
+def _write(loaded: Loaded, args: argparse.Namespace) -> None:
+    if args.format != "pretrained":
+        options = {"format": args.format, "reader": args.reader, "overwrite": args.overwrite}
+        save(loaded.model, args.out, tokenizer=loaded.tokenizer, **options)
+        return
+    with replacing(args.out, args.overwrite) as folder:
+        loaded.model.save_pretrained(folder)
+        if loaded.tokenizer is not None:
+            loaded.tokenizer.save_pretrained(folder)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -66,8 +77,7 @@ def run(args: argparse.Namespace) -> None:
         report.notes += ("The weights are symmetric, as W4A16 is: compressed-tensors has no offsets.",)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", Fp8Warning)
-        options = {"format": args.format, "reader": args.reader, "overwrite": args.overwrite}
-        save(model, args.out, tokenizer=loaded.tokenizer, **options)
+        _write(loaded, args)
     report.notes += tuple(_for_a_terminal(str(each.message)) for each in caught if each.category is Fp8Warning)
     if args.json:
         print(report.to_json())
@@ -75,4 +85,6 @@ def run(args: argparse.Namespace) -> None:
     Console(highlight=False).print(report)
     kind, others = type(model).__name__, f"{args.reader} or " if args.reader else "vLLM, transformers or "
     reader = f"fp8pass.load_(model, {str(args.out)!r}), into a {kind} built from its config.json"
-    print(f"Wrote {args.out}. Read it with {reader if args.format == 'fp8pass' else others + reader}.")
+    pretrained = f"{kind}.from_pretrained({str(args.out)!r}), after importing fp8pass.huggingface"
+    readers = {"fp8pass": reader, "pretrained": pretrained, "compressed-tensors": others + reader}
+    print(f"Wrote {args.out}. Read it with {readers[args.format]}.")

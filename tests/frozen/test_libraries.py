@@ -43,6 +43,41 @@ def test_language_models_generate_and_go_back(graphs, kind, layers):
     assert error(model(TOKENS).logits, want) < 0.1
 
 
+UNUSUAL = {  # each with the number of layers that are frozen
+    "falcon": (8, {"ffn_hidden_size": 64}),  # its linear layers are a subclass with a forward of its own
+    "olmo": (14, {"clip_qkv": 1.0}),  # it clamps their results in place
+    "llama4_text": (
+        18,
+        {"intermediate_size_mlp": 64, "num_key_value_heads": 2, "head_dim": 16, "num_local_experts": 2},
+    ),
+    "mamba": (8, {"time_step_rank": 16}),  # it multiplies by a layer's weight itself
+}
+
+
+@pytest.mark.parametrize("kind", UNUSUAL)
+def test_models_that_use_their_layers_in_unusual_ways_run_forward_and_backward(kind):
+    def results():
+        logits = model(TOKENS).logits
+        return logits, *torch.autograd.grad(logits.square().sum(), model.get_input_embeddings().weight)
+
+    layers, options = UNUSUAL[kind]
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **options, pad_token_id=0, eos_token_id=2)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    want = results()
+    assert len(quantize_(model).converted) == layers
+    assert all(1e-4 < error(*pair) < 0.15 for pair in zip(results(), want, strict=True))
+
+
+@pytest.mark.parametrize("kind", ["roberta", "electra"])
+def test_both_layers_of_a_classifiers_head_are_spared_and_train(kind):
+    config = transformers.AutoConfig.for_model(kind, **SIZES, num_labels=3)
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    assert {"classifier.dense", "classifier.out_proj"} <= quantize_(model).skipped.keys()
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query"]))
+    model(input_ids=TOKENS, labels=torch.tensor([0, 2])).loss.backward()
+    assert [p.grad.any() for name, p in model.named_parameters() if "modules_to_save" in name] == [True] * 4
+
+
 def test_t5_reads_its_layers_weight_dtype():
     config = transformers.T5Config(vocab_size=64, d_model=32, d_kv=16, d_ff=64, num_layers=1, num_heads=2)
     model = transformers.T5EncoderModel(config).eval()
