@@ -91,11 +91,16 @@ def _observe(x: Tensor, key: Tensor, per_column: bool) -> Tensor:
     return found
 
 
+def _fake_observe(x: Tensor, key: Tensor, per_column: bool) -> Tensor:
+    if torch.compiler.is_exporting():  # the key would mean nothing in another process
+        raise RuntimeError(
+            "a frozen layer is still calibrating, which an exported program cannot do; run typical inputs inside "
+            "fp8pass.calibrate(model), and export after that block"
+        )
+    return x.new_empty(x.shape[-1:] if per_column else (), dtype=torch.float32)
+
+
 LIBRARY.define("observe(Tensor x, Tensor key, bool per_column) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,))
 LIBRARY.impl("observe", _observe, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "fp8pass::observe",
-    lambda x, key, per_column: x.new_empty(x.shape[-1:] if per_column else (), dtype=torch.float32),
-    lib=LIBRARY,
-)
+torch.library.register_fake("fp8pass::observe", _fake_observe, lib=LIBRARY)
 OBSERVE = torch.ops.fp8pass.observe.default

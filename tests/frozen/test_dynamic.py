@@ -48,6 +48,13 @@ def test_an_exported_program_takes_any_number_of_tokens(strict):
         assert_same_results(program.run_decompositions().module(), model)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_layer_that_is_still_calibrating_is_not_exported(strict):
+    fp8pass.quantize_(model := nn.Sequential(nn.Linear(32, 32)), "float8_static", filter="")
+    with pytest.raises(RuntimeError, match="still calibrating"):
+        torch.export.export(model, (torch.randn(8, 32),), strict=strict)
+
+
 @torch.no_grad()
 def test_decoding_a_varying_batch_uses_the_decode_kernel_and_shares_it(graphs):
     model = Module(lambda m, x: m.q(x) + m.k(x), q=nn.Linear(64, 64), k=nn.Linear(64, 64))

@@ -64,6 +64,7 @@ def test_freezing_while_loading_equals_quantize_and_both_round_trip(kind, device
     loaded = auto.from_pretrained(tmp_path / "plain", quantization_config=Fp8PassConfig(MIXED), device_map=device)
     assert_same_bits(loaded, model)
     assert loaded.hf_quantizer.report.converted == report.converted
+    assert loaded.hf_quantizer.report.bytes_before == report.bytes_before
     for index, source in enumerate((model, loaded)):
         source.save_pretrained(tmp_path / str(index), max_shard_size="10KB")
         back, info = auto.from_pretrained(tmp_path / str(index), device_map=device, output_loading_info=True)

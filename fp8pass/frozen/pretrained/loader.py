@@ -38,7 +38,7 @@ class Loader:
     """
 
     def __init__(self, model: nn.Module, config: Fp8PassConfig, tied: Collection[str] = (), prefix: str = "") -> None:
-        self._model, self._bytes_before, self._targets = model, count_bytes(model), find_targets(model)
+        self._model, self._targets = model, find_targets(model)
         self._chooser = Chooser(config.recipe, config.filter, config.exclude, config.protect)
         self._reasons: dict[str, str] = {}
         self.plan: dict[str, Stored] = {}
@@ -96,4 +96,7 @@ class Loader:
             name: reason if name in frozen else reason or "the checkpoint lacks it"
             for name, reason in self._reasons.items()
         }
-        return freezing.report_on(self._model, self._targets, reasons, self._chooser, self._bytes_before)
+        # The blank model's size would not do for the plain one's, since its weights were not tied yet.
+        weights = [self._targets[name].weight for name in frozen]
+        plain = count_bytes(self._model) + sum(w.numel() * w.dtype.itemsize - w.nbytes for w in weights)
+        return freezing.report_on(self._model, self._targets, reasons, self._chooser, plain)

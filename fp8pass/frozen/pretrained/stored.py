@@ -1,7 +1,7 @@
 """Frozen weights in the folders that `save_pretrained` writes. Whatever a released version wrote must stay readable.
 
 A weight is one flat uint8 tensor under its own key, so no loader can cast it, part it from its scales, or take it for
-a plain weight. The config's table says how to read it. docs/inference.md specifies both.
+a plain weight. The config's table says how to read it. docs/checkpoints.md specifies both.
 """
 
 from __future__ import annotations
