@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from fp8pass import Report, enable_fp8_all_gather_, fp8_backend
+from fp8pass import Report, compile_, enable_fp8_all_gather_
 from fp8pass.demo.llama import Llama, Shape, initialise_
 
 LARGE = Shape(width=4096, ffn=14336, heads=32, kv_heads=8, layers=4, batch=2, sequence=4096)
@@ -32,11 +32,9 @@ def train(device: str, tensor_parallel: int, steps: int) -> tuple[Report, list[f
     for block in model.blocks:
         parallelize_module(block, mesh["tensor"], {**plan, "o_proj": RowwiseParallel(), "down_proj": RowwiseParallel()})
 
-    backend = fp8_backend(filter="blocks")
+    backend = compile_(model)
     enable_fp8_all_gather_(model, backend)  # after parallelize_module, before fully_shard
 
-    for block in model.blocks:
-        block.compile(backend=backend)
     for module in [*model.blocks, model]:
         fully_shard(module, mesh=mesh["data"], mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     # Tensor-parallel weights lie on another mesh than the norms, and one foreach call takes only one.

@@ -121,4 +121,5 @@ def example(device, graphs, folder):
     from examples import fsdp_tensor_parallel
 
     report, losses = fsdp_tensor_parallel.train(device, tensor_parallel=2, steps=6)
-    assert len(report.converted) == 14 and losses[-1] < 0.9 * losses[0] and graphs.backward["_scaled_mm"] >= 8
+    assert len(report.converted) == 15 and "head.logits" in report.converted
+    assert losses[-1] < 0.9 * losses[0] and graphs.backward["_scaled_mm"] >= 8
