@@ -42,6 +42,7 @@ def fill_gaps():
     from triton.runtime import interpreter
 
     from fp8pass.kernels import _scaling, cast_strided
+    from fp8pass.kernels.attention import steps
     from fp8pass.kernels.matmul import unpack
 
     _scaling.reciprocal = lambda x: 1.0 / x
@@ -49,6 +50,7 @@ def fill_gaps():
         interpreter.TensorHandle(np.rint(np.nan_to_num(x.handle.data)), tl.float32), x.type
     )
 
+    steps.to_e4m3 = lambda codes: (tl.maximum(codes, 0.0) * 2**24 + 0.5).to(tl.int8).to(tl.float8e4nv, bitcast=True)
     unpack.codes_plus_128 = lambda raw: (tl.interleave(raw & 15, raw >> 4).to(tl.float32) + 128).to(tl.bfloat16)
 
     original = interpreter._patch_lang_tensor
