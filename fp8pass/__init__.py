@@ -15,7 +15,7 @@ from fp8pass.frozen.freezing import dequantize_, quantize_
 from fp8pass.merging import merge_
 from fp8pass.ops.disabling import disabled
 from fp8pass.ops.linear_cross_entropy import linear_cross_entropy
-from fp8pass.recipes import Recipe, get_recipe
+from fp8pass.recipes import AttentionRecipe, Recipe, get_recipe
 from fp8pass.report import Decision, Finding, Fp8Warning, Report, Totals
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "E5M2",
     "INT4",
     "INT8",
+    "AttentionRecipe",
     "Cast",
     "Decision",
     "Finding",

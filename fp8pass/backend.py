@@ -19,6 +19,7 @@ from fp8pass.passes.pre_grad.adapters import fuse_adapters
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
 from fp8pass.passes.pre_grad.rewrite import Outcome, rewrite_graph
 from fp8pass.passes.pre_grad.thresholds import share_of_step
+from fp8pass.recipes import AttentionRecipe
 from fp8pass.report import Report
 from fp8pass.tracking.advice import missed_gains
 from fp8pass.tracking.coverage import Coverage
@@ -84,7 +85,9 @@ class Fp8Backend:
         )
         guarded = GuardedGraph(gm.graph, self._names, self.selection, self.coverage)
         outcome = rewrite_graph(gm, namer, self.selection, policy, "reattach" if self.return_logits else "drop")
-        guarded.guard(outcome.verdicts, namer)
+        guarded.guard([*outcome.verdicts, *outcome.attention], namer)
+        if outcome.attention:
+            thread_state.guard_on_function_forward()
         if outcome.changed:
             thread_state.guard_on_flag()
         opaque = stored.keys() - {decision.name for _, decision in outcome.verdicts}
@@ -138,6 +141,7 @@ def fp8_backend(
     when: Literal["faster", "always"] = "faster",
     model: nn.Module | None = None,
     activations: Literal["fp8"] | None = None,
+    attention: Literal["fp8"] | AttentionRecipe | None = None,
     plan: Report | str | None = None,
     multi_kernel: bool = True,
     protect: bool = True,
@@ -158,6 +162,8 @@ def fp8_backend(
         when: "faster" leaves alone the layers that are predicted to lose on this GPU; "always" converts them too.
         model: The module whose names count. Needed only if its blocks are called from outside it.
         activations: "fp8" also keeps the inputs of activation functions in FP8 for the backward.
+        attention: "fp8" also runs `scaled_dot_product_attention` in low precision where it needs no gradient. For
+            `filter` and `exclude`, such a call has the name of the module that makes it, followed by ".sdpa".
         plan: An earlier report, or its JSON. The layers in it get the same decisions, on any card.
         multi_kernel: Set Inductor's `triton.multi_kernel` for these compiles, where torch handles it correctly.
         protect: Leave LoRA adapters and MoE routers alone even if the filter matches them.
@@ -166,7 +172,7 @@ def fp8_backend(
         return_logits: False saves the memory of a converted head's logits: in training they are returned as None.
     """
     require_supported_version()
-    selection = Selection(filter, exclude, recipe, protect, plan)
+    selection = Selection(filter, exclude, recipe, protect, plan, attention=attention)
     check_option("when", when, ("faster", "always"))
     check_option("return_logits", return_logits, (True, False))
     check_option("activations", activations, (None, "fp8"))

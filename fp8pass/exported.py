@@ -10,7 +10,7 @@ from torch import fx, nn
 from fp8pass._torch import require_supported_version
 from fp8pass._torch.tensors import fake_value
 from fp8pass.layers.selection import Filter, Recipes, Selection, check_option
-from fp8pass.layers.structure import Layer, Owner, Structure, layer_name
+from fp8pass.layers.structure import SDPA_ATTRIBUTE, Layer, Owner, Structure, layer_name
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
 from fp8pass.passes.pre_grad.match import Origin, stored_origin
 from fp8pass.passes.pre_grad.rewrite import rewrite_graph
@@ -53,6 +53,12 @@ class _StoredNamer:
         layer = Layer(layer_name(path, attribute)) if module is None else self._structure.layer(module, attribute)
         return Owner(None, attribute), layer
 
+    def identify_attention(self, node: fx.Node) -> tuple[Owner, Layer]:
+        """A plan can ask for attention."""
+        caller, _ = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("", ""))
+        layer = Layer(layer_name(caller, SDPA_ATTRIBUTE), self._modules.get(caller), "attention")
+        return Owner(None, SDPA_ATTRIBUTE), layer
+
 
 def rewrite(
     graph_module: fx.GraphModule,
@@ -81,12 +87,10 @@ def rewrite(
         )
     if all(fake_value(node) is None for node in graph_module.graph.nodes):
         raise ValueError("this graph records no shapes, as with symbolic_trace; trace it with torch.export or make_fx")
-    verdicts = rewrite_graph(
-        graph_module, _StoredNamer(graph_module, model), selection, Policy(when == "always", share)
-    ).verdicts
-    decisions = [decision for _, decision in verdicts]
-    notes = device_notices(candidate for candidate, _ in verdicts)
-    if not any(decision.recipe for decision in decisions):
+    outcome = rewrite_graph(graph_module, _StoredNamer(graph_module, model), selection, Policy(when == "always", share))
+    decisions = [decision for verdicts in (outcome.verdicts, outcome.attention) for _, decision in verdicts]
+    notes = device_notices(candidate for candidate, _ in outcome.verdicts)
+    if not any(decision.recipe or decision.attention for decision in decisions):
         notes.append(selection.nothing_matched([decision.name for decision in decisions]))
     graph_module.meta["fp8pass"] = Report(decisions, notes)
     for note in notes:

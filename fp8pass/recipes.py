@@ -1,4 +1,4 @@
-"""Recipes: how each operand of a linear layer's three matmuls is quantized."""
+"""Recipes: how each operand of a linear layer's three matmuls is quantized, and how attention is."""
 
 from __future__ import annotations
 
@@ -272,3 +272,29 @@ def get_recipe(
         found = replace(found, dequantized_backward=dequantized_backward)
     threshold = found.forward.outlier_threshold if outlier_threshold is None else outlier_threshold
     return replace(found, forward=replace(found.forward, lhs=lhs, rhs=rhs, outlier_threshold=threshold))
+
+
+@dataclass(frozen=True)
+class AttentionRecipe:
+    """Attention's forward with int8 queries and keys, and e4m3 probabilities and values. `attention="fp8"` names it.
+
+    Attributes:
+        min_tokens: A call with fewer queries or fewer keys keeps its precision, even with `when="always"`.
+    """
+
+    min_tokens: int = 128
+
+    def __post_init__(self) -> None:
+        if type(self.min_tokens) is not int or self.min_tokens < 1:
+            raise ValueError(f"min_tokens must be a whole number from 1, such as 4096, not {self.min_tokens!r}")
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def get_attention_recipe(attention: str | AttentionRecipe | None) -> AttentionRecipe | None:
+    if attention is None or isinstance(attention, AttentionRecipe):
+        return attention
+    if attention != "fp8":
+        raise ValueError(f"attention={attention!r} is not an option; choose None, 'fp8' or an AttentionRecipe")
+    return AttentionRecipe()

@@ -56,6 +56,16 @@ def calling_module(node: fx.Node) -> Traced | None:
     return _traced(current_output().side_effects.id_to_variable.get(int(identity))) if identity.isdigit() else None
 
 
+def frame_module() -> Traced | None:
+    """The first module among the variables of the frame being compiled. The frame's own nodes have no module stack."""
+    from torch._dynamo.source import LocalSource
+
+    variables = current_output().local_scope
+    names = [*current_output().root_tx.f_code.co_varnames, *variables]
+    name = next((name for name in names if isinstance(variables.get(name), nn.Module)), None)
+    return None if name is None else Traced(variables[name], LocalSource(name))
+
+
 def access_path(placeholder: fx.Node) -> list[Traced]:
     """The value of a graph input, then each object through which the frame first reached it."""
     from torch._dynamo.guards import _get_closure_vars

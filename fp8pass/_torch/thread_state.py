@@ -43,3 +43,13 @@ def flag_set(value: bool) -> Iterator[None]:
         yield
     finally:
         torch._C._stash_obj_in_tls(_KEY, before)
+
+
+def is_in_function_forward() -> bool:
+    """Whether the forward of an eager autograd Function is running. Unlike no_grad, it turns forward-mode AD off."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def guard_on_function_forward() -> None:
+    now = is_in_function_forward()
+    dynamo.install_state_guard(lambda: is_in_function_forward() == now, f"inside an autograd Function is {now}")

@@ -151,7 +151,7 @@ class Planner:
         tied = "its weight is tied to another module's" if len(place.holders) > 1 else None
         thawed = target._replace(layer=_Thawed(*target.layer), obstacle=target.obstacle or tied)
         recipe, reason = self.asked.choose(thawed) if self.asked else (None, "")
-        allowed, refusal, _ = self._allowed.choose(target.layer)
+        allowed, refusal, *_ = self._allowed.choose(target.layer)
         if stored := entry.recipe:
             fits = entry.laid_out == target.shape or target.layer.role == "experts"  # which are held either way
             unlike = None if fits else "the file has it transposed"

@@ -68,6 +68,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--backward", action=argparse.BooleanOptionalAction, help="judge a training step; default: by the recipe"
     )
     explain.add_argument("--when", choices=["faster", "always"], default="faster", help="which layers to convert")
+    explain.add_argument("--attention", choices=["fp8"], help="run attention in low precision too, for inference")
     explain.add_argument("--max-error", type=_share, metavar="SHARE", help="suggest exclusions for this budget, as 2%%")
     explain.add_argument("--html", type=Path, metavar="FILE", help="also write a page with heat maps")
     explain.add_argument("--overwrite", action="store_true", help="replace that page if it exists")

@@ -65,7 +65,8 @@ def run(args: argparse.Namespace) -> None:
     gpu = args.gpu or (None if device.type == "cuda" else "H100")
     device = loaded.model.device if blank else device
     inputs, model = sample(args, loaded, device), loaded.model.to(device)
-    backward = len(get_recipe(args.recipe).steps) > 1 if args.backward is None else args.backward
+    trains = len(get_recipe(args.recipe).steps) > 1 and not args.attention
+    backward = trains if args.backward is None else args.backward
     parameters = inspect.signature(model.forward).parameters
     if backward and args.inputs is None and "labels" in parameters and model.can_generate():
         inputs["labels"] = inputs["input_ids"]
@@ -79,6 +80,7 @@ def run(args: argparse.Namespace) -> None:
         gpu=gpu,
         full_size=full_size,
         when=args.when,
+        attention=args.attention,
         **inputs,  # type: ignore[arg-type]
         **({"use_cache": False} if "use_cache" in parameters else {}),  # type: ignore[arg-type]
     )

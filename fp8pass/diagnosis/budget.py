@@ -11,7 +11,6 @@ from typing import Any
 
 from fp8pass.diagnosis.measuring import Trial, output_error, why_unmeasurable
 from fp8pass.progress import track
-from fp8pass.recipes import Recipe
 from fp8pass.report import Finding
 from fp8pass.report.prose import percent
 
@@ -35,7 +34,7 @@ class Adviser:
     def __init__(
         self,
         trial: Trial,
-        decide: Callable[[list[str]], dict[str, Recipe]],
+        decide: Callable[[list[str]], dict[str, Any]],
         excluded: Sequence[Any],
         findings: Mapping[str, Finding],
         worth: Mapping[str, float],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +16,22 @@ from fp8pass.backend import fp8_backend
 from fp8pass.diagnosis.recording import Recording
 from fp8pass.frozen.targets import Chooser, count_bytes, find_targets
 from fp8pass.frozen.weights import layout, stored_bytes
-from fp8pass.layers.selection import Filter, Recipes
-from fp8pass.layers.structure import Layer, Owner, Structure
+from fp8pass.layers.selection import Filter, Recipes, Selection
+from fp8pass.layers.structure import SDPA_ATTRIBUTE, Layer, Owner, Structure
 from fp8pass.ops.library import encode_recipe
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
 from fp8pass.ops.support import CPU, Device
+from fp8pass.passes.pre_grad.attention import (
+    AttentionCall,
+    arguments_of,
+    decide_attention,
+    is_attention,
+    replace_attention,
+)
 from fp8pass.passes.pre_grad.match import Origin, Origins, Site, match, propagate, stored_origin
 from fp8pass.passes.pre_grad.rewrite import rewrite_graph
-from fp8pass.recipes import Recipe, get_recipe
+from fp8pass.passes.pre_grad.thresholds import Policy
+from fp8pass.recipes import AttentionRecipe, Recipe, get_recipe
 from fp8pass.report import Decision
 
 _UNCALLED = "not called as a linear layer on this batch"
@@ -43,11 +51,13 @@ class Options(NamedTuple):
     cuda_graphs: bool
     gpu: Device | None
     frozen: bool  # whether the decisions are those of quantize_ rather than of the backend
+    attention: Any = None
 
     def backend(self) -> Any:
         """Building it checks the options. Frozen layers are fused by a backend that selects no others."""
         filter, recipe = ([], "rowwise") if self.frozen else (self.filter, self.recipe)
         shared = {"when": self.when, "activations": self.activations, "protect": self.protect}
+        shared["attention"] = self.attention
         return fp8_backend(filter, recipe=recipe, exclude=self.exclude, multi_kernel=False, **shared)
 
     def chooser(self) -> Chooser:
@@ -61,13 +71,18 @@ class Verdicts(NamedTuple):
     arithmetic: Counter[Decision]  # multiply-adds in the call; for frozen layers, per token
 
     @property
-    def converted(self) -> dict[str, Recipe]:
+    def converted(self) -> dict[str, Recipe | AttentionRecipe]:
         """The layers whose forward is quantized. A head that is converted with its loss keeps its logits exact."""
-        return {d.name: d.recipe for d in self.decisions if d.converted and d.recipe and not d.with_loss}
+        return _recipes(d for d in self.decisions if d.converted)
 
     @property
-    def selected(self) -> dict[str, Recipe]:
-        return {d.name: d.recipe for d in self.decisions if d.recipe and not d.with_loss}
+    def selected(self) -> dict[str, Recipe | AttentionRecipe]:
+        """A call of attention counts only if it could be converted, which gives it a shape."""
+        return _recipes(d for d in self.decisions if d.shape or not d.is_attention)
+
+
+def _recipes(decisions: Iterable[Decision]) -> dict[str, Recipe | AttentionRecipe]:
+    return {d.name: recipe for d in decisions if (recipe := d.recipe or d.attention) and not d.with_loss}
 
 
 class _Namer:
@@ -78,6 +93,9 @@ class _Namer:
         layer = matrix.meta["layer"] or Layer(matrix.name)
         return Owner(layer.module, layer.attribute), layer
 
+    def identify_attention(self, node: fx.Node) -> tuple[Owner, Layer]:
+        return Owner(node.meta["attention"].module, SDPA_ATTRIBUTE), node.meta["attention"]
+
 
 def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verdicts:
     backend, module = options.backend(), recording.module()
@@ -87,12 +105,15 @@ def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verd
     arithmetic: Counter[Decision] = Counter()
     for candidate, decision in outcome.verdicts:
         arithmetic[decision] += candidate.site.tokens * math.prod(candidate.site.widths)
+    for call, decision in outcome.attention:
+        decisions.append(decision)
+        arithmetic[decision] += call.multiply_adds
     reached = {decision.name for decision in decisions}
     for name, layer in Structure(model).layers.items():
         if layer.frozen_recipe is not None:
             decisions.append(Decision(name, True, recipe=layer.frozen_recipe, frozen=True))
         elif name not in reached:
-            recipe, reason, _ = backend.choose(layer)
+            recipe, reason, *_ = backend.choose(layer)
             decisions.append(Decision(name, False, reason or _UNCALLED, recipe))
     return Verdicts(decisions, module, count_bytes(model), arithmetic)
 
@@ -143,6 +164,16 @@ def _frozen(model: nn.Module, recording: Recording, options: Options) -> Verdict
                 _freeze(
                     site, layer, chosen[layer.name] if runs else chosen[layer.name].weight_only(), recording.fake_mode
                 )
+    if options.attention:
+        selection = Selection(options.filter, options.exclude, "rowwise", options.protect, attention=options.attention)
+        policy = Policy(always=options.when == "always", share=True, device=options.gpu or CPU)
+        for node in filter(is_attention, graph.nodes):
+            owner, layer = _Namer().identify_attention(node)
+            call = AttentionCall(node, arguments_of(node), owner, layer, selection.choose(layer))
+            decisions.append(decide_attention(call, policy))
+            if decisions[-1].converted:
+                arithmetic[decisions[-1]] += call.multiply_adds // math.prod(call.values.query.shape[::2])
+                replace_attention(call)
     return Verdicts(decisions, module, size, arithmetic)
 
 

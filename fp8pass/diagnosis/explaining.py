@@ -28,8 +28,9 @@ from fp8pass.ops.support import CPU
 from fp8pass.passes.pipeline import with_passes
 from fp8pass.passes.pre_grad.adapters import fuse_adapters
 from fp8pass.progress import track
-from fp8pass.recipes import Recipe
+from fp8pass.recipes import AttentionRecipe, Recipe
 from fp8pass.report import Finding, Report, Totals, abbreviate, first_line
+from fp8pass.tracking.reasons import NO_ATTENTION
 
 _LEAST_GAIN = 0.01  # a layer that gains no speed is still worth its size, which it saves when frozen
 
@@ -63,10 +64,12 @@ class _Study:
         self._recording: Recording = record(self._trial.sandbox, self._full_size, self._backward)
         self.verdicts: Verdicts = take_decisions(self._model, self._recording, self._options)
         gpu = self._options.gpu
-        if not any(decision.recipe for decision in self.verdicts.decisions):
+        if not any(decision.recipe or decision.attention for decision in self.verdicts.decisions):
             names = [decision.name for decision in self.verdicts.decisions]
             chooser = self._options.chooser().selection if self._options.frozen else self._options.backend().selection
             self.notes.append(chooser.nothing_matched(names))
+        if self._options.attention and not any(decision.is_attention for decision in self.verdicts.decisions):
+            self.notes.append(NO_ATTENTION)
         if heads := [d.name for d in self.verdicts.decisions if d.converted and d.with_loss]:
             self.notes.append(
                 f"{abbreviate(heads)} runs with its loss: the logits stay exact, and the error of its FP8 gradients "
@@ -193,6 +196,7 @@ def explain(
     full_size: Tensor | tuple[Any, ...] | Mapping[str, Any] | None = None,
     when: Literal["faster", "always"] = "faster",
     activations: Literal["fp8"] | None = None,
+    attention: Literal["fp8"] | AttentionRecipe | None = None,
     protect: bool = True,
     cuda_graphs: bool = False,
     progress: bool = True,
@@ -203,7 +207,7 @@ def explain(
     If the model or the batch is on the meta device, there are decisions and predictions but no errors.
 
     Args:
-        filter, exclude, when, activations, protect: As for `fp8_backend`.
+        filter, exclude, when, activations, attention, protect: As for `fp8_backend`.
         recipe: One for `fp8_backend`, or one for `quantize_`, whose decisions are then shown.
         frozen: Whether to show the decisions of `quantize_` or of `fp8_backend`, for a recipe that both take, such as
             "float8". By default those of `quantize_`.
@@ -221,7 +225,7 @@ def explain(
     check_option("frozen", frozen, (None, True, False))
     storable, trainable = (every_recipe(recipe, why) for why in (Recipe.why_not_storable, Recipe.why_not_trainable))
     shows_frozen = storable if frozen is None else frozen
-    options = Options(filter, recipe, exclude, when, activations, protect, cuda_graphs, card, shows_frozen)
+    options = Options(filter, recipe, exclude, when, activations, protect, cuda_graphs, card, shows_frozen, attention)
     batch = Batch(args, kwargs)
     options.backend()
     if options.frozen:

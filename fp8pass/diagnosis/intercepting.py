@@ -18,6 +18,7 @@ from fp8pass.diagnosis.sandbox import Sandbox, tensors_in
 from fp8pass.frozen.weights import freeze
 from fp8pass.kernels import reference
 from fp8pass.ops import support
+from fp8pass.ops.attention import ATTENTION, SDPA, Arguments, memory_order, why_unsupported
 from fp8pass.ops.library import encode_recipe
 from fp8pass.ops.linear import LINEAR
 from fp8pass.ops.linear_experts import GROUPED_LINEAR, why_no_experts, why_not_grouped
@@ -73,6 +74,19 @@ class Call(NamedTuple):
         return FROZEN_LINEAR(self.x, *weight, self.bias, calibration, self.dtype, encoded)
 
 
+class InterceptedAttention(NamedTuple):
+    name: str
+    arguments: Arguments
+    result: Tensor  # in the model's precision
+
+    def quantized(self, recipe: Any, frozen: bool) -> Tensor:
+        """A device that has no FP8 borrows the CPU."""
+        call, result = self.arguments, self.result
+        device = "cpu" if support.describe(result.device).why_no_fp8 else result.device
+        operands = (x.detach().to(device) for x in call[:3])
+        return ATTENTION(*operands, call.scale, call.is_causal, result.dtype, memory_order(result)).to(result.device)
+
+
 class _Source(NamedTuple):
     """Of a tensor that the model's state alone determines. Of several, the greatest counts, as in `propagate`."""
 
@@ -84,7 +98,7 @@ class Interceptor(TorchFunctionMode):
     """Calls `compute(call, original)` in place of each of the named layers."""
 
     def __init__(
-        self, sandbox: Sandbox, names: Collection[str], compute: Callable[[Call, Callable[[], Tensor]], Tensor]
+        self, sandbox: Sandbox, names: Collection[str], compute: Callable[[Any, Callable[[], Tensor]], Tensor]
     ) -> None:
         super().__init__()
         self._sandbox, self._names, self._compute = sandbox, names, compute
@@ -100,7 +114,10 @@ class Interceptor(TorchFunctionMode):
         kwargs = kwargs or {}
         sources = [self._source(tensor) for tensor in tensors_in((args, kwargs))]
         known = [source for source in sources if source is not None]
-        if any(source.name in self._names for source in known):
+        attends = (function in SDPA or function in SPELLINGS) and self._sandbox.attention_layer().name in self._names
+        if attends and function in SDPA:
+            result = self._attending(function(*args, **kwargs), Arguments(*args, **kwargs))
+        elif attends or any(source.name in self._names for source in known):
             result = self._reading_a_weight(function, args, kwargs)
         else:
             result = function(*args, **kwargs)
@@ -108,6 +125,13 @@ class Interceptor(TorchFunctionMode):
             source = max(known, key=lambda source: (source.trainable, source.name is not None), default=_Source())
             self._derived.update((tensor, source) for tensor in tensors_in(result))
         return result
+
+    def _attending(self, result: Tensor, arguments: Arguments) -> Tensor:
+        if why_unsupported(arguments):
+            return result
+        return self._compute(
+            InterceptedAttention(self._sandbox.attention_layer().name, arguments, result), lambda: result
+        )
 
     def _reading_a_weight(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The matchers read graphs, so they are shown one of this call alone."""

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from fp8pass._torch import tracing
-from fp8pass.diagnosis.intercepting import Call, Interceptor
+from fp8pass.diagnosis.intercepting import Call, InterceptedAttention, Interceptor
 from fp8pass.diagnosis.sandbox import Batch, Sandbox, split_outputs
 from fp8pass.diagnosis.spilling import Store, bounded_store
 from fp8pass.formats import Cast
 from fp8pass.kernels import reference
-from fp8pass.recipes import Recipe
 from fp8pass.report import Finding
 
 _MOST_DECIBELS = 99.0  # stands for no error at all, and its negative for a result that is not finite
@@ -101,23 +100,27 @@ class _Probe:
     the expected square of gradient times noise is the squared error that the noise causes there.
     """
 
-    def __init__(self, trial: Trial, recipes: Mapping[str, Recipe], trained: set[str] | None, store: Store) -> None:
+    def __init__(self, trial: Trial, recipes: Mapping[str, Any], trained: set[str] | None, store: Store) -> None:
         self._frozen, self._recipes, self._trained, self._store = trial.frozen, recipes, trained, store
         self.tallies: dict[str, _Tally] = defaultdict(_Tally)
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)  # the only leaf, so no weight gets a gradient
         self.wanted: set[str] = set()  # of "harm" and "gradients", while a backward pass runs
 
-    def __call__(self, call: Call, original: Callable[[], Tensor]) -> Tensor:
+    def __call__(self, call: Call | InterceptedAttention, original: Callable[[], Tensor]) -> Tensor:
         if self.wanted:  # a checkpoint is recomputing it
             return original() + self.anchor
         result, tally, recipe = original(), self.tallies[call.name], self._recipes[call.name]
         with torch.no_grad():
             noise = tally.compare("output", call.quantized(recipe, self._frozen), result)
-            tally.count("input", call.x, recipe.forward.lhs)
-            if ("values", "weight") not in tally.sums:
-                tally.count("weight", call.weight, recipe.forward.rhs)
+            if isinstance(call, Call):
+                tally.count("input", call.x, recipe.forward.lhs)
+                if ("values", "weight") not in tally.sums:
+                    tally.count("weight", call.weight, recipe.forward.rhs)
         result = result + self.anchor
-        if result.requires_grad:
+        if result.requires_grad and isinstance(call, InterceptedAttention):
+            handles = [self._store.put(noise.bfloat16())]
+            result.register_hook(functools.partial(self._on_gradient, call.name, result.dtype, None, handles))
+        elif result.requires_grad and isinstance(call, Call):
             kept = [noise.bfloat16(), *(() if self._trained is None else (call.x.clone(), call.weight))]
             handles = list(map(self._store.put, kept))
             result.register_hook(functools.partial(self._on_gradient, call.name, call.dtype, call.offsets, handles))
@@ -132,7 +135,7 @@ class _Probe:
         with tracing.unobserved():
             if "harm" in self.wanted:
                 tally.harm = (tally.harm or 0) + _energy(gradient.float() * self._store.get(handles[0]))
-            if "gradients" not in self.wanted or self._trained is None:
+            if "gradients" not in self.wanted or self._trained is None or len(handles) == 1:
                 return
             x, weight = (self._store.get(handle).detach() for handle in handles[1:])
             leaves = {"input": x} if recipe.grad_input or self._frozen else {}
@@ -172,7 +175,7 @@ class Trial(NamedTuple):
     batch: Batch
     frozen: bool
 
-    def outputs(self, recipes: Mapping[str, Recipe]) -> list[Tensor]:
+    def outputs(self, recipes: Mapping[str, Any]) -> list[Tensor]:
         """With these layers quantized, one at a time, so that no copy of the weights builds up."""
         interceptor = Interceptor(
             self.sandbox, recipes, lambda call, _: call.quantized(recipes[call.name], self.frozen)
@@ -181,7 +184,7 @@ class Trial(NamedTuple):
             return split_outputs(run()).values
 
     def findings(
-        self, recipes: Mapping[str, Recipe], trained: set[str] | None, differentiate: bool = True
+        self, recipes: Mapping[str, Any], trained: set[str] | None, differentiate: bool = True
     ) -> tuple[dict[str, Finding], list[Tensor]]:
         """Of each layer that runs, and the plain outputs. Gradients are measured unless `trained` is None."""
         with self.sandbox.enter(self.batch) as run, bounded_store(self.sandbox.model) as store:

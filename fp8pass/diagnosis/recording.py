@@ -21,7 +21,9 @@ from fp8pass._torch import tracing
 from fp8pass._torch.tensors import fake_value, is_plain
 from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values, split_outputs, tensors_in
 from fp8pass.layers.structure import outermost_blocks
+from fp8pass.ops.attention import SDPA
 from fp8pass.passes.editing import copy_graph
+from fp8pass.passes.pre_grad.expand import SPELLINGS
 
 
 def add_call(graph: fx.Graph, function: Any, args: Any, kwargs: Any, node_of: Callable[[Tensor], fx.Node]) -> fx.Node:
@@ -44,7 +46,7 @@ class _Unprinted(fx.GraphModule):
 
 class Recording(NamedTuple):
     """Each node's meta has its "example_value". A call's also has its "block" and "autocast", and an input's, if the
-    model holds it, its "layer"."""
+    model holds it, its "layer". A call that may hold attention has that layer as its "attention"."""
 
     graph: fx.Graph
     fake_mode: Any
@@ -111,6 +113,8 @@ class _Recorder(TorchFunctionMode):
             device = (written[0] if first is None else first).device.type
             autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
             node.meta = {"block": self.block, "autocast": torch.get_autocast_dtype(device) if autocast else None}
+            if function in SDPA or function in SPELLINGS:
+                node.meta["attention"] = self._sandbox.attention_layer()
             for tensor in written:
                 torch.autograd.graph.increment_version(fake_value(self._nodes[tensor]))
             self._note(node, result)

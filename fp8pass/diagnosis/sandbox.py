@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from fp8pass._torch import tracing
-from fp8pass.layers.structure import Layer, Structure
+from fp8pass.layers.structure import SDPA_ATTRIBUTE, Layer, Structure, layer_name
 from fp8pass.tracking.names import REPARAMETRIZED
+from fp8pass.tracking.stack import running_modules
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -109,6 +110,11 @@ class Sandbox:
         module, attribute = self.state[id(matrix)]
         module, attribute = self._parametrized.get(module, (module, attribute))
         return self.structure.layer(module, "weight" if attribute in REPARAMETRIZED else attribute)
+
+    def attention_layer(self) -> Layer:
+        """The layer that a call of attention is if it is made now."""
+        module = next((module for module in reversed(running_modules()) if module in self.structure.names), self.model)
+        return Layer(layer_name(self.structure.names.get(module, ""), SDPA_ATTRIBUTE), module, "attention")
 
     @contextmanager
     def enter(self, batch: Batch, gradients: bool = False, fake_mode: Any = None) -> Iterator[Callable[[], Any]]:

@@ -114,7 +114,7 @@ class Chooser:
         """A recipe and perhaps a remark on it, or None and the reason."""
         if target.layer.frozen_recipe is not None:
             return None, "frozen already"
-        recipe, reason, _ = self.selection.choose(target.layer)
+        recipe, reason, *_ = self.selection.choose(target.layer)
         if recipe is None or target.obstacle:
             return None, reason or target.obstacle or ""
         if recipe.forward.rhs.scaling == "unit" and target.weight.dtype == E5M2.dtype:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fp8pass.layers.structure import Layer
-from fp8pass.recipes import Recipe, get_recipe
+from fp8pass.recipes import AttentionRecipe, Recipe, get_attention_recipe, get_recipe
 from fp8pass.report import Report
 
 Pattern = str | re.Pattern[str]
@@ -27,9 +27,10 @@ class Choice(NamedTuple):
     recipe: Recipe | None
     reason: str = ""
     pinned: tuple[tuple[bool, int | None], ...] = ()
+    attention: AttentionRecipe | None = None  # what a call of attention has in place of a recipe
 
     def compiles_like(self, other: Choice) -> bool:
-        return (self.recipe, self.pinned) == (other.recipe, other.pinned)
+        return (self.recipe, self.pinned, self.attention) == (other.recipe, other.pinned, other.attention)
 
 
 def check_option(option: str, value: Any, allowed: Sequence[Any]) -> None:
@@ -68,13 +69,13 @@ def _planned(plan: Report | str | None, with_loss: bool) -> dict[str, Choice]:
     choices: dict[str, Choice] = {}
     for decision in plan.decisions if plan else ():
         earlier = choices.setdefault(decision.name, Choice(None, "not converted in the plan"))
-        if decision.recipe is not None and not decision.frozen and (with_loss or not decision.with_loss):
+        if (decision.recipe or decision.attention) and not decision.frozen and (with_loss or not decision.with_loss):
             pinned = dict(earlier.pinned)
             thresholds = [
                 tokens for tokens in (pinned.get(decision.training), decision.min_tokens) if tokens is not None
             ]
             pinned[decision.training] = min(thresholds, default=None)
-            choices[decision.name] = Choice(decision.recipe, pinned=tuple(sorted(pinned.items())))
+            choices[decision.name] = Choice(decision.recipe, "", tuple(sorted(pinned.items())), decision.attention)
     return choices
 
 
@@ -87,6 +88,7 @@ class Selection:
         protect: bool,
         plan: Report | str | None = None,
         why_unfit: Callable[[Recipe], str | None] = Recipe.why_not_trainable,
+        attention: str | AttentionRecipe | None = None,
     ) -> None:
         self.filter, self._protect = filter, protect
         self._trains = why_unfit is Recipe.why_not_trainable
@@ -98,6 +100,8 @@ class Selection:
             if reason := why_unfit(found):
                 raise ValueError(f"cannot use the recipe {found.name!r} here: {reason}")
         self._plans = {with_loss: _planned(plan, with_loss) for with_loss in (False, True)}
+        self._attention = get_attention_recipe(attention)
+        self.covers_attention = bool(self._attention) or any(c.attention for c in self._plans[False].values())
 
     def choose(self, layer: Layer, with_loss: bool = False) -> Choice:
         """`with_loss` says that the layer feeds a cross-entropy, where a head is converted without being asked for."""
@@ -107,6 +111,8 @@ class Selection:
             return Choice(None, "not matched by the filter")
         if self._excludes(layer.name, layer.module):
             return Choice(None, "excluded")
+        if layer.role == "attention":
+            return Choice(None, "" if self._attention else "not in the plan; pass attention='fp8'", (), self._attention)
         if self._protect and layer.role in _PROTECTED:
             return Choice(None, f"{_PROTECTED[layer.role]}; pass protect=False to convert it")
         if self._includes is None and layer.role in _SPARED and not with_loss:

@@ -13,7 +13,8 @@ from fp8pass.layers.plain_linear import is_plain_linear as is_plain_linear
 from fp8pass.layers.plain_linear import plain_forward as plain_forward
 from fp8pass.recipes import Recipe
 
-Role = Literal["adapter", "router", "embedder", "head", "experts"]
+Role = Literal["adapter", "router", "embedder", "head", "experts", "attention"]
+SDPA_ATTRIBUTE = "sdpa"  # a module's call of scaled_dot_product_attention is named as if it were this attribute
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _ADAPTERS = ("lora_A", "lora_B", "lora_up", "lora_down")
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d)

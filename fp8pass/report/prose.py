@@ -25,7 +25,10 @@ def _change(before: int, after: int) -> str:
 def headline(report: Report) -> str:
     recipes = [decision.recipe for decision in report.decisions if decision.recipe is not None]
     state = "in FP8" if all(r.forward.rhs.format.is_fp8 and not r.simulated for r in recipes) else "quantized"
-    text = f"{len(report.converted)} of {report.total} linear layers {state}"
+    calls = {decision.name for decision in report.decisions if decision.is_attention}
+    attending = len(calls.intersection(report.converted))
+    text = f"{len(report.converted) - attending} of {report.total - len(calls)} linear layers"
+    text += f" and {attending} of {len(calls)} attention calls {state}" if calls else f" {state}"
     if partly := len(report.partly_converted):
         text += f", {partly} of them for only some token counts"
     if report.totals is None and report.bytes_before is not None and report.bytes_after is not None:

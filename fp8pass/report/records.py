@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from fp8pass.recipes import Recipe
+from fp8pass.recipes import AttentionRecipe, Recipe
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,13 @@ class Decision:
     predicted_speedup: float | None = None
     frozen: bool = False  # its weight is stored in the recipe's format
     with_loss: bool = False  # a head that runs with its cross-entropy: exact logits, FP8 gradients
+    is_attention: bool = False  # a call of scaled_dot_product_attention, which has no `recipe`
+    attention: AttentionRecipe | None = None  # None unless it is such a call and was selected
 
     @property
     def precision(self) -> str:
+        if self.converted and self.is_attention:
+            return "FP8 attention"
         if not self.converted or self.recipe is None:
             return "unchanged"
         if self.with_loss:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
-from fp8pass.recipes import Recipe
+from fp8pass.recipes import AttentionRecipe, Recipe
 from fp8pass.report import page, prose, table
 from fp8pass.report.records import Decision, Finding, Totals
 
@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _JSON_VERSION = 1
+
+
+def _read_decision(entry: dict[str, Any]) -> Decision:
+    recipe = entry["recipe"] and Recipe.from_dict(entry["recipe"])
+    attention = AttentionRecipe(**entry["attention"]) if entry.get("attention") else None
+    return Decision(**{**entry, "recipe": recipe, "attention": attention})
 
 
 class Report:
@@ -95,7 +101,7 @@ class Report:
             saved["totals"] = {**asdict(self.totals), "speedup": self.totals.speedup}
         if self.findings:
             saved["findings"] = {name: asdict(finding) for name, finding in self.findings.items()}
-        return json.dumps(saved, indent=1, default=Recipe.to_dict)
+        return json.dumps(saved, indent=1, default=lambda recipe: recipe.to_dict())
 
     @classmethod
     def from_json(cls, text: str) -> Report:
@@ -103,10 +109,7 @@ class Report:
             saved = json.loads(text)
             if saved["version"] > _JSON_VERSION:
                 raise ValueError(f"its version is {saved['version']}, newer than this fp8pass reads")
-            decisions = [
-                Decision(**{**entry, "recipe": entry["recipe"] and Recipe.from_dict(entry["recipe"])})
-                for entry in saved["decisions"]
-            ]
+            decisions = list(map(_read_decision, saved["decisions"]))
             findings = {name: Finding(**entry) for name, entry in saved.get("findings", {}).items()}
             totals = Totals(*(saved["totals"][f.name] for f in fields(Totals))) if "totals" in saved else None
             sizes = saved.get("bytes_before"), saved.get("bytes_after")

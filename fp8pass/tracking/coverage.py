@@ -93,7 +93,7 @@ class Coverage:
             self._whole[kind] = unbroken and self._whole.get(kind, True)
         for root in roots:
             self._state(root).whole = unbroken and root in traced and self._state(root).whole is not False
-        if exhausted and any(decision.recipe for decision in self._decisions):
+        if exhausted and any(decision.recipe or decision.attention for decision in self._decisions):
             self._limit = reasons.LIMIT.format(exhausted)
             self.note(self._limit)
             if all(self._state(root).audited or not self._state(root).watched for root in roots):
@@ -152,6 +152,8 @@ class Coverage:
         notes = list(self._notes)
         if not self._decisions and not any(decision.frozen for decision in unreached):
             notes.append(_NOTHING_RAN + ("." if any(state.usage for state in self._states) else f"{_CURE}."))
+        elif self._selection.covers_attention and not any(decision.is_attention for decision in self._decisions):
+            notes.append(reasons.NO_ATTENTION)
         return Report([*self._decisions, *unreached], notes)
 
     def _state(self, root: nn.Module) -> _Model:
@@ -208,7 +210,7 @@ class Coverage:
 
     def _check_something_matches(self, roots: list[nn.Module]) -> None:
         decisions = [*self._decisions, *(decision for root in roots for decision in self._unreached(root))]
-        if not any(decision.recipe for decision in decisions):
+        if not any(decision.recipe or decision.attention for decision in decisions):
             message = self._selection.nothing_matched(list(dict.fromkeys(decision.name for decision in decisions)))
             if not self._names.models:
                 message += " If blocks are compiled one by one, pass model= to name them."

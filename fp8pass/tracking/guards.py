@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from torch import Tensor, fx, nn
 from fp8pass._torch import dynamo
 from fp8pass._torch.tensors import fake_value
 from fp8pass.layers.selection import Choice, Selection
-from fp8pass.layers.structure import Layer, Owner
+from fp8pass.layers.structure import SDPA_ATTRIBUTE, Layer, Owner
+from fp8pass.passes.pre_grad.attention import AttentionCall
 from fp8pass.passes.pre_grad.group import Candidate
 from fp8pass.passes.pre_grad.match import Origin, stored_origin
 from fp8pass.report import Decision
@@ -54,6 +55,11 @@ class FrameNamer:
 
     def identify(self, node: fx.Node, matrix: fx.Node) -> tuple[Owner, Layer]:
         owner = find_owner(node, matrix)
+        return owner, self.names.layer(owner, self.traced)[0]
+
+    def identify_attention(self, node: fx.Node) -> tuple[Owner, Layer]:
+        module, source = dynamo.calling_module(node) or dynamo.frame_module() or (None, None)
+        owner = Owner(module, SDPA_ATTRIBUTE, source)
         return owner, self.names.layer(owner, self.traced)[0]
 
     def stored_layers(self, graph: fx.Graph) -> dict[str, nn.Module]:
@@ -105,7 +111,7 @@ class _BlockGuard:
             if not choice.compiles_like(linear.choice):
                 return False
             decision = replace(linear.decision, name=layer.name)
-            if decision.recipe is None:
+            if decision.recipe is None and decision.attention is None:
                 decision = replace(decision, reason=choice.reason)
             arrivals.append(_Arrival(linear.position, decision, None if root is None else weakref.ref(root)))
         self._arriving[self] = arrivals, weakref.ref(block)
@@ -122,7 +128,7 @@ class GuardedGraph:
         self.arriving: dict[_BlockGuard | None, tuple[list[_Arrival], weakref.ref[Any] | None]] = {}
         self._traced: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def guard(self, verdicts: list[tuple[Candidate, Decision]], namer: FrameNamer) -> None:
+    def guard(self, verdicts: Sequence[tuple[Candidate | AttentionCall, Decision]], namer: FrameNamer) -> None:
         self._traced.update(namer.traced)
         guards: dict[Any, _BlockGuard] = {}
         for position, (candidate, decision) in enumerate(verdicts):
@@ -142,7 +148,7 @@ class GuardedGraph:
             arrival = _Arrival(position, decision, None if root is None else weakref.ref(root))
             self.arriving.setdefault(guard, ([], None))[0].append(arrival)
 
-    def _placed_alike(self, candidate: Candidate, decision: Decision) -> bool:
+    def _placed_alike(self, candidate: Candidate | AttentionCall, decision: Decision) -> bool:
         layer = self.names.layer(candidate.owner)[0]
         return self.selection.choose(layer, decision.with_loss).compiles_like(candidate.choice)
 

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from fp8pass._torch import dynamo
-from fp8pass.layers.structure import Layer, Owner, Role, Structure, layer_name, unwrapped
+from fp8pass.layers.structure import SDPA_ATTRIBUTE, Layer, Owner, Role, Structure, layer_name, unwrapped
 from fp8pass.tracking.stack import running_modules
 
 # What torch's hook-based weight norm, spectral norm and pruning call the parameters behind `weight`.
@@ -79,8 +79,9 @@ class Names:
         holder, attribute, _ = owner
         if isinstance(holder, Tensor):
             holder, attribute = self._module_of(holder, traced) or (None, attribute)
+        role: Role | None = "attention" if attribute == SDPA_ATTRIBUTE else None
         if holder is None:
-            return Layer(layer_name("", attribute) or attribute), None
+            return Layer(layer_name("", attribute) or attribute, role=role), None
         if holder not in self._places or self._places[holder].root() is None:
             found = self._find_root(holder, traced)
             self._index(holder if found is None else found)
@@ -90,7 +91,7 @@ class Names:
         if name not in place.roles:  # it is no parameter of the model as it was indexed
             is_matrix = getattr(getattr(holder, attribute, None), "ndim", 0) > 1 and contains(root, holder)
             place.roles[name] = Structure(root).layer(holder, attribute).role if is_matrix else None
-        return Layer(name, holder, place.roles[name]), root
+        return Layer(name, holder, role or place.roles[name]), root
 
     def _find_root(self, holder: nn.Module | Tensor, traced: Collection[nn.Module]) -> nn.Module | None:
         for candidates in (lambda: self.models, running_modules):

@@ -20,6 +20,10 @@ CHECKPOINTED = (
     "use fp8pass.compile_(model, ...) instead of torch.compile"
 )
 OPAQUE = "its weight goes into an op that fp8pass does not rewrite; call it through F.linear, or exclude it"
+NO_ATTENTION = (
+    "No call of scaled_dot_product_attention was compiled, so attention keeps its precision. In transformers, pass "
+    "attn_implementation='sdpa'; in diffusers, use the native attention backend."
+)
 RENAMED = "it was compiled outside this model first, under another name; pass model= to fp8_backend"
 LIMIT = (
     "{} has used up Dynamo's recompile limit, so any new shape or block runs eagerly and without FP8; "

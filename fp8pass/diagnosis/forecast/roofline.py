@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, fx
 
 from fp8pass._torch.tensors import fake_value
-from fp8pass.cost import linears
+from fp8pass.cost import attention, linears
 from fp8pass.cost.cards import Rates
 from fp8pass.diagnosis.forecast.lowering import base_of, is_view
 from fp8pass.diagnosis.sandbox import tensors_in
 from fp8pass.kernels.codegen.program import is_fp8
+from fp8pass.ops.attention import ATTEND
 from fp8pass.ops.block_matmul import BLOCK_MATMUL
 from fp8pass.ops.dispatch import DECODED_TOKENS, FEW_TOKENS, MATMUL_OPS
 from fp8pass.ops.library import FUSED_ROWS, PACKED_MATMUL, PackedMatmulArgs
@@ -104,7 +105,7 @@ def _matmul(node: Any, card: Rates) -> Time:
 def _arithmetic(node: Any) -> float:
     """The matmul FLOPs that take as long as an attention or a convolution does; zero for other ops."""
     name, backward = _name(node), "backward" in _name(node)
-    if name.startswith("scaled_dot_product"):
+    if name.startswith("scaled_dot_product") or node.target == ATTEND:
         query, key = map(fake_value, node.args[backward : backward + 2])
         causal = any(arg is True for arg in (*node.args, node.kwargs.get("is_causal")))
         scores = math.prod(query.shape[:-1]) * key.shape[-2] / (2 if causal else 1)
@@ -197,6 +198,14 @@ def _softmax_gradient(node: Any, card: Rates) -> Time:
     return passes._replace(gpu=passes.gpu + seconds)
 
 
+def _attention(node: Any, card: Rates) -> Time:
+    """Its time in bf16, as `_arithmetic` gives it, divided by the cost model's speed-up."""
+    (batch, heads, queries, width), (_, key_heads, keys, _) = (fake_value(arg).shape for arg in node.args[:2])
+    work = attention.AttentionWork(batch * heads, batch * key_heads, width, node.args[4])
+    seconds = _arithmetic(node) / card.flops / attention.speedup(card, work, queries, keys)
+    return Time(seconds, attention.HOST_SECONDS)
+
+
 def _opaque_kernel(node: fx.Node, card: Rates) -> Time:
     traffic = _operand_bytes(node) + count_bytes(fake_value(node))
     time = _kernels(card, 1, traffic, _arithmetic(node))
@@ -213,6 +222,8 @@ def node_times(graph: fx.Graph, card: Rates) -> dict[fx.Node, Time]:
             times[node] = _matmul(node, card)
         elif node.target == SOFTMAX_GRADIENT:
             times[node] = _softmax_gradient(node, card)
+        elif node.target == ATTEND:
+            times[node] = _attention(node, card)
         elif node.target == RESCALE:
             times[node] = _rescaling(node, card)
         elif _is_opaque(node) and node.target is not operator.getitem:

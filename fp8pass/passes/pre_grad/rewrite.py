@@ -20,6 +20,13 @@ from fp8pass.ops.linear import LINEAR
 from fp8pass.ops.linear_experts import GROUPED_LINEAR
 from fp8pass.ops.returned_logits import ReturnedLogits
 from fp8pass.passes.editing import ancestors, copy_graph
+from fp8pass.passes.pre_grad.attention import (
+    AttentionCall,
+    arguments_of,
+    decide_attention,
+    is_attention,
+    replace_attention,
+)
 from fp8pass.passes.pre_grad.decide import Policy, decide
 from fp8pass.passes.pre_grad.expand import Expansion, expand
 from fp8pass.passes.pre_grad.group import Candidate, SharedInput, rule_out_overwritten
@@ -39,12 +46,16 @@ class Namer(Protocol):
     def identify(self, node: fx.Node, matrix: fx.Node) -> tuple[Owner, Layer]:
         """The layer that `node` computes, given the input or attribute behind its weight."""
 
+    def identify_attention(self, node: fx.Node) -> tuple[Owner, Layer]:
+        """The module that calls attention at `node`, and that call as a layer."""
+
 
 class Outcome(NamedTuple):
     verdicts: list[tuple[Candidate, Decision]]
     changed: bool
     checkpointed: bool
     returned_logits: Sequence[ReturnedLogits] = ()  # the caller must pass these to `reattaching`
+    attention: Sequence[tuple[AttentionCall, Decision]] = ()
 
 
 class _Body(NamedTuple):
@@ -60,6 +71,7 @@ class _Survey:
     def __init__(self, namer: Namer, selection: Selection) -> None:
         self.namer, self.selection = namer, selection
         self.candidates: list[Candidate] = []
+        self.attention: list[AttentionCall] = []
         self.expansions: list[Expansion] = []
         self.bodies: list[_Body] = []  # innermost first
 
@@ -80,6 +92,10 @@ class _Survey:
 
     def _consider(self, node: fx.Node, outer: dict[fx.Node, fx.Node], origins: Origins, obstacle: str | None) -> None:
         propagate(node, origins)
+        if self.selection.covers_attention and is_attention(node):
+            owner, layer = self.namer.identify_attention(node)
+            choice = self.selection.choose(layer)
+            self.attention.append(AttentionCall(node, arguments_of(node), owner, layer, choice, obstacle))
         if site := match(node, origins) or match_called_op(node):
             matrix = (origins[site.weight].matrix if site.weight in origins else None) or outer.get(
                 site.weight, site.weight
@@ -254,6 +270,10 @@ def rewrite_graph(
     fused = [verdict.head for verdict in reversed(heads.values()) if verdict.head]
     returned = [output for head in fused for output in replace_head(head, on_return)]
     accepted = {member.site.node for group in groups for member in group}
+    attention = [(call, decide_attention(call, policy)) for call in survey.attention]
+    for call in (call for call, decision in attention if decision.converted):
+        replace_attention(call)
+        accepted.add(call.node)
     moved: dict[fx.Node, fx.Node] = {}
     for expansion in survey.expansions:
         if accepted.isdisjoint(expansion.nodes):
@@ -277,4 +297,4 @@ def rewrite_graph(
     gm.graph.lint()
     gm.recompile()
     converted = bool(changed) or any(verdict.decision.converted for verdict in heads.values())
-    return Outcome([verdicts[candidate.site] for candidate in candidates], converted, checkpointed, returned)
+    return Outcome([verdicts[candidate.site] for candidate in candidates], converted, checkpointed, returned, attention)

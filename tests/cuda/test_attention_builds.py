@@ -1,0 +1,79 @@
+"""Attention's kernels compile without a GPU. With one, their memory accesses are checked, and so is the fallback."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fp8pass
+from fp8pass.kernels.attention import portable
+from fp8pass.kernels.attention.forward import attention
+from fp8pass.kernels.launch import EAGER
+from fp8pass.ops.attention import choose_kernel
+from tests.kernels.attention_cases import RAGGED, run
+from tests.kernels.test_builds import ROOT
+
+triton = pytest.importorskip("triton")
+hopper = pytest.importorskip("fp8pass.kernels.attention.hopper")
+
+
+class AheadOfTime:
+    """It binds arguments with Triton's own launcher, since these kernels take tuples and Gluon's descriptors."""
+
+    empty, descriptor = EAGER.empty, EAGER.descriptor
+
+    def __init__(self, capability):
+        self.target, self.compiled = triton.backends.compiler.GPUTarget("cuda", capability, 32), []
+
+    def launch(self, kernel, grid, warps, arguments, num_stages=3):
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        backend = triton.compiler.make_backend(self.target)
+        given = {**arguments, "num_warps": warps, "num_stages": num_stages}
+        bind = triton.runtime.jit.create_function_from_signature(kernel.signature, kernel.params, backend)
+        options, *description = kernel._pack_args(backend, given, *bind(**given))
+        source = (GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource)(kernel, *description)
+        self.compiled.append(triton.compile(source, self.target, vars(options)))
+
+
+@pytest.mark.parametrize(
+    ("capability", "kernel", "kilobytes"), [(89, portable.launch, 99), (90, hopper.launch, 227)], ids=["ada", "hopper"]
+)
+def test_the_kernels_compile_and_fit(capability, kernel, kilobytes):
+    runtime = AheadOfTime(capability)
+    run(attention, *RAGGED[1].inputs("cpu"), True, runtime=runtime, kernel=kernel)
+    assert len(runtime.compiled) == 3 and all(c.metadata.shared <= kilobytes * 1024 for c in runtime.compiled)
+    assert all(f".{types}" in runtime.compiled[2].asm["ptx"] for types in ("s32.s8.s8", "f32.e4m3.e4m3"))
+
+
+def launch_on_ragged_shapes():
+    kernels = [portable.launch, *[hopper.launch] * (torch.cuda.get_device_capability()[0] == 9)]
+    for case in RAGGED[:2]:
+        for kernel in kernels:
+            assert run(attention, *case.inputs("cuda"), case.causal, kernel=kernel).isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
+def test_compute_sanitizer_finds_nothing_on_ragged_shapes():
+    script = "from tests.cuda.test_attention_builds import *; launch_on_ragged_shapes(); print('ran')"
+    command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=fp8pass", sys.executable, "-c", script]
+    exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT)
+    assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, (result.stdout + result.stderr)[
+        -4000:
+    ]
+
+
+@pytest.mark.gpu
+def test_hopper_uses_its_own_kernel_unless_that_gives_wrong_values(monkeypatch):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs compute capability 9")
+    variant = (torch.device("cuda", 0), torch.bfloat16, 128, 2, True)
+    assert choose_kernel.__wrapped__(*variant) is hopper.launch
+    monkeypatch.setattr(hopper, "launch", lambda arguments, runtime: arguments["out"].zero_())
+    with pytest.warns(fp8pass.Fp8Warning, match="it returns wrong values"):
+        assert choose_kernel.__wrapped__(*variant) is portable.launch
