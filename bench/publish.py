@@ -6,12 +6,23 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import compile_time, experts, head, head_accuracy, loading, parity, predictions, sharded
+from bench import (
+    attention,
+    attention_accuracy,
+    compile_time,
+    experts,
+    head,
+    head_accuracy,
+    loading,
+    parity,
+    predictions,
+    sharded,
+)
 from bench.harness import plots, tables
 from bench.harness.rows import RESULTS, ROOT, Row, read_rows, succeeded
 from bench.jobs import tables as jobs
 
-PAGES = ("README.md", "docs/benchmarks.md", "bench/results/README.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/attention.md", "bench/results/README.md")
 MARKED_TABLE = re.compile(r"(<!-- table:(\w+) -->).*?(<!-- /table -->)", re.DOTALL)
 # Each table's and plot's source, which is the name of the command that writes the rows, perhaps with a suffix.
 TABLES: dict[str, tuple[str, Callable[[list[Row]], tables.Table]]] = {
@@ -35,6 +46,9 @@ TABLES: dict[str, tuple[str, Callable[[list[Row]], tables.Table]]] = {
     "experts": ("experts", experts.table),
     "head": ("head", head.table),
     "head_accuracy": ("head_accuracy", head_accuracy.table),
+    "attention": ("attention", attention.speed_table),
+    "attention_error": ("attention", attention.error_table),
+    "attention_accuracy": ("attention_accuracy", attention_accuracy.table),
     "kernels": ("kernels", tables.kernels),
     "compile_time": ("compile_time", compile_time.table),
     "matmuls": ("matmuls", tables.matmuls),

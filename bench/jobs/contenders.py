@@ -136,5 +136,6 @@ CONTENDERS: dict[str, Eager] = {
     "fp8pass-always": Fp8pass(options={"when": "always"}),
     "fp8pass-regional": Fp8pass(options={"regional": True}),
     "fp8pass-float8": Fp8pass("float8"),
+    "fp8pass-attention": Fp8pass("float8", {"attention": "fp8"}),
     **{recipe: Frozen(recipe) for recipe in ("float8", "int8", "int4_wo")},
 }

@@ -43,6 +43,15 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Prefill(Job):
+    """The logits of a prompt's last token. No key-value cache is kept."""
+
+    def run(self, model: Any, batch: Batch) -> None:
+        with torch.no_grad():
+            model(batch["input_ids"], use_cache=False, logits_to_keep=1)
+
+
+@dataclass(frozen=True)
 class Generation(Job):
     passes: int = 1
     new_tokens: int = 1
@@ -96,6 +105,7 @@ class Lora(Training):
 PEERS = ("torchao-tensorwise", "liger", "torch.compile")
 _PAIR = ("tuned-bf16", "fp8pass")
 _ON_BOTH_BASES = (*_PAIR, "fp8pass-float8")
+_WITH_ATTENTION = ("tuned-bf16", "fp8pass-float8", "fp8pass-attention")
 _PADDED_SIZES = ((8, 1000), (8, 613), (8, 1190), (8, 787))
 JOBS: dict[str, Job] = {
     "sft-1b": Training(models.LLAMA_1B, ((4, 2048),), (*_PAIR, "fp8pass-no-logits", *PEERS)),
@@ -114,5 +124,7 @@ JOBS: dict[str, Job] = {
     "generate-8b": Generation(
         models.LLAMA_8B, ((1, 256),), ("bf16", "float8"), new_tokens=32, options={"cache_implementation": "static"}
     ),
-    "wan": Job(models.WAN_14B, ((21, 60, 104, 512),), ("tuned-bf16", "fp8pass-float8")),
+    "wan": Job(models.WAN_14B, ((21, 60, 104, 512),), _WITH_ATTENTION),
+    "flux": Job(models.FLUX, ((1, 4096, 512),), _WITH_ATTENTION, passes=6),
+    "prefill-8b": Prefill(models.LLAMA_8B, ((1, 32768),), _WITH_ATTENTION, passes=1),
 }

@@ -12,6 +12,7 @@ CALLS = {
     "fp8pass": "`compile_`",
     "fp8pass-no-logits": "`return_logits=False`",
     "fp8pass-float8": "`compile_` on `float8`",
+    "fp8pass-attention": '`compile_` on `float8`, `attention="fp8"`',
     **{recipe: f"`{recipe}`" for recipe in ("float8", "int8", "int4_wo")},
 }
 
