@@ -215,6 +215,8 @@ def choose_tiling(program: Program) -> Tiling:
     if program.has("column_sum"):
         warps = min(32, max(2, block // (512 if split else 256)))
         return Tiling(max(1, 256 // block), columns, warps, grid=_RESIDENT_WARPS // warps)
+    if held_width(program) > 16384 and any(out.kind == "store" and out.dtype.itemsize > 1 for out in program.outputs):
+        columns = min(columns, 8192)  # in one segment, SwiGLU's backward under LoRA spills 40 of its registers
     warps = 32 if block > 8192 else 2 if block <= 1024 else max(4, block // 1024)
     return Tiling(max(1, 512 // columns), columns, min(warps, max(2, columns // 256)))
 

@@ -39,6 +39,14 @@ def test_the_kernels_compile_and_fit(capability, tile, memory, kilobytes):
     assert len(runtime.cubins) == 4 and runtime.shared_memory <= kilobytes << 10
 
 
+def test_hoppers_tensor_cores_run_while_the_next_tile_loads():
+    """If ptxas cannot prove that safe, it waits for each of a tile's four instructions, which `gsb0` marks."""
+    runtime = AheadOfTime(90)
+    adapted_matmul(*matmul_operands("cpu", 256, 1024, [256], 1, 16, BF16, BF16, "rows"), runtime, tile=WIDE)
+    instructions = [line for line in runtime.compiled.asm["sass"].splitlines() if "QGMMA" in line]
+    assert len(instructions) == 4 * sum("gsb0" in line for line in instructions) > 0
+
+
 @pytest.mark.parametrize(("card", "ours", "torchs"), [("H100", 2, 0), ("RTX 4090", 0, 3)])
 def test_a_card_that_our_matmul_does_not_suit_gets_torchs(fake_cuda, card, ours, torchs):
     fake_cuda.card, fake_cuda.build = card, False

@@ -91,11 +91,11 @@ def fp8pass_adapted_matmul(
     packed: tl.tensor,
     start: tl.tensor,
     M: tl.tensor,
-    K: tl.tensor,
     N0: tl.tensor,
     N1: tl.tensor,
     N2: tl.tensor,
     N3: tl.tensor,
+    K: tl.constexpr,  # if the loop might not run, ptxas waits for each tensor-core instruction, and loses a quarter
     A_STEP: tl.constexpr,
     B_STEP: tl.constexpr,
     HAS_SCALES: tl.constexpr,
@@ -107,7 +107,6 @@ def fp8pass_adapted_matmul(
     COLUMNS: tl.constexpr,
     BAND: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    WHOLE_K: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     down = tl.cdiv(M, ROWS).to(tl.int32)
@@ -125,7 +124,7 @@ def fp8pass_adapted_matmul(
     w = pick(index, b0, b1, b2, b3) + left.to(tl.int64) * K + (held_column[None, :] * K + k[:, None])
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-        if WHOLE_K:
+        if K % BLOCK_K == 0:
             total = tl.dot(tl.load(x), tl.load(w), total)
         else:
             inside = k < K - done
@@ -191,8 +190,8 @@ def adapted_matmul(
         "packed": packed,
         "start": start,
         "M": rows,
-        "K": k,
         **slots("N", widths, 0),
+        "K": k,
         "A_STEP": int(not statically_known_true(a_scale.shape[0] == 1)),
         "B_STEP": int(scales[0] is not None and int(scales[0].shape[0]) > 1),
         "HAS_SCALES": scales[0] is not None,
@@ -204,7 +203,6 @@ def adapted_matmul(
         "COLUMNS": tile.columns,
         "BAND": tile.band,
         "BLOCK_K": _BLOCK_K,
-        "WHOLE_K": k % _BLOCK_K == 0,
         "STAGES": tile.stages,
     }
     runtime.launch(fp8pass_adapted_matmul, count_tiles(tile, rows, widths), tile.warps, arguments)
