@@ -26,10 +26,13 @@ HALF_RATE_K, HALF_RATE_K_FP8 = 140, 300
 # Quantizing an activation reads two bytes and writes one, unless it fuses with its producer. About half do.
 _QUANTIZE_BYTES = 1.5
 KERNEL_SECONDS = 3e-6  # the GPU's time for a kernel that does next to nothing
-# The host's time per launch. A step that the host cannot feed gains nothing from faster kernels.
+# The host's time per launch. A step that the host cannot feed gains nothing from faster kernels. Beside an H100, `mm`
+# took 16 µs and `_scaled_mm` 20; a kernel of ours took 8, and about as much again for its allocations and views.
 LAUNCH_SECONDS, MATMUL_LAUNCH_SECONDS, FP8_MATMUL_LAUNCH_SECONDS = 15e-6, 15e-6, 20e-6
 # The host's other time in training: once a step, which starts a backward pass and an optimizer; for each call of a
 # compiled graph, both ways; and for the attention, norms and activations that go with a group of linears.
+# With these, Qwen3-1.7B's blocks keep the GPU busy from 3,340 tokens. Its job's measured host time in FP8 and step
+# time in bf16 (`bench.jobs qwen3-1.7b-4k`: 83 and 102 ms at 4,096 tokens) meet at about 3,300.
 _STEP_SECONDS, _GRAPH_SECONDS, _GROUP_SECONDS = 2.5e-3, 3e-4, 2e-4
 # The bytes that the GPU's other work is worth per value that enters or leaves a linear: 18 to 28 in the benchmarks.
 _OTHER_BYTES = 16

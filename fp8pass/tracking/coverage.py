@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -88,7 +89,7 @@ class Coverage:
             opaque: The weights that it reads other than through a linear.
             exhausted: Its function, if Dynamo will compile no further version of that.
         """
-        self._opaque |= opaque
+        self._opaque.update(map(_in_any_block, opaque))
         for kind in set(map(type, traced)):
             self._whole[kind] = unbroken and self._whole.get(kind, True)
         for root in roots:
@@ -178,7 +179,7 @@ class Coverage:
         )
 
         def why(layer: Layer) -> str | None:
-            if layer.name in self._opaque:
+            if _in_any_block(layer.name) in self._opaque:
                 return reasons.stacked_experts(layer) if layer.role == "experts" else reasons.OPAQUE
             if usage is not None:
                 cause = usage.why_unreached(layer, whole)
@@ -215,6 +216,11 @@ class Coverage:
             if not self._names.models:
                 message += " If blocks are compiled one by one, pass model= to name them."
             self._warn_once("nothing matches", message)
+
+
+def _in_any_block(name: str) -> str:
+    """A name without its first index. Blocks share code, so only the first of them is ever seen in a graph."""
+    return re.sub(r"(?<![^.])\d+\.", "*.", name, count=1)
 
 
 def _place(root: nn.Module, traced: bool) -> tuple[object, ...]:

@@ -84,6 +84,19 @@ def test_a_module_that_eager_code_bypasses_is_named_and_the_advice_works(capture
     assert not backend.report().skipped
 
 
+def test_a_weight_in_an_op_that_is_not_rewritten_is_a_miss_in_every_block_that_shares_the_code(captured):
+    class WeightFirst(Block):
+        def forward(self, x):
+            return x + self.b((self.a.weight @ x.T).T)
+
+    model = Net(3, WeightFirst)
+    backend = fp8pass.compile_(model, "blocks")
+    with fp8_warnings() as messages:
+        model(torch.randn(4, 32, requires_grad=True))
+    assert len(captured) == len(messages) == 1 and "3 selected layers" in messages[0]
+    assert {backend.report().skipped[f"blocks.{n}.a"] for n in range(3)} == {reasons.UNREACHED + reasons.OPAQUE}
+
+
 def test_a_graph_break_in_a_blocks_own_checkpoint_costs_no_layer(captured):
     class Checkpointed(BrokenBlock):
         def forward(self, x):
