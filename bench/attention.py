@@ -69,11 +69,11 @@ def _error(got: Tensor, want: Tensor) -> float:
 
 
 def speed(name: str, shape: Shape, device: str) -> Row:
-    operands = _operands(shape, device)
-    runs = {key: partial(function, *operands, shape.causal) for key, function in (("bf16", _plain), ("fp8", _ours))}
+    q, k, v = _operands(shape, device)
+    runs = {key: partial(function, q, k, v, shape.causal) for key, function in (("bf16", _plain), ("fp8", _ours))}
     row: Row = {"workload": name, **shape._asdict(), "error": _error(runs["fp8"](), runs["bf16"]())}
     steps, work = 1, cost.AttentionWork(shape.heads, shape.key_heads, shape.width, shape.causal)
-    if card := rates_of(describe(operands[0].device)):
+    if card := rates_of(describe(q.device)):
         steps = max(2, round(SECONDS / cost.seconds(card, work, shape.queries, shape.keys, fp8=False)))
         row["predicted_speedup"] = cost.speedup(card, work, shape.queries, shape.keys)
     samples = interleave({key: partial(time_steps, run, steps) for key, run in runs.items()}, rounds=3)

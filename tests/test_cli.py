@@ -95,6 +95,11 @@ def test_explain_prints_json_with_a_suggestion_and_writes_a_page(llama, tmp_path
     assert own == "0.mlp" and suggested and page.read_text() == report.to_html()
 
 
+def test_explain_judges_attention_for_inference(llama, capsys):
+    assert run("explain", llama, "--device", "cpu", "--tokens", 8, "--batch", 1, "--attention", "fp8", "--json") == 0
+    assert "its head size is" in json.loads(capsys.readouterr().out)["skipped"]["model.layers.0.self_attn.sdpa"]
+
+
 def test_explain_prints_a_short_suggestion_that_can_be_pasted(llama, monkeypatch, capsys):
     suggested = [r"x\.0\.own", r"^b\.0\.up$", r"^b\.0\.down$", r"^b\.1\.up$"]
     monkeypatch.setattr(fp8pass.Report, "suggest", lambda report, max_error: suggested)

@@ -112,7 +112,7 @@ def _on_cuda(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, causal:
 
 
 def _allocate(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, order: Sequence[int]) -> Tensor:
-    return torch.empty_permuted(q.shape, order, dtype=q.dtype, device=q.device)
+    return torch.empty_permuted(q.shape, list(order), dtype=q.dtype, device=q.device)
 
 
 def _run(
