@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
             processing_class=tokenizer,
             peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
         )
-        fp8pass.compile_(trainer.model)
+        fp8pass.compile_(trainer)
         trainer.train()
 
     fp8pass.save(fp8pass.merge_(trainer.model), args.output, format="compressed-tensors", tokenizer=tokenizer)

@@ -8,27 +8,11 @@ import sys
 import pytest
 import torch
 
-from fp8pass.kernels import low_rank
 from fp8pass.kernels.matmul.adapted import NARROW, WIDE, adapted_matmul
 from tests.harness import assert_fp8, results
-from tests.kernels.test_adapters import BF16, F32, matmul_operands
+from tests.kernels.test_adapters import BF16, launch_matmul, launch_thin_kernels, matmul_operands
 from tests.kernels.test_builds import ROOT, AheadOfTime
 from tests.passes.test_adapters import adapted, compiled, tokens
-
-
-def launch_thin_kernels(device, rank, dtype, memory, *runtime):
-    widths, padded = [10_000, 48, 16], low_rank.padded_rank(rank)
-    with torch.device(device):
-        x, *grads = (torch.randn(77, width, dtype=dtype) for width in (272, *widths))
-        downs, ups = [torch.randn(rank, 272)] * 3, [torch.randn(width, rank) for width in widths]
-    packed = low_rank.pack_adapters(downs, ups, dtype, *runtime)
-    thin = low_rank.project([x], packed, 0, padded, [2.0] * 3, memory, *runtime)
-    low_rank.project(grads, packed, 3 * 272 * padded, padded, [2.0] * 3, memory, *runtime)
-    low_rank.adapter_grads([x], grads, thin, thin, rank, F32, memory, *runtime)
-
-
-def launch_matmul(device, tile, *runtime):
-    adapted_matmul(*matmul_operands(device, 131, 144, [272, 32, 16], 3, 16, BF16, BF16, "rows"), *runtime, tile=tile)
 
 
 @pytest.mark.parametrize(("capability", "tile", "memory", "kilobytes"), [(89, NARROW, 64, 99), (90, WIDE, 192, 227)])
@@ -65,8 +49,9 @@ def test_compute_sanitizer_finds_nothing_on_ragged_shapes():
     launches = "launch_matmul('cuda', NARROW); launch_thin_kernels('cuda', 5, BF16, 64 << 10)"
     if torch.cuda.get_device_capability()[0] == 9:
         launches += "; launch_matmul('cuda', WIDE)"
-    script = f"from tests.cuda.test_adapter_builds import *; {launches}; torch.cuda.synchronize(); print('ran')"
-    command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=fp8pass", sys.executable, "-c", script]
+    script = f"from tests.kernels.test_adapters import *; {launches}; torch.cuda.synchronize(); print('ran')"
+    options = ["--tool", "memcheck", "--kernel-name", "kns=fp8pass", "--target-processes", "application-only"]
+    command = ["compute-sanitizer", *options, sys.executable, "-c", script]
     exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT)
     assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr

@@ -31,6 +31,21 @@ def matmul_operands(device, rows, k, widths, adapters, rank, dtype, thin_dtype, 
         return torch.randn(rows, k).to(E4M3), scale(rows), weights, thin, packed, 48, dtype, 132
 
 
+def launch_thin_kernels(device, rank, dtype, memory, *runtime):
+    widths, padded = [10_000, 48, 16], low_rank.padded_rank(rank)
+    with torch.device(device):
+        x, *grads = (torch.randn(77, width, dtype=dtype) for width in (272, *widths))
+        downs, ups = [torch.randn(rank, 272)] * 3, [torch.randn(width, rank) for width in widths]
+    packed = low_rank.pack_adapters(downs, ups, dtype, *runtime)
+    thin = low_rank.project([x], packed, 0, padded, [2.0] * 3, memory, *runtime)
+    low_rank.project(grads, packed, 3 * 272 * padded, padded, [2.0] * 3, memory, *runtime)
+    low_rank.adapter_grads([x], grads, thin, thin, rank, F32, memory, *runtime)
+
+
+def launch_matmul(device, tile, *runtime):
+    adapted_matmul(*matmul_operands(device, 131, 144, [272, 32, 16], 3, 16, BF16, BF16, "rows"), *runtime, tile=tile)
+
+
 @pytest.mark.parametrize(
     ("rows", "k", "widths", "adapters", "rank", "dtype", "thin_dtype", "scales", "tile"),
     [
