@@ -53,35 +53,35 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
     peft: Any = importlib.import_module("peft")
     base = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_cache=False)
     batches, windows = split_text(transformers.AutoTokenizer.from_pretrained(args.model), args)
-    original: Row = {}
-    for contender in (ORIGINAL, *args.recipes):
+    for contender in args.bases:
         torch.manual_seed(0)
         config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
         model = peft.get_peft_model(copy.deepcopy(base).to(args.device), config)
         if contender != ORIGINAL:
             fp8pass.quantize_(model, contender, progress=False)
-            fp8pass.compile_(model)
+            fp8pass.compile_(model, regional=True)  # the head stays as it is, so any gap is the blocks'
         losses = {"before": held_out_loss(model, windows)}
         train(model, batches)
         losses["after"] = held_out_loss(model, windows)
         losses["merged"] = held_out_loss(fp8pass.merge_(model, progress=False), windows)
-        original = original or losses
-        gaps = {f"{stage}_gap": loss / original[stage] - 1 for stage, loss in losses.items()}
         sizes = {"steps": args.steps, "tokens": batches.numel(), "held_out_tokens": windows.numel()}
-        yield {"model": args.model, "contender": contender, **sizes, **losses, **gaps}
+        yield {"model": args.model, "contender": contender, **sizes, **losses}
 
 
 def table(rows: Sequence[Row]) -> tables.Table:
+    """Each loss, and its gap from the first row's."""
     stages = {"Before": "before", "After LoRA": "after", "Merged": "merged"}
     columns = {title: f"{{{stage}:.4f}} ({{{stage}_gap:+.2%}})" for title, stage in stages.items()}
-    return tables.listing(succeeded(rows), {"Base": "{contender}", "Steps": "{steps}", **columns})
+    rows = succeeded(rows)
+    rows = [row | {f"{stage}_gap": row[stage] / rows[0][stage] - 1 for stage in stages.values()} for row in rows]
+    return tables.listing(rows, {"Base": "{contender}", "Steps": "{steps}", **columns})
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.finetune", description=__doc__)
     add_arguments(parser)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hugging Face name or folder")
-    parser.add_argument("--recipes", nargs="+", default=["float8"])
+    parser.add_argument("--bases", nargs="+", default=[ORIGINAL, "float8"], help=f"{ORIGINAL!r} or frozen recipes")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--length", type=int, default=64)

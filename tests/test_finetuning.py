@@ -46,4 +46,4 @@ def test_the_benchmark_trains_both_bases(graphs, small_llama, tmp_path):  # noqa
     assert finetune.main(["--model", small_llama[0], "--out", str(tmp_path), *sizes]) == 0
     original, frozen = read_rows(tmp_path / "finetune.jsonl")
     assert original["after"] < original["before"] and frozen["merged"] < frozen["before"]
-    assert 0 < abs(frozen["after_gap"]) < 0.02 and graphs.backward["fp8pass.adapter_grads"] >= 4
+    assert 0 < abs(frozen["after"] / original["after"] - 1) < 0.02 and graphs.backward["fp8pass.adapter_grads"] >= 4

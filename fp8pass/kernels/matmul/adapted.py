@@ -43,6 +43,12 @@ class Weight(NamedTuple):
     bias: Any  # (N,) or None
 
 
+def _as_float(data: Tensor) -> Tensor:
+    """The same as `data.float()`, which on the CPU takes longer than the matmul does."""
+    values = torch.arange(256, dtype=torch.uint8, device=data.device).view(data.dtype).float()
+    return values.index_select(0, data.view(torch.uint8).flatten().int()).view(data.shape)
+
+
 def adapted_matmul_reference(
     a: Tensor,  # (M, K), FP8
     a_scale: Tensor,  # (M, 1) or (1, 1)
@@ -60,7 +66,7 @@ def adapted_matmul_reference(
     results = []
     for (data, scale, bias), own in zip(weights, thin.float().chunk(len(weights)), strict=True):
         wide = packed[start : (start := start + len(own) * own.shape[2] * len(data))].view(len(own), -1, len(data))
-        result = a.float() @ data.float().t() * a_scale
+        result = _as_float(a) @ _as_float(data).t() * a_scale
         result = result if scale is None else result * scale.t()
         result = result if bias is None else result + bias.float()
         results.append((result + torch.einsum("amr,arn->mn", own, wide.float())).to(dtype))
