@@ -66,7 +66,7 @@ def compile_(
     for root, route in [(root, _route(root, backend, regional, one_graph)) for root in models]:
         install(root, route, backend, compilers, strict)
     if trainer is not None:
-        trainers.compile_losses_(trainer, functools.partial(compilers.usual, fullgraph=False))
+        trainers.compile_losses_(trainer, functools.partial(compiler, options=settings or None, fullgraph=False))
     reset_compile_caches()  # Dynamo remembers the frames that it once gave up on
     return backend
 

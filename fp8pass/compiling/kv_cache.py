@@ -70,7 +70,7 @@ def _caches(values: Iterable[Any]) -> Iterator[Any]:
 
 def open_windows(arguments: Iterable[Any], layer_idx: int, depth: int) -> list[tuple[Any, str, Window]]:
     """Put a window in place of each table of the caches among a block's arguments. `depth` counts such blocks."""
-    opened = []
+    opened: list[tuple[Any, str, Window]] = []
     for cache in _caches(arguments):
         state = vars(cache)
         if (new_layer := state.get("layer_class_to_replicate")) and type(state.get("layers")) is list:

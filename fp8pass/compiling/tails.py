@@ -45,7 +45,7 @@ def _has_loop(statement: ast.stmt) -> bool:
 class Source(NamedTuple):
     """A function and the text of its file."""
 
-    function: types.FunctionType
+    function: Any  # a plain function, which mypy would take for a method here
     text: str
 
     def parse(self) -> tuple[ast.Module, ast.FunctionDef | None]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from fp8pass.ops.library import QUANTIZE_ROWS
 
 
 def _launch(matrices: Sequence[Tensor], dtypes: Sequence[torch.dtype], runtime: Runtime) -> list[Tensor]:
-    batch = Batch(runtime)
+    batch: Any = Batch(runtime)  # a Runtime without descriptors, which these kernels do not use
     results = [part for x, dtype in zip(matrices, dtypes, strict=True) for part in quantize_rows([x], dtype, batch)]
     batch.flush()
     return results

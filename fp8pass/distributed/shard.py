@@ -69,6 +69,7 @@ def _collect_shards(module: nn.Module, found: dict[Any, list[ShardForFp8Gather]]
     from torch.distributed.fsdp import FSDPModule
 
     owner = module if isinstance(module, FSDPModule) else owner
+    weight: Any
     for weight in module.parameters(recurse=False):
         if isinstance(shard := local_part(weight), ShardForFp8Gather) and is_dtensor(weight):
             found.setdefault((owner, weight.device_mesh), []).append(shard)

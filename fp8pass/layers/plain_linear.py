@@ -77,5 +77,5 @@ def is_plain_linear(module: nn.Module | None) -> bool:
     """Whether a module's class computes `F.linear(x, self.weight, self.bias)`, however it spells that, as Falcon's."""
     if module is None:
         return False
-    kind = type(module)
+    kind: Any = type(module)
     return kind.forward in _PLAIN_FORWARDS or (issubclass(kind, nn.Linear) and _spells_a_linear(kind, kind.forward))

@@ -171,7 +171,8 @@ class Coverage:
     def _unreached(self, root: nn.Module) -> list[Decision]:
         state, structure = self._state(root), Structure(root)
         reached = {decision.name for decision in self._decisions}
-        usage, whole = state.usage and state.usage(), {kind for kind, unbroken in self._whole.items() if unbroken}
+        usage = None if state.usage is None else state.usage()
+        whole = {kind for kind, unbroken in self._whole.items() if unbroken}
         checkpointed = tuple(
             f"{name}." if name else ""
             for module, name in structure.names.items()

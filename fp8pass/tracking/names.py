@@ -104,7 +104,7 @@ class Names:
     def _module_of(self, weight: Tensor, traced: Collection[nn.Module]) -> tuple[nn.Module, str] | None:
         def indexed() -> tuple[nn.Module, str] | None:
             reference, attribute = self._holders.get(id(weight), (None, ""))
-            module = reference and reference()
+            module = None if reference is None else reference()
             return (module, attribute) if module is not None and getattr(module, attribute, None) is weight else None
 
         if indexed() is None and (root := self._find_root(weight, traced)) is not None:
