@@ -69,6 +69,7 @@ def _pretend(card, build):
     answers = {"get_device_properties": found, "current_device": 0, "device_count": 1, "is_bf16_supported": True}
     answers |= {"synchronize": None, "_lazy_init": None, "exchange_device": 0, "maybe_exchange_device": 0}
     answers |= {"_exchange_device": 0, "_maybe_exchange_device": 0}
+    answers |= {"is_available": False}  # under PYTORCH_NVML_BASED_CUDA_CHECK it would follow `device_count`
     with pytest.MonkeyPatch.context() as patch:
         for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
             for name in filter(vars(owner).__contains__, answers):

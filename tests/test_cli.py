@@ -89,7 +89,8 @@ def test_explain_prints_json_with_a_suggestion_and_writes_a_page(llama, tmp_path
     assert run("explain", llama, *options, "--exclude", "0.mlp", "--json", "--html", page) == 0
     text = capsys.readouterr().out
     report, (own, *suggested) = fp8pass.Report.from_json(text), json.loads(text)["exclude"]
-    assert len(report.converted) == 11 and report.decisions[0].shape == "8192 x 32 x 32"
+    assert len(report.converted) == 12 and report.decisions[0].shape == "8192 x 32 x 32"
+    assert [decision.name for decision in report.decisions if decision.with_loss] == ["lm_head"]
     assert report.totals.gpu == "H200" and report.totals.speedup < 1 and report.totals.output_error > 0.008 / 2
     assert report.findings["model.layers.1.mlp.up_proj"].weight_grad_snr > 20
     assert own == "0.mlp" and suggested and page.read_text() == report.to_html()

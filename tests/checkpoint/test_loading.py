@@ -110,7 +110,7 @@ def test_a_recipe_on_a_quantized_file_requantizes_only_if_it_must(tmp_path):
 def test_layers_that_may_not_or_cannot_be_frozen_are_dequantized(tmp_path):
     class Custom(nn.Linear):
         def forward(self, x):
-            return super().forward(x)
+            return super().forward(x).relu()
 
     save(model := frozen(), tmp_path)
     other = Net().bfloat16()

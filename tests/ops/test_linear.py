@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8pass import E4M3, E5M2, Cast, Matmul, Recipe
+from fp8pass.cost.cards import named_gpu
 from fp8pass.ops import linear, support
 from fp8pass.ops.library import encode_recipe
 from fp8pass.ops.linear import LINEAR
@@ -196,6 +197,7 @@ def test_a_group_takes_frozen_weights_and_unused_outputs(device):
 def test_backward_operands_obey_cudas_layout_rules(monkeypatch, name):
     """Fake CUDA tensors enforce them with no GPU: 50 tokens must be padded, and the second operand column-major."""
     monkeypatch.setattr(support, "probe_rowwise_matmul", lambda *args: None)
+    monkeypatch.setattr(support, "describe", lambda device: named_gpu("H100"))
     recipe = RECIPES[name]
     with FakeTensorMode():
         x, grad, weight = (torch.empty(shape, device="cuda") for shape in ((50, 64), (50, 32), (32, 64)))

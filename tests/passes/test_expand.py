@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import fp8pass
-from tests.harness import Module, assert_close, assert_fp8, compile_and_run
+from tests.harness import QUANTIZED, Module, assert_close, assert_fp8, compile_and_run, error
 
 ENCODER_LAYERS = ["layer.self_attn.in_proj", "layer.self_attn.out_proj", "layer.linear1", "layer.linear2"]
 
@@ -54,8 +54,9 @@ FAST_PATHS = {
 def test_the_eval_fast_path_is_converted(graphs, kind):
     model, x, backend = FAST_PATHS[kind]().eval(), torch.randn(3, 7, 32), fp8pass.fp8_backend("")
     with torch.no_grad():
-        assert_fp8({"output": torch.compile(model, backend=backend)(x)}, {"output": model(x)}, 0.06)
+        assert QUANTIZED < error(torch.compile(model, backend=backend)(x), model(x)) < 0.06  # in fp32
     assert backend.report().converted == ENCODER_LAYERS[: 2 if "attention" in kind else 4]
+    assert graphs.forward["_scaled_mm"] and not graphs.forward["addmm"]
     assert not any("native_multi_head" in op or "encoder_layer" in op for op in graphs.after)
 
 
