@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -85,10 +85,11 @@ def quantizable(model: nn.Module) -> dict[str, nn.Linear]:
 @dataclass
 class Frozen(Contender):
     recipe: str
+    attention: Literal["fp8"] | None = None
 
     def prepare(self, model: nn.Module) -> Any:
         self.report = fp8pass.quantize_(model, self.recipe, filter="blocks", progress=False)
-        return fp8pass.fp8_backend(exclude="", model=model)
+        return fp8pass.fp8_backend(exclude=r"(?<!sdpa)$", model=model, attention=self.attention)
 
     def converted(self, model: nn.Module, backend: Any) -> list[str]:
         return self.report.converted
@@ -128,6 +129,7 @@ _TORCHAO = {
 CONTENDERS: dict[str, Contender] = {
     BASELINE: Contender(),
     **{name: Frozen(name) for name in FROZEN},
+    "float8-attention": Frozen("float8", "fp8"),
     **_TORCHAO,
 }
 
@@ -180,8 +182,10 @@ def _mlp(shape: Shape) -> nn.Module:
 _FLUX = Shape(3072, 12288, 24, 24, layers=3, batch=1, sequence=4096)
 _ONE_SEQUENCE = replace(LLAMA_8B, batch=1, layers=1)
 SERVICES = {
-    "flux": Service(_FLUX, Flux, (4096,), ("float8",)),
-    "flux-graphed": Service(_FLUX, Flux, (4096,), ("float8", "torchao-rowwise", "torchao-tensorwise"), graphed=True),
+    "flux": Service(_FLUX, Flux, (4096,), ("float8", "float8-attention")),
+    "flux-graphed": Service(
+        _FLUX, Flux, (4096,), ("float8", "float8-attention", "torchao-rowwise", "torchao-tensorwise"), graphed=True
+    ),
     "llama-8b-prefill": Service(LLAMA_8B, _stack, (LLAMA_8B.sequence,), ("float8",)),
     "llama-8b-linears": Service(_ONE_SEQUENCE, _linears, (1, 16), ("float8", "float8_weight_only")),
     "llama-8b-mlp": Service(_ONE_SEQUENCE, _mlp, (1, 16, 4096), tuple(FROZEN)),
