@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,7 +59,7 @@ class Recording:
     Calling it repeats them on other tensors, which must have the same sizes, strides, dtypes and device, and be
     aligned. It keeps no tensor and no address. Triton's own launch spends most of its time on finding the compiled
     kernel from the arguments, and that is what is skipped. With `shape`, the first result is allocated in that shape,
-    which saves a view.
+    which saves a view. A TMA descriptor may describe an allocation.
     """
 
     def __init__(
@@ -74,11 +75,16 @@ class Recording:
         self._allocations = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in layouts]
         self._device, self._results = results[0].get_device(), len(results)
         self._constants: list[Any] = []
+        self._descriptors: list[tuple[int, int]] = []  # the place of each, and which allocation it describes
 
         def place(value: Any) -> int:
             """Among the tensors' addresses, followed by the constants."""
             if isinstance(value, Tensor):
                 return places[id(value)]
+            if isinstance(getattr(value, "base", None), Tensor):
+                position = len(tensors) + len(buffers) + len(self._constants)
+                self._descriptors.append((position, places[id(value.base)] - len(tensors)))
+                value.base = None
             self._constants.append(value)
             return len(tensors) + len(buffers) + len(self._constants) - 1
 
@@ -92,6 +98,9 @@ class Recording:
         empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
         buffers = [empty(*allocation) for allocation in self._allocations]
         values = addresses + [buffer.data_ptr() for buffer in buffers] + self._constants
+        for position, index in self._descriptors:
+            values[position] = copy.copy(values[position])
+            values[position].base = buffers[index]
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         for run, grid, function, metadata, arguments in self._launches:
             run(grid, 1, 1, stream, function, metadata, None, None, None, *arguments(values))

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8pass._torch import tensors
+from fp8pass._torch import replay, tensors
 from fp8pass.kernels.attention import forward, portable
 from fp8pass.kernels.attention.steps import attention_reference
 from fp8pass.ops import support
@@ -27,6 +27,8 @@ SDPA = (
     torch.ops.aten.scaled_dot_product_attention.default,
 )
 HEAD_SIZES = (64, 128)
+_RECORDINGS: dict[tuple[Any, ...], replay.Recording] = {}
+_MOST_RECORDINGS = 256  # each length of prompt adds one
 
 
 class Arguments(NamedTuple):
@@ -75,6 +77,24 @@ def memory_order(result: Tensor) -> list[int]:
     return sorted(range(4), key=lambda axis: -tensors.size_hint(result.stride(axis)))
 
 
+def _launch(kernel: forward.Kernel, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, causal: bool) -> None:
+    """Repeat an earlier call's launches where that is possible, which takes the host far less time."""
+    operands = (q, k, v, out)
+    addresses = [x.data_ptr() for x in operands]
+    if q.get_device() != torch.cuda.current_device() or any(address % replay.ALIGNMENT for address in addresses):
+        forward.attention(*operands, scale, causal, kernel=kernel)
+        return
+    key = (kernel, q.get_device(), q.shape, k.shape, scale, causal, *((x.dtype, x.stride()) for x in operands))
+    if (recording := _RECORDINGS.get(key)) is None:
+        if len(_RECORDINGS) >= _MOST_RECORDINGS:
+            _RECORDINGS.clear()
+        # A recording tells its tensors apart by identity, and a model may pass one tensor as several operands.
+        distinct = (q.detach(), k.detach(), v.detach(), out)
+        launcher = functools.partial(forward.attention, *distinct, scale, causal, kernel=kernel)
+        recording = _RECORDINGS[key] = replay.Recording(lambda runtime: list(launcher(runtime)), distinct)
+    recording(addresses)
+
+
 @functools.cache
 def choose_kernel(device: torch.device, dtype: torch.dtype, width: int, group: int, causal: bool) -> forward.Kernel:
     """Gluon is experimental, so its kernel is used only once this Triton has built it and it has computed a sample."""
@@ -86,7 +106,7 @@ def choose_kernel(device: torch.device, dtype: torch.dtype, width: int, group: i
         random = torch.Generator(device).manual_seed(0)
         shapes = [(1, heads, 700, width) for heads in (group, 1, 1, group)]
         q, k, v, out = (torch.randn(shape, generator=random, device=device, dtype=dtype) for shape in shapes)
-        forward.attention(q, k, v, out, 0.1, causal, kernel=hopper.launch)
+        _launch(hopper.launch, q, k, v, out, 0.1, causal)
         want = F.scaled_dot_product_attention(q, k.expand_as(q), v.expand_as(q), is_causal=causal, scale=0.1).float()
         if ((out - want).norm(dim=3) < 0.2 * want.norm(dim=3)).all():
             return hopper.launch
@@ -102,11 +122,16 @@ def choose_kernel(device: torch.device, dtype: torch.dtype, width: int, group: i
     return portable.launch
 
 
+def _on_cpu(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, causal: bool) -> None:
+    with torch.autocast("cpu", enabled=False):
+        attention_reference(q, k, v, out, scale, causal)
+
+
 def _on_cuda(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, causal: bool) -> None:
     kernel = choose_kernel(q.device, q.dtype, q.shape[3], q.shape[1] // k.shape[1], causal)
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     target = out if out.stride(3) == 1 else q.new_empty(q.shape)
-    forward.attention(q, k, v, target, scale, causal, kernel=kernel)
+    _launch(kernel, q, k, v, target, scale, causal)
     if target is not out:
         out.copy_(target)
 
@@ -121,8 +146,7 @@ def _run(
     out = _allocate(q, k, v, scale, causal, order)
     if causal and k.shape[2] > q.shape[2]:  # the rest of a cache is never read, and may hold anything
         k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-    with torch.autocast(q.device.type, enabled=False):
-        fill(q, k, v, out, scale, causal)
+    fill(q, k, v, out, scale, causal)
     return out
 
 
@@ -138,7 +162,7 @@ LIBRARY.define(
     "attend(Tensor q, Tensor k, Tensor v, float scale, bool causal, int[] order) -> Tensor",
     tags=(torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag),
 )
-LIBRARY.impl("attend", functools.partial(_run, attention_reference), "CPU")
+LIBRARY.impl("attend", functools.partial(_run, _on_cpu), "CPU")
 LIBRARY.impl("attend", functools.partial(_run, _on_cuda), "CUDA")
 torch.library.register_fake("fp8pass::attend", _allocate, lib=LIBRARY)
 ATTEND = torch.ops.fp8pass.attend.default

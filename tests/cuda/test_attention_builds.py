@@ -12,8 +12,8 @@ import fp8pass
 from fp8pass.kernels.attention import portable
 from fp8pass.kernels.attention.forward import attention
 from fp8pass.kernels.launch import EAGER
-from fp8pass.ops.attention import choose_kernel
-from tests.kernels.attention_cases import RAGGED, run
+from fp8pass.ops.attention import ATTEND, choose_kernel
+from tests.kernels.attention_cases import RAGGED, exact, run, worst_row
 from tests.kernels.test_builds import ROOT
 
 triton = pytest.importorskip("triton")
@@ -47,6 +47,19 @@ def test_the_kernels_compile_and_fit(capability, kernel, kilobytes):
     run(attention, *RAGGED[1].inputs("cpu"), True, runtime=runtime, kernel=kernel)
     assert len(runtime.compiled) == 3 and all(c.metadata.shared <= kilobytes * 1024 for c in runtime.compiled)
     assert all(f".{types}" in runtime.compiled[2].asm["ptx"] for types in ("s32.s8.s8", "f32.e4m3.e4m3"))
+    assert "e4m3x2" not in runtime.compiled[2].asm["ptx"], "ptxas gives a conversion's second reader an undefined half"
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::fp8pass.Fp8Warning")
+@pytest.mark.parametrize("causal", [False, True])
+def test_repeated_launches_read_their_own_operands(causal):
+    """There are more blocks than multiprocessors. The first call has one tensor thrice; the last is unaligned."""
+    x, q, k, v = torch.randn(4, 3, 9, 1100, 128, device="cuda", dtype=torch.bfloat16)
+    shifted = torch.cat([k.new_zeros(1), k.flatten()])[1:].view_as(k)
+    for operands in ((x, x, x), (q, k, v), (v, q, k), (q, shifted, v)):
+        got = ATTEND(*operands, 0.05, causal, [0, 2, 1, 3])
+        assert 0.01 < worst_row(got, exact(*operands, causal, 0.05)) < 0.1
 
 
 def launch_on_ragged_shapes():

@@ -68,6 +68,17 @@ def test_a_call_is_converted_and_disabled_restores_it(graphs, device, options):
     assert "0 of 0 linear layers and 1 of 1 attention calls in FP8" in str(backend.report())
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::fp8pass.Fp8Warning")
+@torch.no_grad()
+def test_cuda_graphs_replay_it():
+    model = Attention(128).to("cuda", torch.bfloat16)
+    run = torch.compile(model, backend=fp8pass.fp8_backend(**ONLY_ATTENTION, when="always"), mode="reduce-overhead")
+    for _ in range(4):
+        x = tokens(300, "cuda").bfloat16()
+        assert QUANTIZED < error(run(x), model(x)) < ONE_MATMUL
+
+
 @torch.no_grad()
 def test_it_is_off_by_default(graphs):
     run, backend = compiled(nn.Sequential(nn.Linear(128, 128), Attention()), filter="", attention=None)

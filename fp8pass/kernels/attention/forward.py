@@ -46,6 +46,8 @@ def attention(
     causal: bool,
     runtime: Runtime = EAGER,
     kernel: Kernel = portable.launch,
-) -> None:
+) -> Tiles:
     """The shapes are those of `attention_reference`. No tensor is empty, and each is contiguous along D."""
-    kernel(kernel_arguments(q, cast_tiles(q, k, v, runtime), out, k.shape[2], scale, causal), runtime)
+    tiles = cast_tiles(q, k, v, runtime)
+    kernel(kernel_arguments(q, tiles, out, k.shape[2], scale, causal), runtime)
+    return tiles

@@ -24,7 +24,8 @@ from fp8pass.kernels.launch import Runtime, ceil_div
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
-WARP_GROUPS = 3  # of four warps; the register file holds no more
+# By head size. With heads of 128 a third group makes all of them spill registers, and gains nothing.
+WARP_GROUPS = {64: 3, 128: 2}
 STAGES = 4  # a power of two
 
 
@@ -201,7 +202,9 @@ def fp8pass_attention_hopper(
     STAGES: gl.constexpr,
 ) -> None:
     x = gl.allocate_shared_memory(gl.int8, (WARP_GROUPS, 64, D), shared_layout(D))
-    ones = gl.full((8, TILE), 1.0, gl.float32, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])).to(gl.float8e4nv)
+    # 0x38 is 1 in e4m3. Given a conversion of 1.0 instead, ptxas 12.8 leaves half of each word undefined.
+    ones = gl.full((8, TILE), 0x38, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    ones = ones.to(gl.float8e4nv, bitcast=True)
     ring = (
         gl.allocate_shared_memory(gl.int8, (STAGES, TILE, D), key_tiles.layout),
         gl.allocate_shared_memory(gl.float8e4nv, (STAGES, D, TILE), value_tiles.layout),
@@ -215,26 +218,41 @@ def fp8pass_attention_hopper(
     hopper.fence_async_shared()
     operands, sizes = (out, q, scales, smoothing, out_strides, q_strides, scale), (blocks, queries, keys, heads)
     ROWS: gl.constexpr = 64 * WARP_GROUPS
-    gl.warp_specialize(
-        [
-            (attend, (operands, ring, sizes, x.index(0), GROUP, CAUSAL, ROWS, gl.constexpr(0))),
-            (attend, (operands, ring, sizes, x.index(1), GROUP, CAUSAL, ROWS, gl.constexpr(64))),
-            (attend, (operands, ring, sizes, x.index(2), GROUP, CAUSAL, ROWS, gl.constexpr(128))),
-            (copy_tiles, (key_tiles, value_tiles, ring, sizes, GROUP, CAUSAL, ROWS)),
-        ],
-        [4, 4, 1],  # the warps of all but the first
-        [160, 160, 32],  # their registers
-    )
+    # After the functions come the warps and the registers of each but the first.
+    if WARP_GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (attend, (operands, ring, sizes, x.index(0), GROUP, CAUSAL, ROWS, gl.constexpr(0))),
+                (attend, (operands, ring, sizes, x.index(1), GROUP, CAUSAL, ROWS, gl.constexpr(64))),
+                (copy_tiles, (key_tiles, value_tiles, ring, sizes, GROUP, CAUSAL, ROWS)),
+            ],
+            [4, 1],
+            [232, 32],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (attend, (operands, ring, sizes, x.index(0), GROUP, CAUSAL, ROWS, gl.constexpr(0))),
+                (attend, (operands, ring, sizes, x.index(1), GROUP, CAUSAL, ROWS, gl.constexpr(64))),
+                (attend, (operands, ring, sizes, x.index(2), GROUP, CAUSAL, ROWS, gl.constexpr(128))),
+                (copy_tiles, (key_tiles, value_tiles, ring, sizes, GROUP, CAUSAL, ROWS)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )
 
 
 def launch(arguments: dict[str, Any], runtime: Runtime) -> None:
-    """Each multiprocessor gets one program, so that a group's loads and stores overlap with the others' matmuls."""
+    """Each multiprocessor gets one program, so that a group's loads and stores overlap with the others' matmuls.
+
+    Under a causal mask the blocks differ in length. Each is then a program, which the card balances better.
+    """
     (batch, heads, queries, width), device = arguments["q"].shape, arguments["q"].device
     descriptors = {
         name: TensorDescriptor.from_tensor(arguments[name], block, shared_layout(block[1]))
         for name, block in (("key_tiles", [TILE, width]), ("value_tiles", [width, TILE]))
     }
-    blocks = batch * heads * ceil_div(queries, 64 * WARP_GROUPS)
+    blocks = batch * heads * ceil_div(queries, 64 * WARP_GROUPS[width])
     processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-    arguments = {**arguments, **descriptors, "blocks": blocks, "WARP_GROUPS": WARP_GROUPS, "STAGES": STAGES}
-    runtime.launch(fp8pass_attention_hopper, min(blocks, processors), 4, arguments)
+    arguments = {**arguments, **descriptors, "blocks": blocks, "WARP_GROUPS": WARP_GROUPS[width], "STAGES": STAGES}
+    runtime.launch(fp8pass_attention_hopper, blocks if arguments["CAUSAL"] else min(blocks, processors), 4, arguments)

@@ -31,7 +31,7 @@ def add_tile(
     p = steps.to_e4m3(codes)
     carry, result_carry, levels = steps.next_levels(levels, largest, exponent)
     v = tl.load(tiles[1] + start + (channel[None, :] * TILE + token[:, None]))
-    ones = tl.full((TILE, 16), 1.0, tl.float32).to(tl.float8e4nv)
+    ones = tl.full((TILE, 16), 0x38, tl.int8).to(tl.float8e4nv, bitcast=True)  # ptxas 12.8 converts 1.0 wrongly
     # Written as a sum, the first would be folded into the matmul's accumulator.
     return tl.fma(result, result_carry[:, None], tl.dot(p, v)), total * carry + tl.max(tl.dot(p, ones), 1), levels
 
@@ -75,4 +75,4 @@ def fp8pass_attention(
 def launch(arguments: dict[str, Any], runtime: Runtime) -> None:
     batch, heads, queries, _ = arguments["q"].shape
     grid = batch * heads * ceil_div(queries, ROWS)
-    runtime.launch(fp8pass_attention, grid, WARPS, {**arguments, "ROWS": ROWS}, STAGES)
+    runtime.launch(fp8pass_attention, grid, WARPS, {**arguments, "ROWS": ROWS}, num_stages=STAGES)
