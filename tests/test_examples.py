@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from examples import generate, train, trainer_lora
 from tests import zoo
+from tests.harness import count_ops
 from tests.test_zoo import linears
 
 # The examples take the GPU if there is one.
@@ -37,14 +38,15 @@ def test_train(graphs, capsys):
 def test_trainer_with_lora_and_gradient_checkpointing(graphs, small_llama):
     folder, names = small_llama
     report, losses = trainer_lora.main(["--model", folder, "--length", "32"])
-    assert set(report.converted) == {f"base_model.model.{name}" for name in names}
-    assert all("LoRA" in reason or "head" in reason for reason in report.skipped.values())
-    assert sum(losses[-5:]) < 0.9 * sum(losses[:5]) and graphs.backward["_scaled_mm"] >= 4
+    assert set(report.converted) == {f"base_model.model.{name}" for name in (*names, "lm_head")}
+    assert all("LoRA" in reason for reason in report.skipped.values())
+    assert sum(losses[-5:]) < 0.9 * sum(losses[:5]) and graphs.backward["fp8pass.adapted_matmul"] >= 7
 
 
 @ON_THIS_MACHINE
 def test_generate(graphs, small_llama):
     folder, names = small_llama
     report, text = generate.main(["--model", folder, "--prompt", "abc", "--tokens", "5"])
-    assert set(report.converted) == names and graphs.forward["_scaled_mm"] == 14 * len(graphs.modules["forward"]) > 0
+    blocks = [count for gm in graphs.modules["forward"] if (count := count_ops(gm)["_scaled_mm"])]
+    assert set(report.converted) == names and set(blocks) == {7} and len(blocks) <= 3  # the layers share their code
     assert text.startswith("a b c") and len(text) > 5
