@@ -16,6 +16,9 @@ from bench.harness.rows import Row
 from bench.harness.tables import Table, listing
 from bench.harness.timing import interleave, spread, time_launches, time_steps
 from fp8pass import fp8_backend
+from fp8pass.cost.cards import rates_of
+from fp8pass.cost.head import HeadWork, break_even
+from fp8pass.ops import support
 
 
 class Size(NamedTuple):
@@ -31,6 +34,7 @@ HEADS = {
     "llama-3-8b-frozen": Size(4096, 4096, 128256, frozen=True),
     "qwen2.5-0.5b": Size(4904, 896, 151936),
     "gpt2": Size(8192, 768, 50257),
+    "gpt2-16k": Size(16384, 768, 50257),
     "gemma-2-2b": Size(2048, 2304, 256000, softcap=30.0),
     "llama-2-7b": Size(2048, 4096, 32000),
 }
@@ -64,6 +68,13 @@ def _peak_bytes(run: Any) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
+def _default(size: Size, device: torch.device) -> str:
+    """What the cost model decides. The benchmark converts every head, to show what a declined one would lose."""
+    rates = rates_of(support.describe(device))
+    least = break_even(rates, HeadWork(size.width, size.classes, True, not size.frozen)) if rates else 0
+    return "converted" if least is not None and size.tokens >= least else "declined"
+
+
 def _measure(name: str, size: Size, device: str, rounds: int, steps: int) -> Iterator[Row]:
     """The baseline returns no logits, which is its fastest form."""
     torch.compiler.reset()
@@ -92,13 +103,16 @@ def _measure(name: str, size: Size, device: str, rounds: int, steps: int) -> Ite
         if contender != "bf16":
             decision = backend.report().decisions[-1]
             assert decision.precision == "FP8 gradients", decision.reason
-            rows[contender]["predicted_speedup"] = decision.predicted_speedup
-    samples = interleave({contender: partial(time_steps, run, steps) for contender, run in runs.items()}, rounds)
-    for contender, times in samples.items():
+            rows[contender] |= {"predicted_speedup": decision.predicted_speedup, "default": _default(size, x.device)}
+    timers = {contender: partial(time_steps, run, steps) for contender, run in runs.items()}
+    timers |= {f"{contender} host": partial(time_launches, run, 1) for contender, run in runs.items()}
+    samples = interleave(timers, rounds)
+    for contender in runs:
+        times = samples[contender]
         seconds = statistics.median(times)
         timing = {
             "step_ms": seconds * 1e3,
-            "host_ms": time_launches(runs[contender]) * 1e3,
+            "host_ms": statistics.median(samples[f"{contender} host"]) * 1e3,
             "spread": spread(times),
             "speedup": statistics.median(samples["bf16"]) / seconds,
         }
@@ -119,7 +133,9 @@ def table(rows: Sequence[Row]) -> Table:
         "Contender": "{contender}",
         "Shape": "{tokens} x {width} x {classes}",
         "Step ms": "{step_ms:.2f}",
+        "Host ms": "{host_ms:.1f}",
         "Speed-up": "{speedup:.2f}",
+        "By default": "{default}",
         "Predicted": "{predicted_speedup:.2f}",
         "Peak GB": "{peak_gb:.2f}",
         "Err dX": "{input_grad_error:.4f}",

@@ -14,9 +14,10 @@ _FP8_RATE = 1.7
 _WEIGHT_BYTES = 5
 # Per value of the input: rescaling its gradient, and for the weight's gradient its cast and the targets' fp32 sums.
 _GRAD_INPUT_BYTES, _GRAD_WEIGHT_BYTES = 10, 35
-# The host's time for the op's 30 more launches. The GPU must save this much, so that even a step whose pace the host
-# sets elsewhere has little to lose.
-_HOST_SECONDS = 3e-4
+_LEAST_SAVING = 3e-4  # seconds of the GPU's time; the prediction is no finer than this
+# The host's time for a step of the op alone. A head that takes the GPU less in bf16 cannot hide it: GPT-2's, at 8,192
+# tokens, took 5.4 ms against 4.6.
+_HOST_SECONDS = 5.5e-3
 _MOST_TOKENS = 1 << 20
 
 
@@ -53,9 +54,14 @@ def speedup(card: Rates, work: HeadWork, tokens: int) -> float:
 
 @functools.cache
 def break_even(card: Rates, work: HeadWork) -> int | None:
-    """Return the token count from which the GPU saves more time than the host spends, or None if it never does."""
+    """Return the token count from which the GPU saves time and the host keeps up with it, or None if there is none."""
+
+    def gains(tokens: int) -> bool:
+        plain = _seconds(card, work, tokens, fp8=False)
+        return plain >= _HOST_SECONDS and plain - _seconds(card, work, tokens, fp8=True) >= _LEAST_SAVING
+
     tokens, found = _MOST_TOKENS, None
-    while tokens >= 16 and _seconds(card, work, tokens, False) - _seconds(card, work, tokens, True) >= _HOST_SECONDS:
+    while tokens >= 16 and gains(tokens):
         found = tokens
         tokens = tokens * 7 // 8
     return found

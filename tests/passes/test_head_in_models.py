@@ -108,6 +108,11 @@ def test_large_heads_gain_from_a_few_thousand_tokens_and_small_ones_never():
     assert break_even(H100, HeadWork(768, 10, True, True)) is None
 
 
+def test_a_head_too_small_to_hide_its_host_time_waits_for_more_tokens():
+    small = HeadWork(768, 50257, True, True)
+    assert speedup(H100, small, 8192) > 1.1 and 8192 < break_even(H100, small) < 32768
+
+
 @pytest.mark.slow
 def test_the_cost_model_declines_few_tokens_unless_logits_are_dropped(graphs, monkeypatch):
     monkeypatch.setattr(cards, "rates_of", lambda device: H100)
