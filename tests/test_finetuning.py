@@ -18,6 +18,7 @@ def loaded(folder):
     return model, fp8pass.load_(model, folder, progress=False)
 
 
+@pytest.mark.slow
 @ON_THIS_MACHINE
 def test_from_an_fp8_checkpoint_through_sft_to_an_export(graphs, small_llama, tmp_path):  # noqa: F811
     pytest.importorskip("trl")
@@ -40,6 +41,7 @@ def test_from_an_fp8_checkpoint_through_sft_to_an_export(graphs, small_llama, tm
     assert before - after > 0.5 * (losses[0] - losses[-1]) > 0.2
 
 
+@pytest.mark.slow
 @ON_THIS_MACHINE
 def test_the_benchmark_trains_both_bases(graphs, small_llama, tmp_path):  # noqa: F811
     sizes = ["--steps", "12", "--length", "32", "--held-out", "4"]

@@ -53,5 +53,5 @@ def test_compute_sanitizer_finds_nothing_on_ragged_shapes():
     options = ["--tool", "memcheck", "--kernel-name", "kns=fp8pass", "--target-processes", "application-only"]
     command = ["compute-sanitizer", *options, sys.executable, "-c", script]
     exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT)
+    result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT, timeout=600)
     assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr

@@ -1,9 +1,12 @@
 """The kernels of LoRA adapters against their references, on shapes that fill no tile."""
 
+import os
+
 import pytest
 import torch
 
 from fp8pass.kernels import low_rank
+from fp8pass.kernels.launch import EAGER
 from fp8pass.kernels.matmul.adapted import NARROW, WIDE, Weight, adapted_matmul, adapted_matmul_reference
 from tests.harness import error
 from tests.kernels.cases import BF16, E4M3
@@ -31,8 +34,8 @@ def matmul_operands(device, rows, k, widths, adapters, rank, dtype, thin_dtype, 
         return torch.randn(rows, k).to(E4M3), scale(rows), weights, thin, packed, 48, dtype, 132
 
 
-def launch_thin_kernels(device, rank, dtype, memory, *runtime):
-    widths, padded = [10_000, 48, 16], low_rank.padded_rank(rank)
+def launch_thin_kernels(device, rank, dtype, memory, *runtime, widest=10_000):
+    widths, padded = [widest, 48, 16], low_rank.padded_rank(rank)
     with torch.device(device):
         x, *grads = (torch.randn(77, width, dtype=dtype) for width in (272, *widths))
         downs, ups = [torch.randn(rank, 272)] * 3, [torch.randn(width, rank) for width in widths]
@@ -91,3 +94,41 @@ def test_the_thin_matmuls(kernel_device, rows, k, widths, rank, shared, dtype, t
         assert error(thin[-1], want) < (1e-5 if thin_dtype == F32 else 2e-3)
     operands = (inputs, grads, *thin, rank, F32, MEMORY)
     assert error(low_rank.adapter_grads(*operands), low_rank.adapter_grads_reference(*operands)) < 1e-5
+
+
+class BoundsChecked:
+    """A Runtime under which the interpreter compares every address with the tensors of the launch."""
+
+    empty = staticmethod(EAGER.empty)
+
+    def __init__(self, monkeypatch):
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        self.accesses = self.strays = 0
+        for name, mask_at in (("create_masked_load", 0), ("create_masked_store", 1)):
+            monkeypatch.setattr(InterpreterBuilder, name, self._checking(getattr(InterpreterBuilder, name), mask_at))
+
+    def _checking(self, access, mask_at):
+        def checked(builder, pointers, *args, **kwargs):
+            used = pointers.data[args[mask_at].data.astype(bool)]
+            self.accesses += used.size
+            self.strays += int((sum((start <= used) & (used < end) for start, end in self._ranges) == 0).sum())
+            return access(builder, pointers, *args, **kwargs)
+
+        return checked
+
+    def launch(self, kernel, grid, warps, arguments):
+        self._ranges = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in arguments.values() if torch.is_tensor(t)]
+        EAGER.launch(kernel, grid, warps, arguments)
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
+def test_no_access_leaves_its_tensors(monkeypatch):
+    runtime = BoundsChecked(monkeypatch)
+    launch_matmul("cpu", WIDE, runtime)
+    launch_thin_kernels("cpu", 5, F16, MEMORY, runtime, widest=144)
+    assert runtime.accesses > 100_000 and runtime.strays == 0
+
+    x, packed = torch.ones(3, 32, dtype=F16), torch.ones(16 * 32 + 1, dtype=F16)
+    low_rank.project([x], packed[:-1], 1, 16, [1.0], MEMORY, runtime)
+    assert runtime.strays == 1

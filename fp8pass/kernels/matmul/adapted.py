@@ -34,7 +34,7 @@ class Tile(NamedTuple):
 
 
 WIDE, NARROW = Tile(128, 256, 8, 4), Tile(128, 128, 4, 3)
-_NARROW_TIME = 0.54  # of a wide tile's, on an H100
+_NARROW_TIME = 0.56  # of a wide tile's: on an H100, 4096 x 4096 x 28672 takes 915 us against 815
 
 
 class Weight(NamedTuple):
@@ -143,7 +143,7 @@ def fp8pass_adapted_matmul(
     if HAS_SCALES:
         total *= tl.load(pick(index, scale0, scale1, scale2, scale3) + column * B_STEP, mask=column < N)[None, :]
     if BIASES:  # one bit for each weight that has a bias
-        biased = (column < N) & (pick(index, BIASES & 1, BIASES & 2, BIASES & 4, BIASES & 8) != 0)
+        biased = column < N * pick(index, BIASES & 1, BIASES >> 1 & 1, BIASES >> 2 & 1, BIASES >> 3)
         bias = tl.load(pick(index, bias0, bias1, bias2, bias3) + column, mask=biased, other=0.0)
         total += bias.to(tl.float32)[None, :]
     rank, wide = tl.arange(0, RANK_STEP), packed + start + before * (TERMS * RANK) + column[None, :]
