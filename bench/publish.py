@@ -84,7 +84,10 @@ def fill_tables(text: str, results: dict[str, list[Row]]) -> str:
         source, table = TABLES[name]
         if source not in results:
             return match.group()
-        return f"{opening}\n\n{table(results[source]).markdown()}\n\n{caption(source, results[source])}\n\n{closing}"
+        body = table(results[source]).markdown()
+        cells = {cell.strip(" `") for cell in body.split("|")}
+        shown = [row for row in results[source] if "job" not in row or row["job"] in cells]
+        return f"{opening}\n\n{body}\n\n{caption(source, shown)}\n\n{closing}"
 
     return MARKED_TABLE.sub(fill, text)
 
