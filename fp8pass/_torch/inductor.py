@@ -89,6 +89,32 @@ def add_passes(settings: dict[str, Any], stage: str, passes: Sequence[Pass], key
     settings[stage] = _Passes([*theirs, *passes], None if None in keys else repr((key, names, keys)))
 
 
+def add_to_plain_compiles(run: Pass, key: str) -> None:
+    """Run a post-grad pass on every CUDA graph that is compiled without `add_passes`, and change no setting.
+
+    It takes the place that Inductor has for a device's own pass (torch 2.11 to 2.16), if nobody else has taken that.
+    """
+    from torch._inductor import config
+    from torch._inductor.codegen.common import custom_backend_passes, init_backend_registration
+    from torch._inductor.custom_graph_pass import CustomGraphModulePass
+
+    def on_module(gm: Any) -> None:
+        if not isinstance(getattr(config, POST_GRAD), _Passes):
+            run(gm.graph)
+
+    init_backend_registration()  # which would empty the place
+    CustomGraphModulePass.register(_Passes)
+    if custom_backend_passes.get("cuda") is None:
+        custom_backend_passes["cuda"] = _Passes([on_module], key)
+
+
+def is_partitioned(graph: fx.Graph) -> bool:
+    """Whether a post-grad graph is a forward or a backward of training. AOTAutograd marks their inputs by name."""
+    return any(
+        "primals" in str(node.target) or is_incoming_gradient(node) for node in graph.find_nodes(op="placeholder")
+    )
+
+
 def sort_topologically(graph: fx.Graph) -> None:
     from torch._inductor.pattern_matcher import stable_topological_sort
 

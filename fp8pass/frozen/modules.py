@@ -23,6 +23,7 @@ from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape
 from fp8pass.ops import eager_frozen
 from fp8pass.ops.library import encode_recipe, register_with_inductor
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR, FROZEN_WEIGHT
+from fp8pass.passes.pipeline import extend_plain_compiles
 from fp8pass.recipes import Recipe
 
 __all__ = ["Frozen", "FrozenLinear", "Shape", "Slot", "install", "original_class", "restore"]  # pickles name Shape here
@@ -222,6 +223,7 @@ def _blank(original: type, attributes: tuple[str, ...]) -> Any:
 
 def _prepare_compilers() -> None:
     register_with_inductor()
+    extend_plain_compiles()
     read_only.hide_from_dynamo(FrozenTensor)
 
 

@@ -2,7 +2,7 @@
 
 | Tokens | Launches |
 | --- | --- |
-| up to 32 | one kernel that quantizes and multiplies |
+| up to 16, or 32 for recipes that the next row lacks | one kernel that quantizes and multiplies |
 | up to 128, or any number for int8 | a quantize and our matmul, or for weight-only recipes our matmul and a sum |
 | more | a quantize and torch's FP8 matmul, or a dequantize and its ordinary one |
 
@@ -31,6 +31,9 @@ from fp8pass.recipes import EXACT_ROW
 
 # Takes the addresses of x, data, scale, offset, bias and calibration, and then the tensors x, data, scale and bias.
 Prepared = Callable[[list[int], Tensor, Tensor, Tensor, Any], Tensor]
+# Each program of the one kernel quantizes the whole input. With 32 tokens Llama-8B's down projection then takes 62 us
+# on an H100, and 46 in bf16. A second launch costs the host 12 us, which still leaves it under F.linear's time.
+_MOST_IN_ONE_LAUNCH = 16
 _MOST_PREPARED = 4096
 _PREPARED: dict[tuple[Any, ...], Prepared | None] = {}
 
@@ -95,12 +98,14 @@ def _prepare(
         recording = record(lambda runtime: [launcher(runtime)], shape)
         return lambda addresses, x, data, scale, bias: recording(addresses)[0]
 
-    if rows <= decode.MOST_TOKENS and decode.input_scaling(step) and width <= packed.MOST_INT32_TERMS:
-        return whole(functools.partial(decode.decode_linear, weight, flat, bias, calibration, step, dtype))
     int8 = step.kernel == "int8" and lhs == Cast(INT8) and step.outlier_threshold is None
     fp8 = step.kernel == "fp8" and lhs == EXACT_ROW and step.rhs.format == E4M3 and step.fast_accumulation
     few = rows <= dispatch.FEW_TOKENS
-    if (int8 and width <= packed.MOST_INT32_TERMS) or (few and (fp8 or (lhs is None and x.dtype == dtype))):
+    in_two = (int8 and width <= packed.MOST_INT32_TERMS) or (few and (fp8 or (lhs is None and x.dtype == dtype)))
+    most_in_one = _MOST_IN_ONE_LAUNCH if in_two else decode.MOST_TOKENS
+    if rows <= most_in_one and decode.input_scaling(step) and width <= packed.MOST_INT32_TERMS:
+        return whole(functools.partial(decode.decode_linear, weight, flat, bias, calibration, step, dtype))
+    if in_two:
         return whole(functools.partial(quantize_and_multiply, weight, flat, bias, lhs, dtype))
     if lhs is None and x.dtype == dtype and (bias is None or bias.dtype == dtype):
         dequantize = record(lambda runtime: [packed.dequantize(weight, width, dtype, runtime)])

@@ -12,6 +12,7 @@ from torch import fx
 from fp8pass._torch import inductor
 from fp8pass._torch.inductor import JOINT, POST_GRAD
 from fp8pass.ops.library import register_with_inductor, source_hash
+from fp8pass.ops.linear_frozen import FROZEN_LINEAR
 from fp8pass.passes.joint import saved_activations
 from fp8pass.passes.joint.overwritten_inputs import snapshot_overwritten_inputs
 from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward
@@ -78,3 +79,20 @@ def with_passes(user_settings: dict[str, Any], features: Features) -> dict[str, 
         if passes := [_logged(entry.run) for entry in PIPELINE if entry.stage == stage and entry.applies(features)]:
             inductor.add_passes(settings, stage, passes, source_hash())
     return settings
+
+
+def _for_frozen_inference(graph: fx.Graph) -> None:
+    if not inductor.is_partitioned(graph) and any(inductor.traced_from(node) == FROZEN_LINEAR for node in graph.nodes):
+        for run in (share_quantizes, share_launches, fuse_producers):
+            _logged(run)(graph)
+        inductor.sort_topologically(graph)
+
+
+@functools.cache
+def extend_plain_compiles() -> None:
+    """From now on plain torch.compile shares and fuses for frozen layers too, in graphs that need no gradient.
+
+    transformers compiles a decoding step by itself, with no way for a model to name a backend. Any graph without a
+    frozen layer is left as it is.
+    """
+    inductor.add_to_plain_compiles(_for_frozen_inference, source_hash())

@@ -48,7 +48,7 @@ def test_a_few_tokens_take_one_launch(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["float8", "int8", "int4_wo"])
-@pytest.mark.parametrize("tokens", [1, 70, 300])
+@pytest.mark.parametrize("tokens", [1, 24, 70, 300])
 def test_layers_of_one_shape_share_a_prepared_call_with_or_without_autograd(monkeypatch, name, tokens):
     monkeypatch.setattr(eager_frozen, "_PREPARED", {})
     for layer in (frozen(name), frozen(name)):
@@ -99,8 +99,9 @@ def launches(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "tokens", "expected"),
     [
-        ("float8", 32, ["decode_linear"]),
-        ("float8", 100, ["quantize_plain", "packed_matmul"]),
+        ("float8", 16, ["decode_linear"]),
+        ("float8_tensorwise", 32, ["decode_linear"]),
+        ("float8", 32, ["quantize_plain", "packed_matmul"]),
         ("float8", 300, ["quantize_plain"]),
         ("int8", 300, ["quantize_plain", "packed_matmul"]),
         ("int4_wo", 100, ["packed_matmul", "add_splits"]),

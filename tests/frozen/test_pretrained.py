@@ -1,6 +1,7 @@
 """Frozen models through `save_pretrained` and `from_pretrained`."""
 
 import copy
+import gc
 import io
 import json
 import logging
@@ -128,13 +129,16 @@ def test_loading_peaks_near_the_quantized_size(tmp_path):
     sizes = {**SIZES, "hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 12}
     with torch.device("cuda"):
         CAUSAL.from_config(transformers.LlamaConfig(**sizes), dtype=torch.bfloat16).save_pretrained(tmp_path / "0")
-    for step, config in enumerate((Fp8PassConfig(), None)):
+    for step, options in enumerate(({"quantization_config": Fp8PassConfig()}, {})):
         torch.cuda.reset_peak_memory_stats()
         start = torch.cuda.memory_allocated()
-        model = CAUSAL.from_pretrained(tmp_path / str(step), quantization_config=config, device_map="cuda")
+        model = CAUSAL.from_pretrained(tmp_path / str(step), device_map="cuda", **options)
         report = model.hf_quantizer.report
         assert torch.cuda.max_memory_allocated() - start < 1.2 * report.bytes_after < 0.62 * report.bytes_before
-        model.save_pretrained(tmp_path / "1") if config else None
+        if options:
+            model.save_pretrained(tmp_path / "1")
+        del model
+        gc.collect()
 
 
 @pytest.mark.gpu
