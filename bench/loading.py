@@ -91,12 +91,13 @@ def _checksums(model: Any) -> dict[str, list[int]]:
 def _measure(args: argparse.Namespace, device: str, scratch: Path) -> Iterator[Row]:
     from fp8pass.huggingface import Fp8PassConfig
 
+    model = _skeleton(args.tiny)
+
     def from_pretrained(folder: Path, **options: Any) -> Report:
         nonlocal model
         model = type(model).from_pretrained(folder, torch_dtype=torch.bfloat16, device_map=device, **options)
         return model.hf_quantizer.report
 
-    model = _skeleton(args.tiny)
     plain, frozen, pretrained = (scratch / name for name in ("bf16", "frozen", "pretrained"))
     bf16, block = count_bytes(model), count_bytes(model.transformer_blocks[0])
     common: Row = {"recipe": args.recipe, "tiny": args.tiny, "bf16_bytes": bf16, "block_bytes": block}

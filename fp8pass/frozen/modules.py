@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fp8pass._torch import read_only
 from fp8pass._torch.distributed import local_part
 from fp8pass._torch.modules import Conversion, SelfConvertingModule, own_parameter, put_first, put_parameter
+from fp8pass._torch.part_guards import trust_parts
 from fp8pass._torch.replay import runs_eagerly
 from fp8pass.conversion import result_dtype
 from fp8pass.frozen import observing, states
@@ -77,7 +78,7 @@ class Frozen(SelfConvertingModule):
         super().__setattr__(name, value)
 
     def converted(self, conversion: Conversion) -> dict[str, Tensor]:
-        found = {}
+        found: dict[str, Tensor] = {}
         for attribute, slot in self.frozen_slots.items():
             if type(weight := own_parameter(self, attribute)) is FrozenTensor:
                 if not weight.has_layout_of(new := conversion(weight)):
@@ -139,7 +140,7 @@ class FrozenLinear(Frozen):
 
     calibrating: bool
     calls_left: float
-    frozen_call: tuple[int, str, str | None]
+    frozen_call: tuple[int, int, str, str | None]
     watch: observing.Watch
 
     @property
@@ -154,7 +155,7 @@ class FrozenLinear(Frozen):
     def prepare_calls(self) -> None:
         """Flatten what `forward` needs of the slot. Compiled code checks one tuple far sooner than a tree of them."""
         slot = self.frozen_slots["weight"]
-        self.frozen_call = (slot.shape.matrix[1], slot.encoded_recipe, next(iter(slot.names.values()), None))
+        self.frozen_call = (*slot.shape.matrix, slot.encoded_recipe, next(iter(slot.names.values()), None))
         self.observer_key = observing.register(self)
         vars(self).setdefault("watch", observing.Watch())
 
@@ -164,7 +165,7 @@ class FrozenLinear(Frozen):
         self.calls_left = self.recipe.calibration_calls if self.calibrating else 0
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, (width, recipe, calibrated) = own_parameter(self, "weight"), self.frozen_call
+        weight, (outputs, width, recipe, calibrated) = own_parameter(self, "weight"), self.frozen_call
         if type(weight) is not FrozenTensor:  # as under functional_call with other weights
             return super().forward(input)
         codes, compiling = weight.codes, torch.compiler.is_compiling()
@@ -180,13 +181,16 @@ class FrozenLinear(Frozen):
             calibration = getattr(self, calibrated).float()
             if calibrated == "weight_input_scale" and not compiling:
                 self.watch.check_saturation(input, calibration, self.recipe)
-        bias = self.bias
+        bias: Any = self.bias
         operands = (input, codes, weight.scale, weight.offset, bias, calibration, result_dtype(input), recipe)
         if not compiling and runs_eagerly(input):
             recorded = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
             if not recorded and (result := eager_frozen.linear(*operands)) is not None:
                 return result
-        return FROZEN_LINEAR(*operands)
+        result = FROZEN_LINEAR(*operands)
+        if torch.compiler.is_dynamo_compiling() and codes.shape[0] == outputs:  # `frozen_call` now fixes the layout
+            trust_parts(weight)
+        return result
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe.name}".removeprefix(", ")

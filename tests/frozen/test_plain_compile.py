@@ -45,3 +45,20 @@ def test_our_backends_options_still_decide_for_it(fake_cuda):
 def test_the_results_are_those_of_eager_calls(recipe):
     model, x = mlp("cuda", recipe)
     assert error(torch.compile(model, fullgraph=True)(x), model(x)) < 0.03
+
+
+@torch.no_grad()
+def test_no_guard_reads_a_weights_parts_and_yet_each_layout_gets_its_own_graph():
+    def backend(gm, inputs):
+        graphs.append(gm)
+        return gm
+
+    graphs, x = [], torch.randn(4, 32)
+    call = torch.compile(lambda layer: layer(x), backend=backend, fullgraph=True, dynamic=False)
+    layers = nn.ModuleList(nn.Linear(32, outputs, bias=False) for outputs in (16, 16, 48, 16))
+    fp8pass.quantize_(layers, {"3": "int4_wo", "": "float8"}, filter="")
+    for layer, count in zip(layers, (1, 1, 2, 3), strict=True):
+        assert torch.equal(call(layer), layer(x)) and len(graphs) == count
+    entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(call.__wrapped__)
+    guards = "".join(str(entry.guard_manager) for entry in entries)
+    assert "frozen_call" in guards and not any(part in guards for part in ("'].codes", "'].scale", "'].offset"))

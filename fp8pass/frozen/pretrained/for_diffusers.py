@@ -52,7 +52,9 @@ class Fp8PassQuantizer(DiffusersQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         model.hf_quantizer = self
-        self.report = vars(self).pop("_loader").finish()
+        loader = self._loader
+        del self._loader
+        self.report = loader.finish()
 
     def get_state_dict_and_metadata(self, state_dict: dict[str, Any], **kwargs: Any) -> tuple[Any, dict[str, str]]:
         return pack_state(state_dict, self.quantization_config.weights), {}

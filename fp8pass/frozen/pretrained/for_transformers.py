@@ -87,7 +87,9 @@ class Fp8PassQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if self.pre_quantized:  # these converters refer to the loader, and through it to the model
             model._weight_conversions = []
-        self.report = vars(self).pop("_loader").finish()
+        loader = self._loader
+        del self._loader
+        self.report = loader.finish()
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True

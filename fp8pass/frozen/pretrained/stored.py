@@ -73,7 +73,7 @@ def decode_table(config: Mapping[str, Any]) -> Table:
         raise ValueError(
             f"'version' in the quantization_config is {version!r}, and this fp8pass reads {VERSION}; upgrade fp8pass"
         )
-    table = {}
+    table: Table = {}
     try:
         for group in config.get("weights", ()):
             shape = Shape(tuple(map(int, group["shape"])), bool(group["transposed"]))

@@ -35,7 +35,8 @@ def input_scaling(step: Matmul) -> str | None:
         return None
     if lhs.scaling != "dynamic":
         return lhs.scaling
-    return None if lhs.power_of_two else {PER_ROW: "rows", PER_TENSOR: "tensor"}.get(lhs.block)
+    names: dict[Any, str] = {PER_ROW: "rows", PER_TENSOR: "tensor"}
+    return None if lhs.power_of_two else names.get(lhs.block)
 
 
 def decode_linear_reference(
