@@ -13,6 +13,7 @@ import torch
 from fp8pass.kernels.cast_strided import cast_strided
 from fp8pass.kernels.column_sums import add_partials
 from fp8pass.kernels.common_scale import common_scale
+from fp8pass.kernels.experts import matmul, routing, wgrad
 from fp8pass.kernels.launch import EAGER
 from fp8pass.kernels.matmul import packed
 from fp8pass.kernels.quantize_blocks import quantize_strips
@@ -118,6 +119,15 @@ def test_the_packed_kernels_compile_and_fit(capability, kilobytes, monkeypatch):
     assert len(runtime.cubins) == 4 and runtime.shared_memory <= kilobytes * 1024
 
 
+def test_the_experts_matmuls_compile_and_fit_on_hopper():
+    runtime, tiles, ones = AheadOfTime(90), torch.empty(1024, 128, dtype=E4M3), torch.ones(2, 256)
+    _, *plan = routing.route_reference(torch.zeros(8), 2, 128)
+    stack = torch.empty(2, 1, 256, 512, dtype=E4M3)
+    matmul.expert_matmul(stack[0, 0], ones, stack, ones, None, *plan, 2, [], False, 132, runtime)
+    wgrad.expert_wgrad(tiles, tiles, ones, plan[-1], 256, 256, torch.float32, 132, runtime)
+    assert len(runtime.cubins) == 3 and runtime.shared_memory <= 227 * 1024
+
+
 @pytest.mark.parametrize("rows", [1, 32], ids=["one row", "one row repeated"])
 def test_no_word_takes_both_halves_from_one_fp8_conversion(rows):
     """ptxas leaves the upper half of such a word undefined."""
@@ -150,3 +160,13 @@ def test_compute_sanitizer_finds_nothing_on_ragged_shapes():
     assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, (
         result.stdout[-4000:] + result.stderr[-4000:]
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
+def test_compute_sanitizer_finds_nothing_in_the_experts_kernels():
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", str(FOLDER / "test_experts.py")]
+    command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=fp8pass", *tests]
+    exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[-4000:]
