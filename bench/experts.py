@@ -1,14 +1,27 @@
-"""Forward and backward of a mixture-of-experts layer, against the same layer compiled with bf16 grouped matmuls."""
+"""A mixture-of-experts layer with its routing, trained or frozen, against the same layer compiled in bf16.
 
+| Contender | Is |
+| --- | --- |
+| bf16 | Plain Inductor, on transformers' grouped matmuls |
+| fp8pass | The default backend |
+| stacks | Each grouped matmul converted alone, as in a layer that is not matched whole |
+| float8, float8_blockwise | The experts frozen with that recipe; forward only |
+
+Frozen layers of up to 128 tokens are timed as CUDA graphs, as `generate` runs them. "eager" compiles nothing.
+"""
+
+import contextlib
+import copy
+import importlib
 import statistics
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bench.harness.command import choose_device, make_parser, record
@@ -17,118 +30,161 @@ from bench.harness.errors import relative_error
 from bench.harness.rows import Row
 from bench.harness.tables import Table, listing
 from bench.harness.timing import interleave, spread, time_steps
-from fp8pass import fp8_backend
+from fp8pass import fp8_backend, quantize_
+from fp8pass.ops.experts import primitives
 
 
-class Size(NamedTuple):
-    experts: int
-    chosen: int  # per token
-    width: int
-    ffn: int
+class Case(NamedTuple):
+    layer: str
     tokens: int
+    mode: str  # "training", "frozen" or "eager"
 
 
-LAYERS = {
-    "mixtral-8x7b": Size(8, 2, 4096, 14336, 16384),
-    "mixtral-8x7b-half-batch": Size(8, 2, 4096, 14336, 8192),
-    "qwen3-30b-a3b": Size(128, 8, 2048, 768, 8192),
+SIZES = {  # experts, how many each token chooses, width, and the experts' hidden width
+    "qwen3-30b-a3b": (128, 8, 2048, 768),
+    "mixtral-8x7b": (8, 2, 4096, 14336),
+    "tiny": (4, 2, 128, 128),
 }
-TINY = Size(4, 2, 32, 48, 24)
+CASES = [
+    *(f"qwen3-30b-a3b:{tokens}:training" for tokens in (16384, 8192)),
+    *(f"mixtral-8x7b:{tokens}:training" for tokens in (16384, 8192)),
+    *(f"qwen3-30b-a3b:{tokens}:frozen" for tokens in (16384, 16)),
+    "qwen3-30b-a3b:16:eager",
+]
+TINY = ["tiny:24:training", "tiny:24:eager"]
+_MOST_GRAPHED = 128
+Run = Callable[[], list[Tensor]]
 
 
-class Mixture(nn.Module):
-    """Routing, sorting, gated experts and their weighted sum, with no host synchronization."""
-
-    def __init__(self, size: Size) -> None:
-        super().__init__()
-        self.num_experts, self.chosen = size.experts, size.chosen
-        self.router = nn.Linear(size.width, size.experts, bias=False)
-        self.gate_up = nn.Parameter(torch.randn(size.experts, 2 * size.ffn, size.width) / size.width**0.5)
-        self.down = nn.Parameter(torch.randn(size.experts, size.width, size.ffn) / size.ffn**0.5)
-
-    def forward(self, x: Tensor) -> Tensor:
-        weights, chosen = self.router(x).float().softmax(-1).topk(self.chosen)
-        ordered, order = chosen.flatten().sort(stable=True)
-        offsets = torch.searchsorted(ordered, torch.arange(self.num_experts, device=x.device), right=True).int()
-        gate, up = F.grouped_mm(x[order // self.chosen], self.gate_up.transpose(1, 2), offs=offsets).chunk(2, dim=-1)
-        results = F.grouped_mm(F.silu(gate) * up, self.down.transpose(1, 2), offs=offsets)[order.argsort()]
-        return (results.unflatten(0, weights.shape) * weights[..., None]).sum(1).to(x.dtype)
+def parse_case(text: str) -> Case:
+    layer, tokens, mode = [*text.split(":"), "", ""][:3]
+    if layer not in SIZES or not tokens.isdigit() or mode not in ("training", "frozen", "eager"):
+        raise ValueError(f"{text!r} is not LAYER:TOKENS:training|frozen|eager, with a layer from {', '.join(SIZES)}")
+    return Case(layer, int(tokens), mode)
 
 
-def _measure(name: str, size: Size, device: str, rounds: int, steps: int) -> Iterator[Row]:
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.device(device):
-        model = Mixture(size).bfloat16()
-        x, grad = (torch.randn(size.tokens, size.width, dtype=torch.bfloat16) for _ in range(2))
-    leaves = [x.requires_grad_(), model.gate_up, model.down]
+def build(layer: str, device: str) -> Any:
+    """transformers' block of Qwen3-MoE, whose experts are also Mixtral's."""
+    source: Any = importlib.import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
+    names = ("num_experts", "num_experts_per_tok", "hidden_size", "moe_intermediate_size")
+    config = source.Qwen3MoeConfig(**dict(zip(names, SIZES[layer], strict=True)), norm_topk_prob=True)
+    config._experts_implementation = "grouped_mm"
+    with torch.device("meta"):
+        block = source.Qwen3MoeSparseMoeBlock(config).bfloat16()
+    for parameter in block.to_empty(device=device).parameters():
+        nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
+    return block
+
+
+def _graphed(run: Run) -> Run:
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = run()
+
+    def replay(owner: Run = run) -> list[Tensor]:  # the graph reads weights that only `run` keeps alive
+        graph.replay()
+        return results
+
+    return replay
+
+
+def _trained(block: Any, x: Tensor, compare: bool) -> Iterator[tuple[str, Run, Row]]:
+    leaves, grad = [x.requires_grad_(), *block.parameters()], torch.randn_like(x)
 
     def step(compiled: Any) -> list[Tensor]:
         output = compiled(x)
         return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
 
-    backends: dict[str, Any] = {"bf16": inductor, "fp8pass": fp8_backend("")}
-    rows: dict[str, Row] = {}
-    runs, want = {}, None
-    for contender in ("bf16", "fp8pass", "always"):
-        backend = backends.get(contender) or fp8_backend("", when="always")
-        runs[contender] = partial(step, torch.compile(model, backend=backend, dynamic=False))
-        got = runs[contender]()
-        want = want or got
-        errors = [relative_error([a], [b]) for a, b in zip(got, want, strict=True)]
-        rows[contender] = {
-            "output_error": errors[0],
-            "input_grad_error": errors[1],
-            "weight_grad_error": max(errors[2:]),
-        }
+    yield "bf16", partial(step, torch.compile(block, backend=inductor, dynamic=False)), {}
+    for contender in ("fp8pass", "stacks")[: 1 + compare]:
+        backend = fp8_backend(when="always" if contender == "stacks" else "faster", filter="")
+        run = partial(step, torch.compile(block, backend=backend, dynamic=False))
+        apart = mock.patch.object(primitives, "why_no_kernels", lambda device: "they are being compared")
+        with apart if contender == "stacks" else contextlib.nullcontext():
+            run()
+        report = backend.report()
+        predicted = [d.predicted_speedup for d in report.decisions if d.converted and d.predicted_speedup]
+        yield contender, run, {"converted": len(report.converted), "predicted": max(predicted, default=None)}
+
+
+def _frozen(block: Any, x: Tensor, eager: bool) -> Iterator[tuple[str, Run, Row]]:
+    for contender in ("bf16", "float8", "float8_blockwise"):
+        model, facts = block, {}
+        backend: Any = inductor
         if contender != "bf16":
-            report = backend.report()
-            reasons = [reason for layer, reason in report.skipped.items() if layer != "router"]
-            rows[contender] |= {"converted": len(report.converted), "reasons": reasons}
-            if not reasons:  # forcing it would measure the same again
-                break
+            model, backend = copy.deepcopy(block), fp8_backend()
+            frozen = [
+                decision for decision in quantize_(model, contender, filter="experts").decisions if decision.frozen
+            ]
+            facts = {"converted": sum(decision.recipe.name == contender for decision in frozen if decision.recipe)}
+        call = model if eager else torch.compile(model, backend=backend, dynamic=False)
+        run: Run = torch.no_grad()(lambda call=call: [call(x)])
+        yield contender, _graphed(run) if x.is_cuda and not eager and x.shape[1] <= _MOST_GRAPHED else run, facts
+
+
+def _errors(got: list[Tensor], want: list[Tensor]) -> Row:
+    """Results are sampled, so that no contender's gradients need be kept."""
+    names = ("output_error", "input_grad_error", "up_grad_error", "down_grad_error", "router_grad_error")
+    return {name: relative_error([a], [b]) for name, a, b in zip(names, got, want, strict=False)}
+
+
+def _measure(case: Case, device: str, rounds: int, compare: bool) -> Iterator[Row]:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    block = build(case.layer, device)
+    x = torch.randn(1, case.tokens, SIZES[case.layer][2], dtype=torch.bfloat16, device=device)
+    runs, rows, want = {}, {}, None
+    entrants = _trained(block, x, compare) if case.mode == "training" else _frozen(block, x, case.mode == "eager")
+    for contender, run, facts in entrants:
+        got = [result.flatten()[:: 1 + result.numel() // 2**22 * 2].clone() for result in run()]
+        want = want or got
+        runs[contender], rows[contender] = run, facts | _errors(got, want)
+    steps = 1 if device == "cpu" else 50 if case.tokens <= _MOST_GRAPHED else 5
     samples = interleave({contender: partial(time_steps, run, steps) for contender, run in runs.items()}, rounds)
     for contender, times in samples.items():
-        seconds = statistics.median(times)
-        timing = {
-            "step_ms": seconds * 1e3,
-            "spread": spread(times),
-            "speedup": statistics.median(samples["bf16"]) / seconds,
-        }
-        yield {"layer": name, "contender": contender, **size._asdict(), **timing, **rows[contender]}
+        seconds, baseline = statistics.median(times), statistics.median(samples["bf16"])
+        timing = {"step_ms": seconds * 1e3, "spread": spread(times), "speedup": baseline / seconds}
+        yield {**case._asdict(), "contender": contender, **timing, **rows[contender]}
 
 
-def _rows(layers: dict[str, Size], device: str, rounds: int, steps: int) -> Iterator[Row]:
-    for name, size in layers.items():
+def _rows(cases: Sequence[Case], device: str, rounds: int, compare: bool) -> Iterator[Row]:
+    for case in cases:
         try:
-            yield from _measure(name, size, device, rounds, steps)
+            yield from _measure(case, device, rounds, compare)
         except Exception:
-            yield {"layer": name, "failure": traceback.format_exc()}
+            yield {**case._asdict(), "failure": traceback.format_exc()}
 
 
 def table(rows: Sequence[Row]) -> Table:
     columns = {
         "Layer": "{layer}",
+        "Mode": "{mode}",
         "Contender": "{contender}",
         "Tokens": "{tokens}",
-        "Step ms": "{step_ms:.2f}",
+        "Step ms": "{step_ms:.3f}",
         "Spread": "{spread:.1%}",
         "Speed-up": "{speedup:.3f}",
         "Err out": "{output_error:.4f}",
         "Err dX": "{input_grad_error:.4f}",
-        "Err dW": "{weight_grad_error:.4f}",
+        "Err dW up": "{up_grad_error:.4f}",
+        "Err dW down": "{down_grad_error:.4f}",
+        "Err dW router": "{router_grad_error:.4f}",
         "FP8 stacks": "{converted}/2",
     }
-    return listing(rows, columns, labels=2)
+    return listing(rows, columns, labels=3)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = make_parser("experts", __doc__)
-    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
+    parser.add_argument("--cases", nargs="+", default=CASES, help="each as LAYER:TOKENS:MODE")
+    parser.add_argument("--no-stacks", action="store_true", help="leave that contender out")
     args = parser.parse_args(arguments)
     device = choose_device(parser, args.tiny)
-    layers = {"tiny": TINY} if args.tiny else {name: LAYERS[name] for name in args.layers}
-    return record("experts", args, _rows(layers, device, *((2, 1) if args.tiny else (9, 5))), table)
+    try:
+        cases = list(map(parse_case, TINY if args.tiny else args.cases))
+    except ValueError as error:
+        parser.error(str(error))
+    return record("experts", args, _rows(cases, device, 2 if args.tiny else 7, not args.no_stacks), table)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from fp8pass._torch import dynamo, inductor, require_supported_version, thread_s
 from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_option
 from fp8pass.layers.structure import Layer
 from fp8pass.ops.disabling import is_disabled
+from fp8pass.ops.experts.frozen import FROZEN_EXPERTS
 from fp8pass.ops.linear_frozen import FROZEN_LINEAR
 from fp8pass.ops.returned_logits import reattaching
 from fp8pass.passes.joint.saved_activations import activation_notices
@@ -28,8 +29,8 @@ from fp8pass.tracking.names import Names
 
 
 def _has_frozen_layers(module: nn.Module) -> bool:
-    return isinstance(module, fx.GraphModule) and bool(
-        module.graph.find_nodes(op="call_function", target=FROZEN_LINEAR)
+    return isinstance(module, fx.GraphModule) and any(
+        module.graph.find_nodes(op="call_function", target=op) for op in (FROZEN_LINEAR, FROZEN_EXPERTS)
     )
 
 

@@ -126,7 +126,8 @@ def test_experts_are_converted_and_routers_keep_their_precision(graphs, name):
     stacks = [f"model.layers.0.mlp.experts.{key}" for key in ("gate_up_proj", "down_proj")]
     assert backend.report().converted == stacks and not messages
     assert "router" in backend.report().skipped["model.layers.0.mlp.gate"]
-    assert (graphs.forward["fp8pass.grouped_matmul"], graphs.backward["fp8pass.grouped_matmul"]) == (2, 4)
+    assert (graphs.forward["fp8pass.expert_matmul"], graphs.backward["fp8pass.expert_matmul"]) == (2, 2)
+    assert graphs.backward["fp8pass.expert_wgrad"] == 2 and not graphs.after["sort"]
     assert error(got["output"], want["output"]) < 0.05
     assert all(ABOVE_BF16 < error(got[stack], want[stack]) < 0.1 for stack in stacks)
 

@@ -21,7 +21,7 @@ OPS = {
 }
 # For kernels that no ATen op launched. The first match counts: attention kernels mention cutlass too.
 KERNELS = (
-    ("matmul", re.compile(r"^triton_tem_|^fp8pass_\w*matmul")),
+    ("matmul", re.compile(r"^triton_tem_|^fp8pass_(\w*matmul|expert_wgrad)")),
     ("other", re.compile(r"^triton_|^fp8pass_")),
     ("attention", re.compile(r"flash|fmha|sdpa")),
     ("matmul", re.compile(r"nvjet|xmma|gemm|cutlass")),

@@ -41,6 +41,12 @@ def outside_tracing() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
+def constant_while_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Do what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def statically_known_true(condition: Any) -> bool:
     """Whether a condition on sizes holds for every value of them. Adds no guard."""
     if isinstance(condition, bool):

@@ -206,9 +206,10 @@ def export(root: Any, entries: dict[str, Entry], reader: Reader) -> tuple[dict[s
             message = (
                 "vLLM cannot run weight-only experts, so the export has it quantize the inputs of {}. "
                 "Their weights keep their values. To keep the inputs in 16 bits, exclude the experts from quantize_"
-            ) * (reader != "transformers")
+            ) * (reader != "transformers" and recipe.forward.lhs is None)
             if reader is None and fitting[0] != FROZEN["float8"]:
-                message += ". transformers does not read experts in this form; for it, pass reader='transformers'"
+                unread = "transformers does not read {} in this form; for it, pass reader='transformers'"
+                message = f"{message}. {unread.format('experts')}" if message else unread
         if message:
             departures.setdefault(message, []).append(key)
     config = _config(entries, files, targets)

@@ -47,13 +47,14 @@ def _device_of(place: Place) -> torch.device:
 def _fill(step: LoadAction, work: torch.device, home: torch.device) -> None:
     place, entry, dtype, target, recipe, _ = step
     if target and recipe:
+        shape = entry.laid_out if entry.recipe else target.laid_out(recipe)
         if entry.recipe:
             weight = recast(entry.read(), recipe)
             copies = {field: _copy(value, value.dtype, home) for field, value in weight.tensors.items()}
             weight = FrozenWeight(recipe, weight.shape, copies)
         else:
-            weight = freeze(target.shape.to_matrix(entry.read()), recipe, work).to(home)
-        install(target.module, target.layer.attribute, entry.laid_out if entry.recipe else target.shape, weight, dtype)
+            weight = freeze(shape.to_matrix(entry.read()), recipe, work).to(home)
+        install(target.module, target.layer.attribute, shape, weight, dtype)
     elif place.frozen:
         restore(*place.holders[0], _copy(entry.read(), dtype, home))
     elif (place.tensor.device, place.tensor.dtype) == (home, dtype) and not place.tensor.is_inference():

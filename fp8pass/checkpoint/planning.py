@@ -175,6 +175,8 @@ class Planner:
             reason = entry.remark or "not quantized in the file; pass recipe= to quantize it"
         if recipe and entry.dtype == E5M2.dtype and (not self.asked or recipe.forward.rhs.scaling == "unit"):
             recipe = get_recipe(recipe, weight_format=E5M2)
+        if recipe and recipe.forward.lhs and entry.recipe and entry.laid_out != target.laid_out(recipe):
+            recipe, reason = recipe.weight_only(), "a stack of experts, weight-only as its scales lie along its inputs"
         reason = "; ".join(filter(None, (reason, *entry.notes)))
         return LoadAction(place, entry, dtype, target, recipe, reason)
 

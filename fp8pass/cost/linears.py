@@ -20,6 +20,8 @@ from fp8pass.recipes import Recipe
 # Times bf16's. Ampere's int8 tensor cores are faster than this says, which errs on the side of leaving layers alone.
 RATES = {"fp8": 1.85, "fp8_block": 1.55, "int8": 1.65}
 GROUPED_RATE, GROUPED_SHARE = 1.75, 0.82  # times the grouped bf16 matmul's, and that one's share of the dense rate
+EXPERT_LAYER_RATE = 2.15  # the same for the matmuls of a whole expert layer
+_ROUTING_BYTES = 8  # for each value of a pair, to gather it and to add it to its token in a bf16 forward
 BANDWIDTH_SHARE = 0.8  # of the data sheet's, for a quantize kernel
 # A matmul that sums over this many terms reaches half the rate, as the rest goes on its prologue and epilogue.
 HALF_RATE_K, HALF_RATE_K_FP8 = 140, 300
@@ -50,6 +52,8 @@ class Work(NamedTuple):
     grad_weight: bool
     recipe: Recipe
     experts: int | None = None  # for a stack of experts, which share the tokens out
+    # For both stacks of an expert layer: the experts of each token, or 0 if the routing is not part of the layer.
+    chosen: int | None = None
 
 
 class _Clock:
@@ -91,7 +95,35 @@ def _time_experts(card: Rates, work: Work, experts: int, tokens: int, fp8: bool)
     return clock
 
 
+def _time_expert_layer(card: Rates, work: Work, experts: int, pairs: int, fp8: bool) -> _Clock:
+    """A pair is a token with one of its experts. In bf16, passes of their own gather it and add it up."""
+    clock = _Clock(card._replace(flops=card.flops * GROUPED_SHARE), EXPERT_LAYER_RATE)
+    width, (both, outputs) = work.inputs, work.outputs
+    rows, fp8_weight = pairs // experts + TOKEN_BLOCK // 2, fp8 and work.recipe.grad_weight is not None
+    backward, shapes = work.grad_input or work.grad_weight, ((width, both), (both // 2, outputs))
+    for k, columns in shapes:
+        clock.matmul(rows, k, columns, fp8, experts)
+        if backward:
+            clock.matmul(rows, columns, k, fp8, experts)
+        if work.grad_weight:
+            clock.matmul(columns, rows, k, fp8_weight, experts)
+    if not fp8:
+        clock.kernels(1 + backward, pairs * both * (3 + 5 * backward))
+        if work.chosen:
+            clock.kernels(8 + 4 * backward, pairs * width * (_ROUTING_BYTES + 2 * _ROUTING_BYTES * backward))
+        return clock
+    weights, by_token = experts * sum(k * columns for k, columns in shapes), 5 * pairs * width / (work.chosen or 1)
+    clock.kernels(7, 3 * weights + by_token + pairs * (2.5 * both + 2 * outputs))
+    if backward:
+        clock.kernels(8, 3 * weights + by_token + pairs * (4 * both + 2 * width))
+    if work.grad_weight:
+        clock.kernels(8, experts * rows * (width + outputs + 3 * both) * (1 if fp8_weight else 3))
+    return clock
+
+
 def _time(card: Rates, work: Work, tokens: int, fp8: bool) -> _Clock:
+    if work.experts and work.chosen is not None:
+        return _time_expert_layer(card, work, work.experts, tokens, fp8)
     if work.experts:
         return _time_experts(card, work, work.experts, tokens, fp8)
     recipe = work.recipe

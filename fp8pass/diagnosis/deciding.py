@@ -157,7 +157,7 @@ def _frozen(model: nn.Module, recording: Recording, options: Options) -> Verdict
         propagate(node, origins)
         site = match(node, origins)
         matrix = origins[site.weight].matrix if site and site.weight in origins else None
-        if site and matrix and site.offsets is None:
+        if site and matrix and not site.stacked:
             layer = _Namer().identify(node, matrix)[1]
             if layer.name in chosen:
                 runs = options.gpu is None or options.gpu.why_not(chosen[layer.name]) is None

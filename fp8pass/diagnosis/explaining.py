@@ -23,7 +23,8 @@ from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values
 from fp8pass.frozen.targets import count_bytes
 from fp8pass.layers.selection import Filter, Recipes, check_option
 from fp8pass.layers.structure import check_model
-from fp8pass.ops.linear_experts import GROUPED_LINEAR
+from fp8pass.ops.experts.trained import EXPERTS
+from fp8pass.ops.linear_experts import BATCHED_LINEAR, GROUPED_LINEAR
 from fp8pass.ops.support import CPU
 from fp8pass.passes.pipeline import with_passes
 from fp8pass.passes.pre_grad.adapters import fuse_adapters
@@ -128,7 +129,9 @@ class _Study:
         before, after = (
             Forecast(rates_of(options.gpu or CPU), narrow, self._backward, options.cuda_graphs) for _ in range(2)
         )
-        sharded = any(node.target == GROUPED_LINEAR for node in self.verdicts.module.graph.nodes)
+        sharded = any(
+            node.target in (GROUPED_LINEAR, BATCHED_LINEAR, EXPERTS) for node in self.verdicts.module.graph.nodes
+        )
         settings = with_passes({}, options.backend().features._replace(sharded=sharded, batch=False))
         known: dict[Any, Any] = {}
         try:

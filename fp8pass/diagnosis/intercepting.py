@@ -133,6 +133,14 @@ class Interceptor(TorchFunctionMode):
             InterceptedAttention(self._sandbox.attention_layer().name, arguments, result), lambda: result
         )
 
+    def _batched(
+        self, name: str, x: Tensor, stack: Tensor, dtype: torch.dtype, original: Callable[[], Tensor]
+    ) -> Tensor:
+        """A `bmm` is a grouped matmul whose experts have equally many rows."""
+        offsets = torch.arange(1, len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]
+        call = Call(name, x.flatten(0, 1).to(dtype), stack, None, dtype, offsets)
+        return self._compute(call, lambda: original().flatten(0, 1)).unflatten(0, x.shape[:2])
+
     def _reading_a_weight(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The matchers read graphs, so they are shown one of this call alone."""
         graph = fx.Graph()
@@ -158,6 +166,8 @@ class Interceptor(TorchFunctionMode):
                 autocast = site.offsets is None and torch.is_autocast_enabled(device)
                 dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
                 weight = weight.mT if site.transposed else weight
+                if site.stacked and site.offsets is None:
+                    return self._batched(source.name, x, weight, dtype, lambda: function(*args, **kwargs))
                 call = Call(source.name, x, weight, fake_value(site.bias), dtype, fake_value(site.offsets))
                 return self._compute(call, lambda: function(*args, **kwargs))
         return function(*args, **kwargs)

@@ -107,10 +107,10 @@ def quantize_(
     chosen = [(targets[name], found) for name, (found, _) in choices.items() if found is not None]
     try:
         for target, found in track(chosen, "Quantizing", progress):
-            stored = target.weight.dtype
-            weight = freeze(target.shape.to_matrix(target.weight), found, work)
+            stored, shape = target.weight.dtype, target.laid_out(found)
+            weight = freeze(shape.to_matrix(target.weight), found, work)
             weight = weight if home is None else weight.to(home)
-            install(target.module, target.layer.attribute, target.shape, weight, dtype if is_fp8(stored) else stored)
+            install(target.module, target.layer.attribute, shape, weight, dtype if is_fp8(stored) else stored)
     finally:
         finish_conversion(model)
     for parameter in model.parameters():

@@ -17,7 +17,7 @@ from fp8pass._torch.modules import Conversion, SelfConvertingModule, own_paramet
 from fp8pass._torch.part_guards import trust_parts
 from fp8pass._torch.replay import runs_eagerly
 from fp8pass.conversion import result_dtype
-from fp8pass.frozen import observing, states
+from fp8pass.frozen import experts, observing, states
 from fp8pass.frozen.sharding import FrozenShard
 from fp8pass.frozen.tensor import READ_ONLY, FrozenTensor
 from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape
@@ -28,7 +28,7 @@ from fp8pass.passes.pipeline import extend_plain_compiles
 from fp8pass.recipes import Recipe
 
 __all__ = ["Frozen", "FrozenLinear", "Shape", "Slot", "install", "original_class", "restore"]  # pickles name Shape here
-_ATTRIBUTES = ("frozen_slots", "frozen_call", "calibrating", "calls_left", "observer_key", "watch")
+_ATTRIBUTES = ("frozen_slots", "frozen_call", "experts_call", "calibrating", "calls_left", "observer_key", "watch")
 
 
 class Slot(NamedTuple):
@@ -206,9 +206,37 @@ class FrozenLinear(Frozen):
         self.prepare_calls()
 
 
+class FrozenExperts(Frozen):
+    """A module whose two stacks of experts are frozen. They multiply in FP8 if its form and their recipe allow."""
+
+    experts_call: experts.Call | None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        result = None if self.experts_call is None else experts.forward(self, self.experts_call, *args, **kwargs)
+        return super().forward(*args, **kwargs) if result is None else result
+
+    def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str], assign: bool) -> None:
+        """Release e95edcd froze transposed experts along their last axis, so their values are quantized afresh."""
+        former = {name: slot._replace(shape=Shape(slot.shape.sizes)) for name, slot in self.frozen_slots.items()}
+        if self.experts_call and former != self.frozen_slots:
+            joined, keys = dict(state), [prefix + name for name in former]
+            for name, slot in former.items():
+                states.join_released_keys(joined, prefix, name, slot.recipe, slot.shape, self.compute_dtype)
+            if all(key in joined and key not in state for key in keys):  # a square stack alone would fit either way
+                state.clear()
+                state |= joined | {key: joined[key].compute() for key in keys}
+        super().adapt_state(state, prefix, errors, assign)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.experts_call = experts.prepare(self)
+
+
 def original_class(module: nn.Module) -> type:
     """FSDP2 puts a class of its own above ours."""
-    ours = [kind for kind in type(module).__mro__ if kind.__bases__[:1] in ((Frozen,), (FrozenLinear,))]
+    ours = [
+        kind for kind in type(module).__mro__ if kind.__bases__[:1] in ((Frozen,), (FrozenLinear,), (FrozenExperts,))
+    ]
     return ours[0].__bases__[1] if ours else type(module)
 
 
@@ -217,7 +245,9 @@ def _frozen_class(original: type, attributes: tuple[str, ...]) -> type:
     def reader(attribute: str) -> property:
         return property(lambda self: self._read(attribute))
 
-    base = FrozenLinear if attributes == ("weight",) else Frozen
+    base = (
+        FrozenLinear if attributes == ("weight",) else FrozenExperts if {*attributes} == {*experts.STACKS} else Frozen
+    )
     return type(f"Frozen{original.__name__}", (base, original), {name: reader(name) for name in attributes})
 
 
@@ -265,6 +295,8 @@ def install(module: Any, attribute: str, shape: Shape, weight: FrozenWeight, dty
     if isinstance(module, FrozenLinear):
         module.prepare_calls()
         module.resume(module.calibration)
+    elif isinstance(module, FrozenExperts):
+        module.experts_call = experts.prepare(module)
     _prepare_compilers()
 
 

@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 
 from fp8pass._torch.tensors import is_plain
 from fp8pass.formats import E5M2
+from fp8pass.frozen import experts
 from fp8pass.frozen.modules import Shape, original_class
 from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.layers.selection import Filter, Recipes, Selection
@@ -39,6 +40,11 @@ class Target(NamedTuple):
     @property
     def weight(self) -> torch.Tensor:
         return getattr(self.module, self.layer.attribute)
+
+    def laid_out(self, recipe: Recipe) -> Shape:
+        """Experts that multiply in FP8 are stored by output channel, even if their module holds them transposed."""
+        form = experts.form_of(self.module) if self.layer.role == "experts" and recipe.forward.lhs else None
+        return self.shape._replace(transposed=form.transposed) if form else self.shape
 
     def decision(self, reason: str = "") -> Decision:
         """As the layer is now."""
@@ -121,7 +127,8 @@ class Chooser:
             recipe = get_recipe(recipe, weight_format=E5M2)
         if recipe.forward.lhs is not None:
             if target.layer.role == "experts":
-                return recipe.weight_only(), "a stack of experts, which is weight-only"
+                why = experts.why_weight_only(experts.form_of(target.module), recipe)
+                return (recipe.weight_only(), f"a stack of experts, weight-only as {why}") if why else (recipe, "")
             if target.modulation and self._protect:
                 return recipe.weight_only(), "a modulation layer, kept weight-only; protect=False quantizes its input"
         return recipe, ""

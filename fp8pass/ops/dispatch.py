@@ -21,6 +21,7 @@ from fp8pass.kernels.matmul import configs, packed
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
 from fp8pass.ops.block_matmul import BLOCK_MATMUL
+from fp8pass.ops.experts.primitives import EXPERT_MATMUL
 from fp8pass.ops.grouped_matmul import GROUPED_MATMUL
 from fp8pass.ops.library import DEQUANTIZE, DEQUANTIZE_REFERENCE, PACKED_MATMUL
 from fp8pass.ops.low_rank import ADAPTED_MATMUL
@@ -45,6 +46,7 @@ MATMUL_OPS = {
     ADAPTED_MATMUL: MatmulOp(0, 1),
     BLOCK_MATMUL: MatmulOp(0, 2),
     GROUPED_MATMUL: MatmulOp(0, 1, offsets=4),
+    EXPERT_MATMUL: MatmulOp(0, 2, offsets=7),
     PACKED_MATMUL: MatmulOp(5, 0),
 }
 
@@ -92,7 +94,7 @@ def dequantize(w: Quantized, cast: Cast, width: Any, dtype: torch.dtype, stage: 
     return op(*as_stored(w, cast), stage, width, dtype)
 
 
-def _at_most(rows: Any, limit: int) -> bool:
+def at_most(rows: Any, limit: int) -> bool:
     """Whether a token count is within a limit. For a dynamic count this is a guard, the only one that these ops add.
 
     An exported program, or a range given to mark_dynamic, promises one graph for all counts. There the answer is no
@@ -126,7 +128,7 @@ def _packed_matmul(
     outliers: Sequence[Tensor] = (),
 ) -> Tensor:
     rows = x.shape[0]
-    tokens, splits = divide_work(x, int(w.data.shape[0]), str(cast.format), _at_most(rows, FEW_TOKENS))
+    tokens, splits = divide_work(x, int(w.data.shape[0]), str(cast.format), at_most(rows, FEW_TOKENS))
     x_scale, bias = (None if tensor is None else tensor.contiguous() for tensor in (x_scale, bias))
     partial = dtype if splits == 1 else torch.float32
     operands = (*as_stored(w, cast), x.contiguous(), x_scale, bias, list(outliers))
@@ -138,7 +140,7 @@ def _packed_matmul(
 
 
 def _weight_only(x: Tensor, w: Quantized, cast: Cast, bias: Tensor | None) -> Tensor:
-    if not support.describe(x.device).why_no_kernels and _at_most(x.shape[0], FEW_TOKENS):
+    if not support.describe(x.device).why_no_kernels and at_most(x.shape[0], FEW_TOKENS):
         return _packed_matmul(x, None, w, cast, x.dtype, bias)
     return F.linear(x, dequantize(w, cast, x.shape[1], x.dtype), None if bias is None else bias.to(x.dtype))
 
@@ -161,7 +163,7 @@ def _int8(
 
 def _fp8(x: Quantized, w: Quantized, step: Matmul, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
     rows = x.data.shape[0]
-    if step.fast_accumulation and all(cast.format == E4M3 for cast in step.casts) and _at_most(rows, DECODED_TOKENS):
+    if step.fast_accumulation and all(cast.format == E4M3 for cast in step.casts) and at_most(rows, DECODED_TOKENS):
         return _packed_matmul(x.data, x.scale.expand(rows, 1), w, step.rhs, dtype, bias)
     # For few tokens the row-wise kernel takes a quarter longer than the per-tensor one.
     after = any(cast.block != PER_TENSOR for cast in step.casts) and statically_known_true(rows <= FEW_TOKENS)
@@ -184,6 +186,6 @@ def multiply(
         return _int8(x, w, step, dtype, bias, calibration)
     if kernel == "fp8" and all(statically_known_true(size % ALIGNMENT == 0) for size in w.data.shape):
         return _fp8(quantize_matrix(x, lhs, calibration), w, step, dtype, bias)
-    if kernel == "fp8_block" and not device.why_no_block_matmul and not _at_most(x.shape[0], DECODED_TOKENS):
+    if kernel == "fp8_block" and not device.why_no_block_matmul and not at_most(x.shape[0], DECODED_TOKENS):
         return matmul(quantize_matrix(x, lhs), w, step, dtype, bias)
     return _weight_only(reference.simulate(x, lhs, calibration).to(dtype), w, step.rhs, bias)

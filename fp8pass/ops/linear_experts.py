@@ -152,6 +152,17 @@ def _grouped_linear(x: Tensor, stack: Tensor, offsets: Tensor, recipe: str) -> T
         return _ExpertLinears.apply(decoded, x, stack, offsets.int().contiguous())
 
 
+def _batched_linear(x: Tensor, stack: Tensor, dtype: torch.dtype, recipe: str) -> Tensor:
+    """`torch.bmm(x, stack)`, with its result in `dtype`."""
+    if statically_known_true(x.shape[1] == 0) or why_not_grouped(stack, decode_recipe(recipe)):
+        return torch.bmm(x.to(dtype), stack.to(dtype))
+    offsets = torch.arange(1, stack.shape[0] + 1, device=x.device) * x.shape[1]
+    return _grouped_linear(x.flatten(0, 1).to(dtype), stack, offsets, recipe).unflatten(0, x.shape[:2])
+
+
 LIBRARY.define("grouped_linear(Tensor x, Tensor stack, Tensor offsets, str recipe) -> Tensor")
 LIBRARY.impl("grouped_linear", _grouped_linear, "CompositeImplicitAutograd")
 GROUPED_LINEAR = torch.ops.fp8pass.grouped_linear.default
+LIBRARY.define("batched_linear(Tensor x, Tensor stack, ScalarType dtype, str recipe) -> Tensor")
+LIBRARY.impl("batched_linear", _batched_linear, "CompositeImplicitAutograd")
+BATCHED_LINEAR = torch.ops.fp8pass.batched_linear.default

@@ -1,17 +1,19 @@
 """Stacks of experts that files and modules hold in different orientations: Llama 4, Qwen3-VL-MoE and gpt-oss."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 import transformers as hf
 
 from fp8pass.checkpoint import load_, save
+from fp8pass.ops.experts import primitives
 from tests import zoo
 from tests.checkpoint.cases import E4M3, meta, refused, write
 from tests.checkpoint.test_foreign import CHANNEL, TOKEN, compressed
 from tests.checkpoint.test_transformers import EXPERTS
-from tests.harness import error
+from tests.harness import ONE_MATMUL, error
 
 STACKS = ("gate_up_proj", "down_proj")
 
@@ -41,9 +43,14 @@ def stacks(model):
 def check(build, folder, reference, want, device="cpu"):
     """The stacks stay frozen with exactly the values of `want`, through our own format too."""
     model, call = meta(build)
-    assert load_(model, folder, device=device).converted == list(want)
+    report = load_(model, folder, device=device)
+    assert report.converted == list(want)
     reference.load_state_dict(want, strict=False)
-    assert error(call(model.eval(), device).cpu(), call(reference.eval(), "cpu")) < 1e-3
+    expected = call(reference.eval(), "cpu")
+    with mock.patch.object(primitives, "why_no_kernels", lambda device: "the stacks are to be dequantized"):
+        assert error(call(model.eval(), device).cpu(), expected) < 1e-3
+    if all(decision.recipe.forward.lhs for decision in report.decisions if decision.frozen) and device == "cpu":
+        assert 1e-3 < error(call(model, device), expected) < ONE_MATMUL  # the file has their inputs quantized too
     save(model, folder / "ours")
     again = meta(build)[0]
     assert load_(again, folder / "ours").converted == list(want)

@@ -7,12 +7,11 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
-from fp8pass import Fp8Warning
 from fp8pass.checkpoint import load_, save
 from tests import zoo
 from tests.checkpoint.cases import bits, frozen, meta, values
 from tests.checkpoint.test_transformers import EXPERTS, MODELS
-from tests.harness import error
+from tests.harness import error, fp8_warnings
 
 EXPORTED = ["float8", "float8_tensorwise", "float8_static", "float8_weight_only", "float8_cast", "float8_blockwise"]
 
@@ -85,8 +84,10 @@ def test_experts_are_exported_under_a_scheme_that_vllm_has(recipe, kind, weights
 
     model, call = mixtral()
     frozen(recipe, model, lambda model: call(model, "cpu"))
-    with pytest.warns(Fp8Warning, match="quantize the inputs of model.layers.0.mlp.experts.gate_up_proj"):
+    with fp8_warnings() as messages:
         save(model, tmp_path, format="compressed-tensors")
+    warned = any("quantize the inputs of model.layers.0.mlp.experts.gate_up_proj" in text for text in messages)
+    assert warned == (recipe not in ("float8", "float8_blockwise"))  # which quantize them here too
     groups = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"].values()
     [group] = (group for group in groups if any("experts" in target for target in group["targets"]))
     assert (group["weights"]["type"], group["weights"]["strategy"]) == (kind, weights)

@@ -14,7 +14,7 @@ from fp8pass import explain
 from fp8pass._torch import inductor
 from fp8pass.cost.cards import CARDS, named_gpu
 from fp8pass.demo.llama import Shape, Stack
-from tests.experts import Mixture
+from tests.experts import Mixture, family
 from tests.harness import Module, Net, block_layers, error
 
 pytestmark = pytest.mark.usefixtures("no_forecast")
@@ -86,6 +86,11 @@ def test_experts_get_the_backends_decision_and_its_error(compiled):
     assert 24 < report.findings["experts.down"].weight_grad_snr < 32
     assert report.totals.output_error == pytest.approx(error(got, model(x)), rel=0.02)
     assert "only for Hopper" in explain(model, x, filter="", gpu="L40S").skipped["experts.down"]
+
+
+def test_the_experts_of_a_bmm_are_measured():
+    report = explain(family("Llama 4"), torch.randn(16, 32).bfloat16(), filter=r"\.experts", backward=True)
+    assert len(report.converted) == 2 and 24 < report.findings["block.experts.down_proj"].weight_grad_snr < 34
 
 
 def test_the_cost_model_decides_as_it_would_on_the_named_card(compiled, monkeypatch):

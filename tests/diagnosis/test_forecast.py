@@ -13,7 +13,7 @@ from bench.harness.rows import RESULTS, read_rows
 from fp8pass.demo.llama import Shape, Stack
 from fp8pass.diagnosis import explain
 from fp8pass.diagnosis.forecast import steps
-from tests.experts import Mixture
+from tests.experts import Mixture, family
 from tests.harness import Module, Net
 
 
@@ -87,6 +87,14 @@ def test_a_step_that_only_slow_hosts_hold_up_is_not_predicted_at_its_best():
 
     assert 1 < speedup(512) < 0.98 * speedup(512, cuda_graphs=True)
     assert speedup(16384) == pytest.approx(speedup(16384, cuda_graphs=True))
+
+
+def test_many_small_experts_gain_as_one_layer():
+    with torch.device("meta"):
+        model = family("Qwen3-MoE", 2048, 768, num_experts=128, num_experts_per_tok=8)
+        x = torch.empty(4, 4096, 2048).bfloat16().requires_grad_()
+    report = explain(model, x, filter="experts", backward=True, gpu="H100")
+    assert len(report.converted) == 2 and 1.2 < report.totals.speedup < 1.7
 
 
 def test_wide_experts_gain():

@@ -102,7 +102,7 @@ def test_experts_that_are_left_alone_have_a_reason_and_their_own_results(graphs,
     assert reason in backend.report().skipped["experts.down"] and not graphs.forward[MATMUL]
 
 
-def test_large_experts_win_and_many_small_ones_do_not():
+def test_as_lone_stacks_large_experts_win_and_many_small_ones_do_not():
     def break_even(experts, inputs, outputs):
         return linears.break_even(H100, linears.Work(inputs, (outputs,), True, True, ROWWISE_FP8_WGRAD, experts)) or 1e9
 

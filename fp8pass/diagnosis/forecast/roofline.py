@@ -19,9 +19,11 @@ from fp8pass.cost.cards import Rates
 from fp8pass.diagnosis.forecast.lowering import base_of, is_view
 from fp8pass.diagnosis.sandbox import tensors_in
 from fp8pass.kernels.codegen.program import is_fp8
+from fp8pass.kernels.expert_wgrad import TOKEN_BLOCK
 from fp8pass.ops.attention import ATTEND
 from fp8pass.ops.block_matmul import BLOCK_MATMUL
 from fp8pass.ops.dispatch import DECODED_TOKENS, FEW_TOKENS, MATMUL_OPS
+from fp8pass.ops.experts.primitives import EXPERT_MATMUL, EXPERT_WGRAD
 from fp8pass.ops.library import FUSED_ROWS, PACKED_MATMUL, PackedMatmulArgs
 from fp8pass.ops.scaled_mm import RESCALE
 from fp8pass.ops.softmax_gradient import SOFTMAX_GRADIENT, chunk_tokens
@@ -59,7 +61,7 @@ def _name(node: fx.Node) -> str:
 
 
 def is_matmul(node: fx.Node) -> bool:
-    return _name(node) in _MATMULS or node.target in MATMUL_OPS
+    return _name(node) in _MATMULS or node.target in MATMUL_OPS or node.target == EXPERT_WGRAD
 
 
 def count_bytes(value: Any) -> int:
@@ -100,6 +102,20 @@ def _matmul(node: Any, card: Rates) -> Time:
     traffic = (_operand_bytes(node) + 2 * result.numel()) / (card.bandwidth * _STREAMING_SHARE)
     host = linears.FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else linears.MATMUL_LAUNCH_SECONDS
     return Time((arithmetic**overlap + traffic**overlap) ** (1 / overlap) + linears.KERNEL_SECONDS, host)
+
+
+def _expert_matmul(node: Any, card: Rates) -> Time:
+    """Buffers have room for one more tile for each expert, of which half is used on average."""
+    result, tiled = fake_value(node), fake_value(node.args[0 if node.target == EXPERT_WGRAD else 2])
+    if node.target == EXPERT_WGRAD:
+        k = tiled.numel() / result.shape[1] / len(result) - TOKEN_BLOCK / 2
+        values = result.numel()
+    else:
+        k, values = tiled.shape[-1], (len(result) - len(tiled) * TOKEN_BLOCK / 2) * result.shape[1]
+    rate = card.flops * linears.GROUPED_SHARE * linears.EXPERT_LAYER_RATE
+    traffic = (_operand_bytes(node) + count_bytes(result)) / (card.bandwidth * _STREAMING_SHARE)
+    seconds = max(2 * values * (k + linears.HALF_RATE_K_FP8) / rate, traffic)
+    return Time(seconds + linears.KERNEL_SECONDS, linears.FP8_MATMUL_LAUNCH_SECONDS)
 
 
 def _arithmetic(node: Any) -> float:
@@ -218,7 +234,9 @@ def _opaque_kernel(node: fx.Node, card: Rates) -> Time:
 def node_times(graph: fx.Graph, card: Rates) -> dict[fx.Node, Time]:
     times = _generated(graph, card)
     for node in graph.nodes:
-        if is_matmul(node):
+        if node.target in (EXPERT_MATMUL, EXPERT_WGRAD):
+            times[node] = _expert_matmul(node, card)
+        elif is_matmul(node):
             times[node] = _matmul(node, card)
         elif node.target == SOFTMAX_GRADIENT:
             times[node] = _softmax_gradient(node, card)

@@ -52,7 +52,7 @@ class Loader:
             else:
                 recipe, reason = self._chooser.choose(target)
                 recipe, reason = (None, _TIED) if recipe and key in tied else (recipe, reason)
-                stored = Stored(recipe, target.shape) if recipe else None
+                stored = Stored(recipe, target.laid_out(recipe)) if recipe else None
             self._reasons[name] = reason
             if stored:
                 self.plan[key] = stored

@@ -36,7 +36,9 @@ def _why_not(candidate: Candidate, device: Device) -> str | None:
             return f"an operand is a {type(local).__name__} that is a subclass, sparse, nested or under torch.func"
         if value.dtype not in MODEL_DTYPES:
             return f"an operand is {value.dtype}; only bfloat16, float16 and float32 are converted"
-    if site.offsets is not None:
+    if site.whole:
+        return None
+    if site.stacked:
         if any(map(is_dtensor, map(fake_value, [*site.operands, site.offsets]))):
             return "its grouped matmul takes a DTensor; give it each rank's own experts with to_local()"
         return why_not_grouped(fake_value(site.weight), candidate.recipe, device)

@@ -39,7 +39,7 @@ class Candidate(NamedTuple):
     def sharded(self) -> bool:
         """Its weight is split among ranks or among experts."""
         weight, holder = fake_value(self.site.weight), self.owner.holder
-        return self.gathered or is_dtensor(weight) or is_managed_by_fsdp(holder) or self.site.offsets is not None
+        return self.gathered or is_dtensor(weight) or is_managed_by_fsdp(holder) or self.site.stacked
 
 
 SharedInput = list[Candidate]
@@ -47,7 +47,7 @@ SharedInput = list[Candidate]
 
 def _why_not_move_up(site: Site, leader: Site, writes: Writes) -> str | None:
     """Return why a site cannot be computed where an earlier one on the same input stands, or None if it can."""
-    if site.transposed != leader.transposed or site.offsets or leader.offsets:
+    if site.transposed != leader.transposed or site.stacked or leader.stacked:
         return "their weights are laid out differently"
     if late := [node for node in site.operands if node > leader.node and not _is_view_of_input(node)]:
         return f"its operand {late[0]} is computed in between"
@@ -96,13 +96,17 @@ def _why_not_join(candidate: Candidate, group: SharedInput, writes: Writes) -> s
 def group_by_input(candidates: Sequence[Candidate], share: bool) -> list[SharedInput]:
     """Split the candidates, which are in the graph's order, into the groups that each become one op.
 
-    Only neighbours share: a group's backward waits for all its gradients, which must not span blocks.
+    Only neighbours share: a group's backward waits for all its gradients, which must not span blocks. The two stacks
+    of an expert layer are a group too.
     """
     groups: list[SharedInput] = []
     latest: dict[fx.Node, SharedInput] = {}  # the last group to have read each input
     writes = functools.cache(Writes)
     for candidate in candidates:
         site = candidate.site
+        if site.whole and (group := next((found for found in groups if found[0].site.whole is site.whole), None)):
+            group.append(candidate)
+            continue
         if share and (group := latest.get(site.x)):
             reason: str | None = "another linear stands between them"
             if group is groups[-1]:

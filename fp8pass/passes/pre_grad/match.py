@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fp8pass._torch.tensors import GROUPED_MM_SPELLINGS, fake_value, size_hint
+from fp8pass.kernels.experts.gates import Gate
 from fp8pass.ops.library import decode_recipe
 from fp8pass.ops.linear import LINEAR
 from fp8pass.ops.sharding import shard_shape
@@ -32,11 +33,28 @@ class Origin:
 Origins = dict[fx.Node, Origin]  # values that depend on the batch have no entry
 
 
+@dataclass(frozen=True, eq=False)
+class ExpertLayer:
+    """Nodes that together compute what one call of `fp8pass::experts` does."""
+
+    operands: tuple[fx.Node | None, ...]  # the op's tensors
+    chosen: int
+    gate: Gate
+    result: fx.Node
+    nodes: tuple[fx.Node, ...]  # those that the op replaces, in order; the last is `result`
+
+    @property
+    def routed(self) -> bool:
+        """Whether the layer includes its gather and its weighted sum."""
+        return self.operands[1] is not None
+
+
 @dataclass(frozen=True)
 class Site:
     """`node` computes `x @ weight.T + bias`, or `x @ weight + bias` if `transposed`.
 
-    With `offsets` the weight is a stack of experts, and each takes the rows up to its offset. Sizes are one rank's.
+    With `offsets` the weight is a stack of experts, and each takes the rows up to its offset. A stack without them
+    gives each expert one matrix of a 3-D `x`. Sizes are one rank's.
     """
 
     node: fx.Node
@@ -46,6 +64,11 @@ class Site:
     transposed: bool = False
     fixed_recipe: Recipe | None = None  # set by convert_linears_to_fp8
     offsets: fx.Node | None = None
+    whole: ExpertLayer | None = None  # the layer that a stack is computed as a part of
+
+    @property
+    def stacked(self) -> bool:
+        return bool(fake_value(self.weight).dim() == 3)
 
     @property
     def tokens(self) -> Any:
@@ -59,7 +82,7 @@ class Site:
 
     @property
     def experts(self) -> int | None:
-        return None if self.offsets is None else size_hint(fake_value(self.weight).shape[0])
+        return size_hint(fake_value(self.weight).shape[0]) if self.stacked else None
 
     @property
     def training(self) -> bool:
@@ -145,6 +168,14 @@ def match_grouped(node: fx.Node, origins: Origins) -> Site | None:
     return None if frozen else Site(node, x, stack, transposed=True, offsets=offsets)
 
 
+def match_batched(node: fx.Node, origins: Origins) -> Site | None:
+    """Llama 4 runs its experts so. The caller must check that the stack is one of experts."""
+    x, stack = _operands(node, "input", "mat2") or [None] * 2
+    if all(_is_tensor(arg, (3).__eq__) for arg in (x, stack)) and is_applied_parameter(x, stack, origins):
+        return Site(node, x, stack, transposed=True) if fake_value(origins[stack].matrix).is_floating_point() else None
+    return None
+
+
 def match_converted(node: Any, origins: Origins) -> Site | None:
     """A layer that convert_linears_to_fp8 changed can still share and fuse."""
     call = node.args[0]
@@ -159,6 +190,7 @@ MATCHERS: dict[Any, Callable[[fx.Node, Origins], Site | None]] = {
     **dict.fromkeys([torch.addmm, "addmm", aten.addmm, aten.addmm.default], match_addmm),
     **dict.fromkeys([operator.matmul, torch.matmul, "matmul", aten.matmul, aten.matmul.default], match_matmul),
     **dict.fromkeys([torch.mm, "mm", aten.mm, aten.mm.default], match_matmul),
+    **dict.fromkeys([torch.bmm, "bmm", aten.bmm, aten.bmm.default], match_batched),
     **dict.fromkeys(GROUPED_MM_SPELLINGS, match_grouped),
     operator.getitem: match_converted,
 }

@@ -17,7 +17,6 @@ from fp8pass.layers.structure import Layer, Owner
 from fp8pass.ops.dispatch import plain_calls
 from fp8pass.ops.library import encode_recipe
 from fp8pass.ops.linear import LINEAR
-from fp8pass.ops.linear_experts import GROUPED_LINEAR
 from fp8pass.ops.returned_logits import ReturnedLogits
 from fp8pass.passes.editing import ancestors, copy_graph
 from fp8pass.passes.pre_grad.attention import (
@@ -29,6 +28,7 @@ from fp8pass.passes.pre_grad.attention import (
 )
 from fp8pass.passes.pre_grad.decide import Policy, decide
 from fp8pass.passes.pre_grad.expand import Expansion, expand
+from fp8pass.passes.pre_grad.experts import join_layers, replace_layer, replace_stack
 from fp8pass.passes.pre_grad.group import Candidate, SharedInput, rule_out_overwritten
 from fp8pass.passes.pre_grad.head import OnReturn, decide_heads, replace_head
 from fp8pass.passes.pre_grad.match import Origin, Origins, match, propagate
@@ -102,7 +102,8 @@ class _Survey:
             )
             if matrix.op in ("placeholder", "get_attr"):
                 owner, layer = self.namer.identify(node, matrix)
-                self.candidates.append(Candidate(site, owner, layer, self.selection.choose(layer), obstacle))
+                if not site.stacked or site.offsets or layer.role == "experts":  # not every bmm is a layer
+                    self.candidates.append(Candidate(site, owner, layer, self.selection.choose(layer), obstacle))
 
     def _enter(
         self,
@@ -167,16 +168,6 @@ def _install(body: _Body, installed: dict[Any, str]) -> None:
         parent.graph.erase_node(original)
         if not parent.graph.find_nodes(op="get_attr", target=original.target):
             delattr(parent, original.target)
-
-
-def _replace_experts(group: SharedInput) -> None:
-    site, recipe, graph = group[0].site, group[0].recipe, group[0].site.node.graph
-    assert recipe is not None
-    with graph.inserting_before(site.node):
-        call = graph.call_function(GROUPED_LINEAR, (site.x, site.weight, site.offsets, encode_recipe(recipe)))
-    call.meta = dict(site.node.meta)
-    site.node.replace_all_uses_with(call)
-    graph.erase_node(site.node)
 
 
 def _replace(group: SharedInput) -> None:
@@ -259,13 +250,16 @@ def rewrite_graph(
     survey = _Survey(namer, selection)
     survey.visit(gm, {}, {}, None)
     _adopt_heads(survey, gm.graph)
-    candidates = rule_out_overwritten(survey.candidates)
+    candidates = join_layers(rule_out_overwritten(survey.candidates), policy)
     heads = decide_heads(candidates, gm.graph, selection, policy, on_return)
     linears = [candidate for candidate in candidates if candidate.site not in heads]
     groups, decisions = decide(linears, policy)
     verdicts = {pair[0].site: pair for pair in zip(linears, decisions, strict=True)}
     verdicts |= {site: (verdict.candidate, verdict.decision) for site, verdict in heads.items()}
 
+    for group in groups:
+        if group[0].site.whole:
+            replace_layer(group)
     # Last first, since a head's input may be an earlier head's logits.
     fused = [verdict.head for verdict in reversed(heads.values()) if verdict.head]
     returned = [output for head in fused for output in replace_head(head, on_return)]
@@ -282,7 +276,8 @@ def rewrite_graph(
             moved |= _adopt(expansion)
     changed = {node.graph for node in accepted}
     for group in reversed(groups):  # last first, since a site's input may be the site before it
-        (_replace if group[0].site.offsets is None else _replace_experts)(_following(group, moved))
+        if not group[0].site.whole:
+            (replace_stack if group[0].site.stacked else _replace)(_following(group, moved))
     for graph in changed:
         copy_overwritten_operands(graph)
     installed: dict[Any, str] = {}

@@ -53,7 +53,7 @@ def _named_arguments(node: Any) -> dict[str, Any]:
     return {**dict(zip(node.target.__code__.co_varnames, node.args, strict=False)), **node.kwargs}
 
 
-def _certainly_written(node: Any) -> list[fx.Node]:
+def certainly_written(node: Any) -> list[fx.Node]:
     if (by_schema := mutation.written_by_schema(node)) is not None:
         return _nodes_in(by_schema)
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
@@ -87,7 +87,7 @@ class Writes:
         self._by_memory: dict[Hashable, list[Write]] = defaultdict(list)
         for node in graph.nodes:
             if node.op.startswith("call"):
-                for memory in _memories(_certainly_written(node)):
+                for memory in _memories(certainly_written(node)):
                     self._by_memory[memory].append(Write(node, certain=True))
                 for memory in _memories(node.all_input_nodes if _is_opaque(node) else ()):
                     self._by_memory[memory].append(Write(node, certain=False))
