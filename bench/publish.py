@@ -10,6 +10,7 @@ from bench import (
     attention,
     attention_accuracy,
     compile_time,
+    expert_convergence,
     experts,
     finetune,
     head,
@@ -23,7 +24,7 @@ from bench.harness import plots, tables
 from bench.harness.rows import RESULTS, ROOT, Row, read_rows, succeeded
 from bench.jobs import tables as jobs
 
-PAGES = ("README.md", "docs/benchmarks.md", "docs/attention.md", "bench/results/README.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/attention.md", "docs/experts.md", "bench/results/README.md")
 MARKED_TABLE = re.compile(r"(<!-- table:(\w+) -->).*?(<!-- /table -->)", re.DOTALL)
 # Each table's and plot's source, which is the name of the command that writes the rows, perhaps with a suffix.
 TABLES: dict[str, tuple[str, Callable[[list[Row]], tables.Table]]] = {
@@ -45,6 +46,7 @@ TABLES: dict[str, tuple[str, Callable[[list[Row]], tables.Table]]] = {
     "loading": ("loading", loading.table),
     "sharded": ("sharded", sharded.table),
     "experts": ("experts", experts.table),
+    "expert_convergence": ("expert_convergence", expert_convergence.table),
     "head": ("head", head.table),
     "head_accuracy": ("head_accuracy", head_accuracy.table),
     "attention": ("attention", attention.speed_table),
