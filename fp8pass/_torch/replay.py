@@ -113,7 +113,8 @@ class Recording:
         """Take each tensor's address, or zero for None. Allocations and launches are made as Inductor makes them."""
         empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
         buffers = [empty(*allocation) for allocation in self._allocations]
-        values, results = addresses + [buffer.data_ptr() for buffer in buffers], buffers[: self._results]
+        values: list[Any] = addresses + [buffer.data_ptr() for buffer in buffers]
+        results = buffers[: self._results]
         if self._scratch:
             scratch = empty(*self._scratch)
             start = scratch.data_ptr()
