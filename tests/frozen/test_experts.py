@@ -2,12 +2,15 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 import fp8pass
 from fp8pass.ops.experts import primitives
+from tests import zoo
 from tests.experts import FAMILIES, family, on_each_device, routed_batch
 from tests.harness import ABOVE_BF16, assert_close, assert_fp8, error, results
 
@@ -63,13 +66,26 @@ def test_compiled_experts_take_one_token_or_many(graphs, device):
 def test_other_experts_are_weight_only_and_say_why(case, reason):
     model = family("Mixtral")
     if case == "activation":
-        model.block.experts.act_fn = torch.nn.Tanh()
+        model.block.experts.act_fn = nn.Tanh()
     report = fp8pass.quantize_(model, "float8" if case == "activation" else case, filter=STACKS)
     assert all(reason in d.reason and d.recipe.forward.lhs is None for d in report.decisions if d.frozen)
     x = torch.randn(1, 9, 32).bfloat16()
     got = model(x)
     fp8pass.dequantize_(model)
     assert torch.equal(got, model(x))
+
+
+def test_adapters_on_attention_train_through_frozen_experts():
+    peft, hf = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    model = hf.MixtralForCausalLM(hf.MixtralConfig(**zoo.DECODER | {"num_hidden_layers": 1}, num_local_experts=2))
+    nn.init.normal_(model.model.layers[0].mlp.experts.down_proj)  # so that most of the gradient passes through them
+    fp8pass.quantize_(model, "float8", filter=STACKS)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    tokens = torch.randint(64, (2, 16))
+    got = results(model, call=lambda: model(tokens).logits)
+    with mock.patch.object(primitives, "why_no_kernels", lambda device: "the stacks are to be dequantized"):
+        assert_fp8(got, results(model, call=lambda: model(tokens).logits), 0.1)
+    assert sum("lora" in name for name in got) == 2
 
 
 def test_a_card_without_the_kernels_dequantizes(monkeypatch):

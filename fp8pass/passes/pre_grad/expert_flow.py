@@ -88,7 +88,9 @@ def _is_float_tensor(node: Any, rank: int) -> bool:
 
 def _is_range(node: Any) -> bool:
     """Whether a node counts from zero in steps of one."""
-    plain = isinstance(node, fx.Node) and op_name(node) == "arange" and not node.kwargs.keys() & {"start", "step"}
+    plain = (
+        isinstance(node, fx.Node) and op_name(node) == "arange" and not node.kwargs.keys() & {"start", "end", "step"}
+    )
     return plain and (len(node.args) == 1 or (len(node.args) == 2 and node.args[0] == 0)) and len(node.users) == 1
 
 
@@ -203,6 +205,8 @@ def _masked_fill(call: Call) -> Role | None:
     source, mask = call.args[0], call.get(1, "mask")
     if has_kind(source, *_ROWS) and has_kind(mask, Kind.DROPPED) and call.get(2, "value") == 0:
         by_row = len(call.node.all_input_nodes) == 2 and fake_value(call.node.all_input_nodes[1]).dim() == 2
+        if source.kind == Kind.RESULTS:  # a bias that is added later would reach the zeroed rows
+            source = source._replace(facts={"down_bias": None, **source.facts})
         return derive(source.kind, source, mask, value=source.value) if by_row else None
     return None
 
