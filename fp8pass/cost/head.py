@@ -15,8 +15,8 @@ _WEIGHT_BYTES = 5
 # Per value of the input: rescaling its gradient, and for the weight's gradient its cast and the targets' fp32 sums.
 _GRAD_INPUT_BYTES, _GRAD_WEIGHT_BYTES = 10, 35
 _LEAST_SAVING = 3e-4  # seconds of the GPU's time; the prediction is no finer than this
-# The host's time for a step of the op alone. A head that takes the GPU less in bf16 cannot hide it: GPT-2's, at 8,192
-# tokens, took 5.4 ms against 4.6.
+# A slow host's time for a step of the op alone. A head that takes the GPU less in bf16 cannot hide it: GPT-2's, at
+# 8,192 tokens, took 5.4 ms against bf16's 4.6 on such a host, and 3.5 on a faster one.
 _HOST_SECONDS = 5.5e-3
 _MOST_TOKENS = 1 << 20
 
