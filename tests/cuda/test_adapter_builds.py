@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from fp8pass.kernels.matmul.adapted import NARROW, WIDE, adapted_matmul
 from tests.harness import assert_fp8, results
@@ -46,12 +45,10 @@ def test_a_card_that_our_matmul_does_not_suit_gets_torchs(fake_cuda, card, ours,
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 def test_compute_sanitizer_finds_nothing_on_ragged_shapes():
-    launches = "launch_matmul('cuda', NARROW); launch_thin_kernels('cuda', 5, BF16, 64 << 10)"
-    if torch.cuda.get_device_capability()[0] == 9:
-        launches += "; launch_matmul('cuda', WIDE)"
-    script = f"from tests.kernels.test_adapters import *; {launches}; torch.cuda.synchronize(); print('ran')"
+    script = "from tests.kernels.test_adapters import launch_on_copies; launch_on_copies(); print('ran')"
     options = ["--tool", "memcheck", "--kernel-name", "kns=fp8pass", "--target-processes", "application-only"]
     command = ["compute-sanitizer", *options, sys.executable, "-c", script]
     exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT, timeout=600)
+    streams = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    result = subprocess.run(command, env=exact_allocations, cwd=ROOT, timeout=120, **streams)
     assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr

@@ -49,6 +49,23 @@ def launch_matmul(device, tile, *runtime):
     adapted_matmul(*matmul_operands(device, 131, 144, [272, 32, 16], 3, 16, BF16, BF16, "rows"), *runtime, tile=tile)
 
 
+class OnCopies:
+    """A Runtime that launches on copies of CPU tensors, so that a sanitizer meets none of torch's own kernels."""
+
+    empty = staticmethod(EAGER.empty)
+
+    def launch(self, kernel, grid, warps, arguments):
+        copies = {name: value.cuda() if torch.is_tensor(value) else value for name, value in arguments.items()}
+        EAGER.launch(kernel, grid, warps, copies)
+        torch.cuda.synchronize()
+
+
+def launch_on_copies():
+    for tile in (WIDE, NARROW) if torch.cuda.get_device_capability()[0] == 9 else (NARROW,):
+        launch_matmul("cpu", tile, OnCopies())
+    launch_thin_kernels("cpu", 5, BF16, MEMORY, OnCopies())
+
+
 @pytest.mark.parametrize(
     ("rows", "k", "widths", "adapters", "rank", "dtype", "thin_dtype", "scales", "tile"),
     [
