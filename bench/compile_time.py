@@ -124,7 +124,7 @@ def main(arguments: list[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", fp8pass.Fp8Warning)
-    jobs = [
+    jobs: list[tuple[str, Callable[[int], Counter[str]], int]] = [
         ("quantize_", time_quantize, args.layers),
         ("frozen", functools.partial(time_passes, frozen=True), args.blocks),
         ("training", functools.partial(time_passes, frozen=False), args.blocks),

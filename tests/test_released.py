@@ -1,6 +1,7 @@
 """The converted models, plans and reports that release e95edcd stored open whole."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,8 @@ def test_a_report_loses_nothing_from_json_or_from_a_pickle():
     for report in (fp8pass.Report.from_json(text), stored("report.pickle")):
         assert holds(json.loads(report.to_json()), json.loads(text))
         assert "1 of 2 linear layers in FP8" in str(report) and "1.36x" in report.to_html()
+
+
+def test_the_label_of_a_weight_that_is_marked_for_the_gather_unpickles():
+    label = pickle.loads(b"cfp8pass.distributed.shard\nWhole\n(Vup\nI64\nI32\nctorch\nbfloat16\ntR.")
+    assert (label.name, label.outputs, label.inputs, label.dtype) == ("up", 64, 32, torch.bfloat16)

@@ -164,6 +164,7 @@ def _config(entries: dict[str, Entry], files: dict[str, Parts], targets: set[str
                     members.append(rf"re:{re.escape(module)}\..*")
             groups.setdefault(recipe, {}).update(dict.fromkeys(members))
     ignored = list(groups.pop(None))
+    schemes: list[dict[str, Any]]
     schemes = [describe(repr(next(iter(names))), r) | {"targets": list(names)} for r, names in groups.items() if r]
     if len(schemes) == 1 and not any(stacks.values()):
         schemes[0]["targets"] = ["Linear"]
