@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,10 +13,6 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 ALIGNMENT = 16  # Triton compiles a kernel for pointers that are multiples of this, or that are not
-_BLOCK = 512  # the caching allocator's own alignment
-# The allocator keeps blocks of up to 1 MiB in a pool of their own, and so a short key-value cache lies there.
-# `generate` allocates that cache during each prompt's eager pass, and records its CUDA graph again if it has moved.
-_LEAST_SCRATCH = (1 << 20) + _BLOCK
 
 
 def is_real(x: Tensor) -> bool:
@@ -65,9 +60,6 @@ class Recording:
     aligned. It keeps no tensor and no address. Triton's own launch spends most of its time on finding the compiled
     kernel from the arguments, and that is what is skipped. With `shape`, the first result is allocated in that shape,
     which saves a view. A TMA descriptor may describe an allocation.
-
-    Other buffers share one block of scratch, which is too large to disturb the allocator's small blocks. With `brief`
-    the results lie there too, for a caller that drops them at once.
     """
 
     def __init__(
@@ -75,21 +67,13 @@ class Recording:
         launcher: Callable[..., list[Tensor]],
         tensors: Sequence[Tensor | None],
         shape: Sequence[int] | None = None,
-        brief: bool = False,
     ) -> None:
         results = launcher(recorder := _Recorder())
-        whole = [] if brief else results
-        described = [getattr(value, "base", None) for *_, values in recorder.launches for value in values]
-        kept = list({id(tensor): tensor for tensor in [*whole, *described] if isinstance(tensor, Tensor)}.values())
-        scratch = [tensor for tensor in recorder.allocated if all(tensor is not own for own in kept)]
-        *self._offsets, size = itertools.accumulate((-(-t.nbytes // _BLOCK) * _BLOCK for t in scratch), initial=0)
-        self._scratch = ((max(size, _LEAST_SCRATCH),), (1,), torch.uint8) if scratch else None
-        layouts = kept if shape is None else [kept[0].view(shape), *kept[1:]]
+        buffers = results + [tensor for tensor in recorder.allocated if all(tensor is not kept for kept in results)]
+        places = {id(tensor): index for index, tensor in enumerate([*tensors, *buffers])}
+        layouts = [buffers[0] if shape is None else buffers[0].view(shape), *buffers[1:]]
         self._allocations = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in layouts]
-        starts = dict(zip(map(id, scratch), self._offsets, strict=True))
-        self._views = [(t.dtype, t.shape, t.stride(), starts[id(t)] // t.itemsize) for t in results if brief]
-        places = {id(tensor): index for index, tensor in enumerate([*tensors, *kept, *scratch])}
-        self._device, self._results = results[0].get_device(), len(whole)
+        self._device, self._results = results[0].get_device(), len(results)
         self._constants: list[Any] = []
         self._descriptors: list[tuple[int, int]] = []  # the place of each, and which allocation it describes
 
@@ -98,11 +82,11 @@ class Recording:
             if isinstance(value, Tensor):
                 return places[id(value)]
             if isinstance(getattr(value, "base", None), Tensor):
-                position = len(tensors) + len(kept) + len(scratch) + len(self._constants)
+                position = len(tensors) + len(buffers) + len(self._constants)
                 self._descriptors.append((position, places[id(value.base)] - len(tensors)))
                 value.base = None
             self._constants.append(value)
-            return len(tensors) + len(kept) + len(scratch) + len(self._constants) - 1
+            return len(tensors) + len(buffers) + len(self._constants) - 1
 
         self._launches = [
             (kernel.run, grid, kernel.function, kernel.packed_metadata, operator.itemgetter(*map(place, values)))
@@ -113,18 +97,11 @@ class Recording:
         """Take each tensor's address, or zero for None. Allocations and launches are made as Inductor makes them."""
         empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
         buffers = [empty(*allocation) for allocation in self._allocations]
-        values: list[Any] = addresses + [buffer.data_ptr() for buffer in buffers]
-        results = buffers[: self._results]
-        if self._scratch:
-            scratch = empty(*self._scratch)
-            start = scratch.data_ptr()
-            values += [start + offset for offset in self._offsets]
-            results += [scratch.view(dtype).as_strided(*layout) for dtype, *layout in self._views]
-        values += self._constants
+        values: list[Any] = addresses + [buffer.data_ptr() for buffer in buffers] + self._constants
         for position, index in self._descriptors:
             values[position] = copy.copy(values[position])
             values[position].base = buffers[index]
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         for run, grid, function, metadata, arguments in self._launches:
             run(grid, 1, 1, stream, function, metadata, None, None, None, *arguments(values))
-        return results
+        return buffers[: self._results]

@@ -91,11 +91,11 @@ def _prepare(
     flat, shape = x.view(-1, x.shape[-1]), (*x.shape[:-1], outputs)
     (rows, width), lhs = flat.shape, step.lhs
 
-    def record(launcher: Callable[..., Any], **options: Any) -> Recording:
-        return Recording(launcher, [flat, *weight[:3], bias, calibration], **options)
+    def record(launcher: Callable[..., Any], shape: Any = None) -> Recording:
+        return Recording(launcher, [flat, *weight[:3], bias, calibration], shape)
 
     def whole(launcher: Callable[..., Tensor]) -> Prepared:
-        recording = record(lambda runtime: [launcher(runtime)], shape=shape)
+        recording = record(lambda runtime: [launcher(runtime)], shape)
         return lambda addresses, x, data, scale, bias: recording(addresses)[0]
 
     int8 = step.kernel == "int8" and lhs == Cast(INT8) and step.outlier_threshold is None
@@ -112,7 +112,7 @@ def _prepare(
         return lambda addresses, x, data, scale, bias: F.linear(x, dequantize(addresses)[0], bias)
     native = width % ALIGNMENT == 0 and outputs % ALIGNMENT == 0 and device.matmul_takes_row_scales
     if fp8 and native and step.rhs.per_row and dtype == torch.bfloat16 and (bias is None or bias.dtype == dtype):
-        quantize = record(lambda runtime: quantize_rows([flat], E4M3.dtype, runtime, exact=True), brief=True)
+        quantize = record(lambda runtime: quantize_rows([flat], E4M3.dtype, runtime, exact=True))
         return lambda addresses, x, data, scale, bias: _fp8_linear(quantize(addresses), data, scale, bias, shape)
     return None
 

@@ -97,12 +97,11 @@ def launches(monkeypatch):
 
 
 @torch.no_grad()
-def test_torchs_matmul_reads_what_the_quantize_wrote_in_one_large_block(launches, monkeypatch):
+def test_torchs_matmul_reads_what_the_quantize_wrote(launches, monkeypatch):
     def scaled_mm(x, w, x_scale, *rest):
         written = launches[0][1]
         assert (x.data_ptr(), x_scale.data_ptr()) == (written["out0"], written["out0_scale"])
         assert (x.shape, x.dtype, x_scale.shape, x_scale.dtype) == ((200, 64), w.dtype, (200, 1), torch.float32)
-        assert x_scale.data_ptr() - x.data_ptr() == x.nbytes and x.untyped_storage().nbytes() > 1 << 20
         return torch.ones(200, 32)
 
     monkeypatch.setattr(eager_frozen, "scaled_mm", scaled_mm)
