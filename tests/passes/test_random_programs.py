@@ -28,6 +28,6 @@ def test_a_random_program_agrees_with_eager_and_with_itself_unfused(graphs, devi
 @given(program=programs())
 def test_a_random_programs_kernels_are_generated_for_cuda(fake_cuda, program):
     note("\n".join(program.lines))
-    fake_cuda.code, fake_cuda.modules = {"forward": [], "backward": []}, {"forward": [], "backward": []}
+    fake_cuda.code = {"forward": [], "backward": []}
     assume(check(program, fake_cuda))
     assert not {*fake_cuda.python_calls("forward"), *fake_cuda.python_calls("backward")} & FUSED
