@@ -51,12 +51,12 @@ def route_reference(choices: Tensor, experts: int, height: int) -> list[Tensor]:
 
 
 @jit
-def _load_choices(
-    choices: tl.tensor, at: tl.tensor, end: tl.tensor, EXPERTS: tl.constexpr, STEP: tl.constexpr
-) -> tl.tensor:
-    """A pair with no expert gets EXPERTS, which sorts last."""
-    pair = at + tl.arange(0, STEP)
-    choice = tl.load(choices + pair, mask=pair < end, other=-1)
+def _checked(choice: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """A pair with no expert gets EXPERTS, which sorts last.
+
+    The caller loads the choices. If a helper took their pointer and its result went into a store's address, Inductor
+    would count them as written, and would not record a graph that has them as an input.
+    """
     return tl.where((choice >= 0) & (choice < EXPERTS), choice, EXPERTS).to(tl.int32)
 
 
@@ -84,7 +84,8 @@ def fp8pass_count_choices(
     start, end = _own_pairs(total)
     found = tl.zeros((LANES,), tl.int32)
     for at in range(start, end, STEP):
-        found += _count(_load_choices(choices, at, end, EXPERTS, STEP), EXPERTS, LANES)
+        pair = at + tl.arange(0, STEP)
+        found += _count(_checked(tl.load(choices + pair, pair < end, -1), EXPERTS), EXPERTS, LANES)
     tl.store(counts + tl.program_id(0) * LANES + tl.arange(0, LANES), found)
 
 
@@ -108,7 +109,7 @@ def fp8pass_route(
     start, end = _own_pairs(total)
     sizes, earlier = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.int32)
     if ALONE:
-        sizes = _count(_load_choices(choices, 0, end, EXPERTS, STEP), EXPERTS, LANES)
+        sizes = _count(_checked(tl.load(choices + step, step < end, -1), EXPERTS), EXPERTS, LANES)
     else:
         for first in range(0, programs, 32):
             other = (first + tl.arange(0, 32))[:, None]
@@ -122,7 +123,7 @@ def fp8pass_route(
 
     free = tops + earlier
     for at in range(start, end, STEP):
-        choice = _load_choices(choices, at, end, EXPERTS, STEP)
+        choice = _checked(tl.load(choices + at + step, at + step < end, -1), EXPERTS)
         found, keys = _count(choice, EXPERTS, LANES), tl.sort(choice * STEP + step)
         owner, pair = keys // STEP, at + keys % STEP
         row = step + tl.gather(free - tl.cumsum(found, 0) + found, tl.minimum(owner, LANES - 1), 0)

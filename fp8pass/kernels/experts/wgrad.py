@@ -122,28 +122,26 @@ def expert_wgrad_reference(
 
 @jit
 def _piece(start: tl.tensor, end: tl.tensor, LONGEST: tl.constexpr) -> tl.tensor:
+    """Return how many of an expert's tiles of tokens are summed at once."""
     return tl.cdiv(end - start, tl.maximum(tl.cdiv(end - start, LONGEST), 1))
 
 
 @jit
 def _locate(
     tile: tl.tensor,
-    ends: tl.tensor,
     M: tl.constexpr,
     N: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    LONGEST: tl.constexpr,
 ) -> tuple:
-    """A tile's expert and corner, the span of that expert's tiles of tokens, and how many of them make a piece."""
+    """Return a tile's expert and its corner in that expert's result."""
     down: tl.constexpr = (M + ROWS - 1) // ROWS
     across: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     expert, own = tile // (down * across), tile % (down * across)
     band = own // (16 * across) * 16
     height = tl.minimum(down - band, 16)
-    start, end = _span(ends, expert)
     top, left = (band + own % (16 * across) % height) * ROWS, own % (16 * across) // height * COLUMNS
-    return expert, top, left, start, end, _piece(start, end, LONGEST)
+    return expert, top, left
 
 
 @jit
@@ -178,8 +176,9 @@ def fp8pass_expert_wgrad(
         k += 1
         if k == stop:
             tile += programs
-            expert, top, left, k, end, piece = _locate(tile, ends, M, N, ROWS, COLUMNS, LONGEST)
-            stop = k + tl.maximum(piece, 1)
+            expert, top, left = _locate(tile, M, N, ROWS, COLUMNS)
+            k, end = _span(ends, expert)
+            stop = k + tl.maximum(_piece(k, end, LONGEST), 1)
         column = tl.where(k < end, 0, 128)  # an empty expert reads beyond the operands, which gives zeros
         total = tl.dot(a.load([k * M + top, column]), b.load([k * N + left, column]).T, total)
         if k + 1 == stop:
@@ -208,7 +207,9 @@ def fp8pass_expert_wgrad_rest(
     tiles: tl.constexpr = EXPERTS * ((M + ROWS - 1) // ROWS) * ((N + COLUMNS - 1) // COLUMNS)
     starts, stops = _span(ends, tl.minimum(tl.arange(0, LANES), EXPERTS - 1))
     for tile in range(tl.program_id(0), tl.where(tl.max(stops - starts, 0) > LONGEST, tiles, 0), tl.num_programs(0)):
-        expert, top, left, start, end, piece = _locate(tile, ends, M, N, ROWS, COLUMNS, LONGEST)
+        expert, top, left = _locate(tile, M, N, ROWS, COLUMNS)
+        start, end = _span(ends, expert)
+        piece = _piece(start, end, LONGEST)
         if start + piece < end:
             total = tl.zeros((ROWS, COLUMNS), tl.float32)
             for first in range(start + piece, end, piece):
