@@ -161,3 +161,19 @@ def test_weight_gradients_match_the_reference_and_the_plain_sum(hopper, monkeypa
     plain = (x.float() * x_scale)[plan.pairs.flatten()[own] // CHOSEN].t() @ (y.float() * y_scale)[own]
     assert_near(got[0], plain, 4e-3)
     assert not got[1].any()
+
+
+def check_each_kernel_once():
+    """For compute-sanitizer, under which pytest itself hangs."""
+    with pytest.MonkeyPatch.context() as patch:
+        test_plans_match_the_reference("cuda", patch, 8, 128, 16, (0, 128))
+        test_weight_gradients_match_the_reference_and_the_plain_sum("cuda", patch, 350, 2, torch.float32)
+    choices = torch.randint(-1, 7, (1500,))
+    assert_same_bits(on("cuda", routing.route, choices, 5, 128), routing.route_reference(choices, 5, 128))
+    test_combining_skips_pairs_that_have_no_row("cuda", True)
+    test_activations_and_their_gradients_match_the_reference("cuda", CLAMPED, rows.EXACT, True)
+    test_spreading_matches_the_reference("cuda")
+    test_transposed_stacks_match_the_reference("cuda", torch.float32, 144)
+    test_matmuls_match_the_reference("cuda", 16, CHOSEN, GEGLU, "channel", 96, 144)
+    test_matmuls_match_the_reference("cuda", 128, CHOSEN, (), "channel", 272, 144)
+    test_matmuls_match_the_reference("cuda", 64, CHOSEN, Gate(), "block", 256, 256)
