@@ -75,7 +75,7 @@ def test_compute_sanitizer_finds_nothing_on_ragged_shapes():
     script = "from tests.cuda.test_attention_builds import *; launch_on_ragged_shapes(); print('ran')"
     command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=fp8pass", sys.executable, "-c", script]
     exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT)
+    result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT, timeout=300)
     assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, (result.stdout + result.stderr)[
         -4000:
     ]
