@@ -47,6 +47,7 @@ def test_adapters_are_forecast_fused(monkeypatch):
         model = peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules=["a", "b"]), model).bfloat16()
         x = torch.empty(8192, 4096, dtype=torch.bfloat16, requires_grad=True)
     report = explain(model, x, filter="", recipe="float8", backward=True, gpu="H100")
-    assert [op_name(node) for node in lowered[-1].forward.nodes].count("fp8pass.adapted_matmul") == 2
+    (launch,) = (node for node in lowered[-1].forward.nodes if op_name(node) == "fp8pass.adapted_matmul")
+    assert [result.shape for result in launch.meta["val"]] == [(8192, 8192)] * 2
     assert report.findings["a"].fusions == ["X shared by 2"] and 1.2 < report.findings["a"].speedup < 1.9
     assert 1.2 < report.totals.speedup < 1.9

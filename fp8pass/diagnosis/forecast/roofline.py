@@ -83,14 +83,15 @@ def _unpacking(node: Any, kernel: str | None) -> tuple[float, float] | None:
 
 
 def _matmul(node: Any, card: Rates) -> Time:
-    result = fake_value(node)
+    results = list(tensors_in(fake_value(node)))  # an adapted matmul has one for each layer on its input
+    columns, values = sum(result.shape[-1] for result in results), sum(result.numel() for result in results)
     left = fake_value(node.args[MATMUL_OPS[node.target].lhs if node.target in MATMUL_OPS else _MATMULS[_name(node)]])
     if node.target == PACKED_MATMUL:
         kernel = "int8" if left.dtype == torch.int8 else "fp8" if is_fp8(left.dtype) else None
     else:
         kernel = "fp8_block" if node.target == BLOCK_MATMUL else "fp8" if is_fp8(left.dtype) else None
     ramp = linears.HALF_RATE_K_FP8 if kernel else linears.HALF_RATE_K
-    operations = 2 * math.prod(left.shape[:-1]) * result.shape[-1] * (left.shape[-1] + ramp)
+    operations = 2 * math.prod(left.shape[:-1]) * columns * (left.shape[-1] + ramp)
     rate = linears.RATES[kernel] if kernel else 1
     if "grouped" in _name(node):
         rate = linears.GROUPED_SHARE * (linears.GROUPED_RATE if kernel else 1)
@@ -98,8 +99,8 @@ def _matmul(node: Any, card: Rates) -> Time:
     overlap = _UNPACKING_OVERLAP if node.target == PACKED_MATMUL else _CUBLAS_OVERLAP
     if node.target == PACKED_MATMUL and (unpacking := _unpacking(node, kernel)):
         tokens = max(left.shape[0], PackedMatmulArgs(*node.args).tokens)  # a tile's, if there are fewer
-        arithmetic = result.shape[-1] * left.shape[-1] * (unpacking[0] + unpacking[1] * tokens) / card.flops
-    traffic = (_operand_bytes(node) + 2 * result.numel()) / (card.bandwidth * _STREAMING_SHARE)
+        arithmetic = columns * left.shape[-1] * (unpacking[0] + unpacking[1] * tokens) / card.flops
+    traffic = (_operand_bytes(node) + 2 * values) / (card.bandwidth * _STREAMING_SHARE)
     host = linears.FP8_MATMUL_LAUNCH_SECONDS if is_fp8(left.dtype) else linears.MATMUL_LAUNCH_SECONDS
     return Time((arithmetic**overlap + traffic**overlap) ** (1 / overlap) + linears.KERNEL_SECONDS, host)
 
