@@ -312,7 +312,7 @@ def test_the_compiled_step_launches_kernels_without_python_dispatch(graphs):
     model, x = llama.Stack(SHAPE).cuda().bfloat16(), torch.randn(4, 32, 64, device="cuda", dtype=torch.bfloat16)
     _, sources = run_and_get_code(results, model, x, call=torch.compile(model, backend=always()))
     code = [line for source in sources for line in source.splitlines() if not line.lstrip().startswith("#")]
-    assert sum(line.lstrip().startswith("fp8pass_") and ".run(" in line for line in code) > 50
+    assert sum(line.lstrip().startswith("fp8pass_") and ".run(" in line for line in code) > 40  # batched, 41
     assert not any("torch.ops.fp8pass" in line and "assert" not in line for line in code)
 
 

@@ -63,6 +63,8 @@ def test_the_jobs_table_puts_each_peer_beside_our_row():
     rows += [row("wan", "tuned-bf16", 10, "def"), row("wan", "fp8pass-float8", 8, "def")]
     text = publish.fill_tables(marked("jobs"), {"jobs": rows})
     assert "| `sft-1b` | `compile_` | **1.50x** | 0.67x | 1.20x | 0.75x |\n\n" in text
+    assert "commit abc" in text and "commit def" not in text  # wan is not in this table
+    text = publish.fill_tables(marked("all_jobs"), {"jobs": rows})
     assert re.search(r"commit abc, \S+ \(sft-1b\); .* commit def, \S+ \(wan\)", text)
     assert "| `wan` | `compile_` on `float8` | 1.25x |" in publish.fill_tables(marked("inference_jobs"), {"jobs": rows})
 

@@ -37,7 +37,11 @@ def round_like_the_hardware():
 
 
 def fill_gaps():
-    """The interpreter has no inline assembly, and in 3.6 it calls int() on arrays, which NumPy 2.4 refuses."""
+    """The interpreter has no inline assembly, and in 3.6 it calls int() on arrays, which NumPy 2.4 refuses.
+
+    It also gives a comparison of scalars its operands' type, so the mask made from one is not boolean, and 3.9
+    refuses that.
+    """
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -61,6 +65,15 @@ def fill_gaps():
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     interpreter._patch_lang_tensor = patch
+
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def keep_booleans(self, kind, scalar):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(self, kind, scalar)
+
+    interpreter.InterpreterBuilder.create_splat = keep_booleans
 
 
 if INTERPRETED:
