@@ -68,7 +68,8 @@ def caption(source: str, rows: Sequence[Row]) -> str:
     template = "{gpu}, torch {torch}, Triton {triton}, commit {commit}, {date}"
     names: dict[str, dict[str, None]] = {}
     for row in rows:
-        names.setdefault(tables.cell(row, template), {})[row.get("job") or row.get("workload") or ""] = None
+        name = row.get("job") or row.get("workload") or row.get("engine") or ""
+        names.setdefault(tables.cell(row, template), {})[name] = None
     environments = [
         f"{environment} ({', '.join(found)})" if len(names) > 1 and any(found) else environment
         for environment, found in names.items()
