@@ -1,17 +1,13 @@
 """What can be known of the adapters' kernels without a GPU, and their memory accesses with one."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 
 from fp8pass.kernels.matmul.adapted import NARROW, WIDE, adapted_matmul
 from tests.harness import assert_fp8, results
-from tests.kernels.test_adapters import BF16, launch_matmul, launch_thin_kernels, matmul_operands
-from tests.kernels.test_builds import ROOT, AheadOfTime
+from tests.kernels.test_adapters import BF16, launch_matmul, launch_on_copies, launch_thin_kernels, matmul_operands
+from tests.kernels.test_builds import AheadOfTime
 from tests.passes.test_adapters import adapted, compiled, tokens
+from tests.sanitizer import assert_no_bad_access
 
 
 @pytest.mark.parametrize(("capability", "tile", "memory", "kilobytes"), [(89, NARROW, 64, 99), (90, WIDE, 192, 227)])
@@ -43,12 +39,5 @@ def test_a_card_that_our_matmul_does_not_suit_gets_torchs(fake_cuda, card, ours,
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 def test_compute_sanitizer_finds_nothing_on_ragged_shapes():
-    script = "from tests.kernels.test_adapters import launch_on_copies; launch_on_copies(); print('ran')"
-    options = ["--tool", "memcheck", "--kernel-name", "kns=fp8pass", "--target-processes", "application-only"]
-    command = ["compute-sanitizer", *options, sys.executable, "-c", script]
-    exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    streams = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
-    result = subprocess.run(command, env=exact_allocations, cwd=ROOT, timeout=120, **streams)
-    assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr
+    assert_no_bad_access(launch_on_copies)

@@ -1,10 +1,5 @@
 """Attention's kernels compile without a GPU. With one, their memory accesses are checked, and so is the fallback."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -14,7 +9,7 @@ from fp8pass.kernels.attention.forward import attention
 from fp8pass.kernels.launch import EAGER
 from fp8pass.ops.attention import ATTEND, choose_kernel
 from tests.kernels.attention_cases import RAGGED, exact, run, worst_row
-from tests.kernels.test_builds import ROOT
+from tests.sanitizer import assert_no_bad_access
 
 triton = pytest.importorskip("triton")
 hopper = pytest.importorskip("fp8pass.kernels.attention.hopper")
@@ -64,21 +59,15 @@ def test_repeated_launches_read_their_own_operands(causal):
 
 def launch_on_ragged_shapes():
     kernels = [portable.launch, *[hopper.launch] * (torch.cuda.get_device_capability()[0] == 9)]
-    for case in RAGGED[:2]:
+    for case in RAGGED:
         for kernel in kernels:
-            assert run(attention, *case.inputs("cuda"), case.causal, kernel=kernel).isfinite().all()
+            got = run(attention, *case.inputs("cuda"), case.causal, kernel=kernel).cpu()
+            assert worst_row(got, exact(*case.inputs("cpu"), case.causal)) < 0.2
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 def test_compute_sanitizer_finds_nothing_on_ragged_shapes():
-    script = "from tests.cuda.test_attention_builds import *; launch_on_ragged_shapes(); print('ran')"
-    command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=fp8pass", sys.executable, "-c", script]
-    exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT, timeout=300)
-    assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, (result.stdout + result.stderr)[
-        -4000:
-    ]
+    assert_no_bad_access(launch_on_ragged_shapes)
 
 
 @pytest.mark.gpu

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,10 +31,10 @@ from tests.kernels.cases import (
     outliers_of,
     stored_weight,
 )
+from tests.sanitizer import ROOT, assert_no_bad_access
 
 triton = pytest.importorskip("triton")
 FOLDER = Path(__file__).parent
-ROOT = FOLDER.parents[1]
 
 
 def launch_every_kernel(device, *runtime):
@@ -149,28 +148,11 @@ def test_kernels_match_their_references_under_the_interpreter():
     assert "skipped" not in result.stdout.splitlines()[-1]
 
 
+def launch_on_the_gpu():
+    launch_every_kernel("cuda")
+    launch_packed_kernels("cuda")
+
+
 @pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 def test_compute_sanitizer_finds_nothing_on_ragged_shapes():
-    launches = "launch_every_kernel('cuda'); launch_packed_kernels('cuda')"
-    script = f"from tests.kernels.test_builds import *; {launches}; torch.cuda.synchronize(); print('ran')"
-    command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=fp8pass", sys.executable, "-c", script]
-    exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT)
-    assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, (
-        result.stdout[-4000:] + result.stderr[-4000:]
-    )
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
-def test_compute_sanitizer_finds_nothing_in_the_experts_kernels():
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("the experts' matmuls need compute capability 9")
-    script = [sys.executable, "-c", "from tests.kernels.test_experts import *; check_each_kernel_once(); print('ran')"]
-    subprocess.run(script, cwd=ROOT, check=True)  # compiles the kernels, which is slow under the sanitizer
-    options = ["--tool", "memcheck", "--kernel-name", "kns=fp8pass", "--target-processes", "application-only"]
-    command = ["compute-sanitizer", *options, *script]
-    exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    result = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, cwd=ROOT)
-    assert "ran" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[-4000:]
+    assert_no_bad_access(launch_on_the_gpu)

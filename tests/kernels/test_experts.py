@@ -8,6 +8,7 @@ import torch
 from fp8pass.kernels.experts import matmul, routing, rows, transposes, wgrad
 from fp8pass.kernels.experts.gates import GEGLU, Gate
 from tests.kernels.cases import BF16, E4M3, assert_same_bits
+from tests.sanitizer import assert_no_bad_access
 
 CLAMPED = Gate(1.702, 0.0, 1.5, 1.0, 1.0)
 TOKENS, CHOSEN, EXPERTS = 70, 2, 3
@@ -61,20 +62,20 @@ def test_combining_skips_pairs_that_have_no_row(kernel_device, weighted):
     assert_near(on(kernel_device, routing.combine, *arguments), routing.combine_reference(*arguments), 1e-6)
 
 
-@pytest.mark.parametrize(
-    ("height", "chosen", "gate", "scales", "n", "k"),
-    [
-        (128, CHOSEN, (), "channel", 272, 144),
-        (128, 0, (), "expert", 48, 256),
-        (128, CHOSEN, Gate(), "channel", 288, 128),
-        (128, CHOSEN, CLAMPED, "channel", 96, 48),
-        (64, 0, (), None, 144, 48),
-        (16, CHOSEN, GEGLU, "channel", 96, 144),
-        (64, CHOSEN, Gate(), "block", 256, 256),
-        (128, 0, (), "block", 256, 128),
-        (16, CHOSEN, CLAMPED, "block", 256, 256),
-    ],
-)
+MATMULS = [
+    (128, CHOSEN, (), "channel", 272, 144),
+    (128, 0, (), "expert", 48, 256),
+    (128, CHOSEN, Gate(), "channel", 288, 128),
+    (128, CHOSEN, CLAMPED, "channel", 96, 48),
+    (64, 0, (), None, 144, 48),
+    (16, CHOSEN, GEGLU, "channel", 96, 144),
+    (64, CHOSEN, Gate(), "block", 256, 256),
+    (128, 0, (), "block", 256, 128),
+    (16, CHOSEN, CLAMPED, "block", 256, 256),
+]
+
+
+@pytest.mark.parametrize(("height", "chosen", "gate", "scales", "n", "k"), MATMULS)
 def test_matmuls_match_the_reference(hopper, height, chosen, gate, scales, n, k):
     plan, blocked = plan_of(height), scales == "block"
     a = torch.randn(TOKENS if chosen else plan.pairs.numel(), k).to(E4M3)
@@ -163,17 +164,29 @@ def test_weight_gradients_match_the_reference_and_the_plain_sum(hopper, monkeypa
     assert not got[1].any()
 
 
-def check_each_kernel_once():
-    """For compute-sanitizer, under which pytest itself hangs."""
+def check_the_rows_kernels():
     with pytest.MonkeyPatch.context() as patch:
         test_plans_match_the_reference("cuda", patch, 8, 128, 16, (0, 128))
-        test_weight_gradients_match_the_reference_and_the_plain_sum("cuda", patch, 350, 2, torch.float32)
     choices = torch.randint(-1, 7, (1500,))
     assert_same_bits(on("cuda", routing.route, choices, 5, 128), routing.route_reference(choices, 5, 128))
     test_combining_skips_pairs_that_have_no_row("cuda", True)
     test_activations_and_their_gradients_match_the_reference("cuda", CLAMPED, rows.EXACT, True)
+    test_activations_and_their_gradients_match_the_reference("cuda", Gate(), rows.POWER_OF_TWO, True)
     test_spreading_matches_the_reference("cuda")
     test_transposed_stacks_match_the_reference("cuda", torch.float32, 144)
-    test_matmuls_match_the_reference("cuda", 16, CHOSEN, GEGLU, "channel", 96, 144)
-    test_matmuls_match_the_reference("cuda", 128, CHOSEN, (), "channel", 272, 144)
-    test_matmuls_match_the_reference("cuda", 64, CHOSEN, Gate(), "block", 256, 256)
+
+
+def check_the_matmuls():
+    for case in MATMULS:
+        test_matmuls_match_the_reference("cuda", *case)
+
+
+def check_the_weight_gradients():
+    with pytest.MonkeyPatch.context() as patch:
+        test_weight_gradients_match_the_reference_and_the_plain_sum("cuda", patch, 350, 2, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [check_the_rows_kernels, check_the_matmuls, check_the_weight_gradients])
+def test_compute_sanitizer_finds_nothing_on_ragged_shapes(hopper, check):
+    assert_no_bad_access(check)
