@@ -8,10 +8,10 @@ from typing import NamedTuple
 from fp8pass.cost.cards import Rates
 from fp8pass.cost.linears import BANDWIDTH_SHARE, KERNEL_SECONDS
 
-# A logit takes as long as 4 * (head size + this) FLOPs of a bf16 matmul. Ours are in units of those FLOPs too.
-_SOFTMAX, _SOFTMAX_FP8, _FP8_RATE = 38, 110, 2.0
+# Fitted to bench/results/attention.jsonl. A logit takes as long as 4 * (head size + this) FLOPs of a matmul.
+_SOFTMAX, _SOFTMAX_FP8, _FP8_RATE = 35, 45, 1.9
 # Loading a block of queries and storing its result take as long as this many more keys.
-_START, _START_FP8 = 256, 512
+_START, _START_FP8 = 128, 900
 _CAST_BYTES = 6  # for each value of the keys: they and the values are read in two bytes and written in one
 _LEAST_GAIN = 1.05
 HOST_SECONDS = 2e-4  # for the op, its three launches and its allocations; the GPU must be busy for as long

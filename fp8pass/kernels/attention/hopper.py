@@ -24,7 +24,7 @@ from fp8pass.kernels.launch import Runtime, ceil_div
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
-# By head size. With heads of 128 a third group makes all of them spill registers, and gains nothing.
+# By head size. With heads of 128 the registers hold only two groups.
 WARP_GROUPS = {64: 3, 128: 2}
 STAGES = 4  # a power of two
 
@@ -108,28 +108,37 @@ def either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 @gluon.jit
 def add_tile(
     x: gl.shared_memory_descriptor,
+    logits: gl.tensor,
     scale: gl.tensor,
+    exponent: gl.tensor,
     sums: gl.tuple,
     ring: gl.tuple,
-    scales: gl.tensor,
     turn: gl.tensor,
     mask: gl.tensor,
 ) -> tuple:
+    """Return the sums with a tile added, and the next tile's logits, which the tensor cores compute meanwhile.
+
+    A tile with a mask is the last one, and has no next.
+    """
     TILE: gl.constexpr = ring[0].shape[1]
     D: gl.constexpr = x.shape[1]
     result, total, levels = sums
-    key_scale, exponent = gl.load(scales), gl.load(scales + 1)
-    slot = wait_for_tile(ring, turn)
-    logits = start_matmul(x, ring[0].index(slot), gl.int32)
-    codes, largest = steps.unrounded_codes(hopper.warpgroup_mma_wait(0, deps=[logits]), mask, scale * key_scale)
-    p = steps.to_e4m3(as_operand(codes, D))
-    row_sums = start_matmul(as_operand(p, 8), ring[4], gl.float32)
+    codes, largest = steps.unrounded_codes(logits, mask, scale)
+    p, slot = steps.to_e4m3(as_operand(codes, D)), turn & (ring[0].shape[0] - 1)
+    if mask is None:
+        next_slot = wait_for_tile(ring, turn + 1)
     product = start_matmul(as_operand(p, D), ring[1].index(slot), gl.float32)
+    row_sums = start_matmul(as_operand(p, 8), ring[4], gl.float32)
+    if mask is None:
+        pending = start_matmul(x, ring[0].index(next_slot), gl.int32)
     carry, result_carry, levels = steps.next_levels(levels, largest, exponent)
-    row_sums, product = hopper.warpgroup_mma_wait(0, deps=[row_sums, product])
+    row_sums, product = hopper.warpgroup_mma_wait(1 if mask is None else 0, deps=[row_sums, product])
     free(ring, slot)
+    result = result * by_row(result_carry, D)[:, None] + product
     total = total * carry + by_row(gl.reduce(row_sums, 1, either), TILE)
-    return result * by_row(result_carry, D)[:, None] + product, total, levels
+    if mask is None:
+        logits = hopper.warpgroup_mma_wait(0, deps=[pending])
+    return (result, total, levels), logits
 
 
 @gluon.jit
@@ -165,11 +174,17 @@ def attend(
         sums = gl.zeros((64, D), gl.float32, result_layout(D)), gl.zeros_like(x_scale), steps.first_levels(x_scale)
         tile_scales = scales + head // GROUP * ((keys + TILE - 1) // TILE) * 2
         last = steps.count_tiles(first + OFFSET + 64, keys, CAUSAL, TILE) - 1  # the only one that may be masked
+        key_scale = gl.load(tile_scales)
+        pending = start_matmul(x_shared, ring[0].index(wait_for_tile(ring, turn)), gl.int32)
+        logits = hopper.warpgroup_mma_wait(0, deps=[pending])
         for tile in range(last):
-            sums = add_tile(x_shared, x_scale, sums, ring, tile_scales + 2 * tile, turn + tile, None)
+            unit, exponent = x_scale * key_scale, gl.load(tile_scales + 2 * tile + 1)
+            key_scale = gl.load(tile_scales + 2 * tile + 2)  # a tile ahead, to hide the load
+            sums, logits = add_tile(x_shared, logits, unit, exponent, sums, ring, turn + tile, None)
         column = last * TILE + gl.arange(0, TILE, gl.SliceLayout(0, LOGITS))
         mask = steps.visible(first + OFFSET + gl.arange(0, 64, gl.SliceLayout(1, LOGITS)), column, keys, CAUSAL)
-        result, total, levels = add_tile(x_shared, x_scale, sums, ring, tile_scales + 2 * last, turn + last, mask)
+        unit, exponent = x_scale * key_scale, gl.load(tile_scales + 2 * last + 1)
+        result, total, levels = add_tile(x_shared, logits, unit, exponent, sums, ring, turn + last, mask)[0]
         count = steps.count_tiles(first + ROWS, keys, CAUSAL, TILE)
         if last + 1 < count:  # a causal mask hides the block's last tile from this group
             free(ring, wait_for_tile(ring, turn + last + 1))
@@ -227,7 +242,7 @@ def fp8pass_attention_hopper(
                 (copy_tiles, (key_tiles, value_tiles, ring, sizes, GROUP, CAUSAL, ROWS)),
             ],
             [4, 1],
-            [232, 32],
+            [240, 24],
         )
     else:
         gl.warp_specialize(
