@@ -13,6 +13,7 @@ from torch import Tensor, fx
 SCALED_MM = torch.ops.aten._scaled_mm.default
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 GROUPED_MM_SPELLINGS = (torch._grouped_mm, torch.ops.aten._grouped_mm, GROUPED_MM)
+CUDNN_ATTENTION = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 CUDNN_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 FUSED_ATTENTION = (torch._native_multi_head_attention, torch.ops.aten._native_multi_head_attention.default)

@@ -19,7 +19,7 @@ from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward
 from fp8pass.passes.joint.share_frozen import share_launches, share_quantizes
 from fp8pass.passes.joint.thin_products import keep_thin_products
 from fp8pass.passes.post_grad.batch_launches import batch_launches
-from fp8pass.passes.post_grad.cudnn_workaround import copy_sliced_attention_gradients
+from fp8pass.passes.post_grad.cudnn_workaround import copy_sliced_attention_gradients, separate_attention_plans
 from fp8pass.passes.post_grad.fuse_quantize import fuse_producers
 from fp8pass.report import log
 
@@ -51,6 +51,7 @@ PIPELINE = (
     Pass(JOINT, saved_activations.store_activations_in_fp8, lambda has: has.fp8_activations),
     Pass(JOINT, cast_weights_in_backward, lambda has: has.sharded),
     Pass(POST_GRAD, copy_sliced_attention_gradients, lambda has: True),
+    Pass(POST_GRAD, separate_attention_plans, lambda has: True),
     Pass(POST_GRAD, saved_activations.separate_quantizes, lambda has: has.fp8_activations),
     Pass(POST_GRAD, fuse_producers, lambda has: has.fuse),
     Pass(POST_GRAD, batch_launches, lambda has: has.fuse and has.batch),
