@@ -43,6 +43,9 @@ class Case(NamedTuple):
 SIZES = {  # experts, how many each token chooses, width, and the experts' hidden width
     "qwen3-30b-a3b": (128, 8, 2048, 768),
     "mixtral-8x7b": (8, 2, 4096, 14336),
+    "olmoe-1b-7b": (64, 8, 2048, 1024),
+    "qwen3-next-80b": (512, 10, 2048, 512),
+    "granite-3b": (40, 8, 1536, 512),
     "tiny": (4, 2, 128, 128),
 }
 CASES = [

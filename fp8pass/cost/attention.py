@@ -16,6 +16,9 @@ _CAST_BYTES = 6  # for each value of the keys: they and the values are read in t
 _LEAST_GAIN = 1.05
 HOST_SECONDS = 2e-4  # for the op, its three launches and its allocations; the GPU must be busy for as long
 _MOST_TOKENS, _STEP = 1 << 20, 128
+# Compute capabilities whose tensor cores work apart from the warps, as Hopper's do, and that have no kernel of their
+# own. The plain kernel leaves such cores idle during its softmax, and on an H100 it is slower than cuDNN in bf16.
+SLOWER_ON = (10, 11)
 
 
 class AttentionWork(NamedTuple):

@@ -174,6 +174,16 @@ def test_the_cost_model_takes_long_sequences_only():
     assert speedup(card, flux, 1, 32768) < 1 < 1.3 < speedup(card, flux, 32768, 32768)
 
 
+@pytest.mark.parametrize(("when", "converted"), [("faster", 0), ("always", 1)])
+@torch.no_grad()
+def test_a_card_on_which_the_plain_kernel_loses_keeps_cudnn(fake_cuda, when, converted):
+    fake_cuda.card = "B200"
+    call, backend = compiled(Attention(), when=when)
+    call(tokens())
+    assert fake_cuda.python_calls("forward")["attend"] == converted
+    assert converted or "only the plain kernel runs" in backend.report().skipped["sdpa"]
+
+
 @pytest.mark.parametrize("recipe", ["rowwise", "float8"])
 def test_explain_measures_a_short_batch_and_decides_for_the_full_size(recipe):
     model, options = Stack(2), {**ONLY_ATTENTION, "recipe": recipe, "gpu": "H100"}

@@ -57,7 +57,7 @@ def _work(values: Arguments, batch: int) -> cost.AttentionWork:
     return cost.AttentionWork(heads, key_heads, int(values.query.shape[3]), bool(values.is_causal))
 
 
-def _threshold(call: AttentionCall, recipe: AttentionRecipe, card: cards.Rates | None, always: bool) -> tuple:
+def _threshold(call: AttentionCall, recipe: AttentionRecipe, device: support.Device, always: bool) -> tuple:
     """Return how many queries and keys the call needs, or None if no number will do, and the reason for fewer.
 
     The cost model is asked about one sequence, so that a sequence's result does not depend on the batch around it.
@@ -68,6 +68,9 @@ def _threshold(call: AttentionCall, recipe: AttentionRecipe, card: cards.Rates |
             tokens,
             f"the plan uses FP8 only from {tokens} queries and keys" if tokens else "not converted in the plan",
         )
+    if not always and device.capability[0] in cost.SLOWER_ON:
+        return None, f"on {device.name} only the plain kernel runs, which is expected to lose; when='always' uses it"
+    card = cards.rates_of(device)
     tokens = 0 if always or card is None else cost.break_even(card, _work(call.values, 1))
     if tokens is not None and tokens <= recipe.min_tokens:
         return recipe.min_tokens, f"it has fewer than {recipe.min_tokens} queries or keys"
@@ -83,10 +86,10 @@ def decide_attention(call: AttentionCall, policy: Policy) -> Decision:
     if reason is None and recipe is not None:
         card, lengths = cards.rates_of(device), [x.shape[2] for x in values[:2]]
         hints = list(map(tensors.size_hint, lengths))
-        min_tokens, too_short = _threshold(call, recipe, card, policy.always)
+        min_tokens, too_short = _threshold(call, recipe, device, policy.always)
         if min_tokens is None or not all(n >= min_tokens for n in (lengths if policy.may_guard else hints)):
             reason = too_short
-        if card is not None:
+        if card is not None and device.capability[0] not in cost.SLOWER_ON:
             speedup = round(cost.speedup(card, _work(values, tensors.size_hint(result.shape[0])), *hints), 2)
         queries, keys = (tensors.static_size(length) or "any" for length in lengths)
         shape = f"{queries} queries x {keys} keys"
