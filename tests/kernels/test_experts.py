@@ -1,5 +1,6 @@
 """The kernels of a whole expert layer, each against its reference."""
 
+import itertools
 import math
 
 import pytest
@@ -72,6 +73,9 @@ MATMULS = [
     (64, CHOSEN, Gate(), "block", 256, 256),
     (128, 0, (), "block", 256, 128),
     (16, CHOSEN, CLAMPED, "block", 256, 256),
+    (128, CHOSEN, Gate(), "block", 768, 384),
+    (128, CHOSEN, CLAMPED, "block", 768, 256),
+    (128, 0, (), "block", 384, 384),
 ]
 
 
@@ -88,6 +92,23 @@ def test_matmuls_match_the_reference(hopper, height, chosen, gate, scales, n, k)
     live = plan.pairs.flatten() >= 0
     got = on(hopper, matmul.expert_matmul, *arguments)
     assert_near(got[live], matmul.expert_matmul_reference(*arguments)[live], 3e-3)
+
+
+@pytest.mark.parametrize("height", [16, 128])
+def test_block_scales_of_very_different_sizes_neither_overflow_nor_vanish(hopper, height):
+    """Each token has one sequence of scales. A strip of zeros has the smallest one."""
+    least, nan = 2.0**-126, math.nan
+    sequences = [(1e20, 1e-20, 1e-30, 1), (1e-30, 1e-20, 1, 1e20), (1, least, least, 1), (1e-25,) * 4, (1, -1, 1, 1)]
+    a_scale = torch.tensor([*sequences, (least,) * 4, (1, nan, 1, 1)]).t().contiguous()
+    a = torch.randn(7, 512).masked_fill(a_scale.t().repeat_interleave(128, 1) == least, 0).to(E4M3)
+    w, w_scale = torch.randn(1, 1, 256, 512).to(E4M3), torch.tensor([[[1e-4, 1, 1e-2, 1e-3], [1, 0, 1e-4, 1e-2]]])
+    _, *plan = routing.route_reference(torch.zeros(7), 1, height)
+    arguments = (a, a_scale, w, w_scale, None, *plan, 1, (), True, 2)
+    got, want = on(hopper, matmul.expert_matmul, *arguments), matmul.expert_matmul_reference(*arguments)
+    for row, half in itertools.product(range(len(sequences)), (slice(128), slice(128, 256))):
+        largest = want[row, half].abs().max()
+        assert_near(got[row, half] / largest, want[row, half] / largest, 8e-3)
+    assert not got[5].any() and got[6].isnan().all()
 
 
 def assert_same_rows(got, want, live):

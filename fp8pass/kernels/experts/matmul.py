@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fp8pass._torch.tensors import statically_known_true
 from fp8pass.formats import BLOCK
+from fp8pass.kernels._scaling import reciprocal
 from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.experts.gates import Gate, gate_terms
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
@@ -65,6 +66,25 @@ def expert_matmul_reference(
 @jit
 def halves(x: tl.tensor) -> tuple:
     return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+
+
+@jit
+def _block_scales(a_scale: tl.tensor, a_rows: tl.tensor, squares: tl.tuple, step: tl.tensor) -> tuple:
+    """Return the rows' scales for a step along K, and those of the two blocks of weights that a tile can span."""
+    return tl.load(a_scale + step * a_rows), tl.load(squares[0] + step), tl.load(squares[1] + step)
+
+
+@jit
+def _next_unit(units: tl.tuple, scale: tl.tensor) -> tuple:
+    """Return the factor that brings a sum into the units of a step with this scale, and the new `units`.
+
+    They are the sum's unit and the largest so far. The unit falls only so far below that one that the sum cannot
+    overflow. A step with a still smaller scale gets too much weight, but too little to show. A NaN is kept.
+    """
+    unit, largest = units
+    largest = tl.maximum(largest, tl.abs(scale))
+    scale = tl.where(tl.abs(scale) < largest * 2.0**-48, largest * 2.0**-48, scale)
+    return unit * reciprocal(scale), (scale, largest)
 
 
 @jit
@@ -147,7 +167,17 @@ def fp8pass_expert_matmul(
             row = tl.maximum(tl.load(pairs + row), 0) // CHOSEN
         channel = tl.minimum((left + lane % HALF) * spacing + lane // HALF * apart, N - 1)
         total = tl.zeros((ROWS, 2 * HALF), tl.float32)
-        one, two = tl.zeros((ROWS, HALF), tl.float32), tl.zeros((ROWS, HALF), tl.float32)
+        if BLOCKED:
+            # Rescaling the one accumulator before each step leaves registers for twice the columns that adding each
+            # step's product to a second one would. On an H100 that takes 620 TFLOP/s to 830.
+            steps: tl.constexpr = K // DEPTH
+            is_far = (lane % HALF >= DEPTH // 2 if INTERLEAVED else lane >= HALF)[None, :]
+            last = tl.minimum((left + HALF - 1) * spacing + apart, N - 1)
+            own = w_scale + expert * (N // DEPTH * steps)
+            squares = own + left * spacing // DEPTH * steps, own + last // DEPTH * steps
+            near = tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), 2.0**-78, tl.float32)  # so that no unit is subnormal
+            far = near
+            strip, near_square, far_square = _block_scales(a_scale + row, a_rows, squares, 0)
         for k in range(0, K, DEPTH):
             if TMA_A:
                 x = a.load([top, k])
@@ -161,16 +191,15 @@ def fp8pass_expert_matmul(
                 address = w + expert.to(tl.int64) * N * K + (channel[None, :] * K + depth[:, None]) + k
                 y = tl.load(address) if K % DEPTH == 0 else tl.load(address, depth[:, None] < K - k, 0.0)
             if BLOCKED:
-                strip = tl.load(a_scale + k // DEPTH * a_rows + row)
-                squares = w_scale + expert * (N // DEPTH * (K // DEPTH)) + k // DEPTH
-                first = tl.load(squares + left * spacing // DEPTH * (K // DEPTH))
-                second = tl.load(squares + (left * spacing + apart) // DEPTH * (K // DEPTH))
-                near, far = halves(tl.dot(x, y))
-                one += near * (strip * first)[:, None]
-                two += far * (strip * second)[:, None]
-            else:
-                total = tl.dot(x, y, total)
-        if not BLOCKED:
+                near_factor, near = _next_unit(near, strip * near_square)
+                far_factor, far = _next_unit(far, strip * far_square)
+                total *= tl.where(is_far, far_factor[:, None], near_factor[:, None])
+                ahead = tl.minimum(k // DEPTH + 1, steps - 1)  # the matmul hides these loads
+                strip, near_square, far_square = _block_scales(a_scale + row, a_rows, squares, ahead)
+            total = tl.dot(x, y, total)
+        if BLOCKED:
+            one, two = halves(total * tl.where(is_far, far[0][:, None], near[0][:, None]))
+        else:
             scale = tl.load(a_scale + row)
             if EXPERT_SCALES:
                 scale *= tl.load(w_scale + expert)
@@ -190,14 +219,14 @@ def fp8pass_expert_matmul(
 def choose_tile(height: int, tiles: Any, blocked: bool) -> Tile:
     """From a sweep of Qwen3-30B-A3B's experts on an H100.
 
-    Persistence takes the down projection from 760 to 930 TFLOP/s. Block scales need a second accumulator, and so half
-    the columns. Short tiles use no descriptor, since making one takes the host longer than they take the GPU.
+    Persistence takes the down projection from 760 to 930 TFLOP/s. Short tiles use no descriptor, since making one
+    takes the host longer than they take the GPU.
     """
     if height < 64:
         return Tile(128, 4, 4) if blocked or statically_known_true(tiles <= 16) else Tile(64, 4, 3, depth=256)
     if height < 128:
         return Tile(128, 4, 3 if blocked else 4, tma=True)
-    return Tile(128 if blocked else 256, 8, 4, tma=True, persistent=True)
+    return Tile(256, 8, 4, tma=True, persistent=True)
 
 
 def result_shape(w: Any, pairs: Any, gate: Sequence[float]) -> tuple[Any, int]:
