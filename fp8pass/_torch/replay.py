@@ -48,6 +48,11 @@ class _Recorder:
         self.allocated.append(torch.empty(shape, dtype=dtype, device=device))
         return self.allocated[-1]
 
+    def descriptor(self, tensor: Tensor, block_shape: Sequence[int]) -> Any:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        return TensorDescriptor.from_tensor(tensor, list(block_shape))
+
     def launch(self, kernel: Any, grid: int, warps: int, arguments: dict[str, Any], **options: Any) -> None:
         compiled = kernel.run(**arguments, **options, num_warps=warps, grid=(grid,), warmup=True)
         self.launches.append((compiled, grid, [arguments[name] for name in kernel.arg_names]))
@@ -59,7 +64,7 @@ class Recording:
     Calling it repeats them on other tensors, which must have the same sizes, strides, dtypes and device, and be
     aligned. It keeps no tensor and no address. Triton's own launch spends most of its time on finding the compiled
     kernel from the arguments, and that is what is skipped. With `shape`, the first result is allocated in that shape,
-    which saves a view. A TMA descriptor may describe an allocation.
+    which saves a view.
     """
 
     def __init__(
@@ -75,7 +80,7 @@ class Recording:
         self._allocations = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in layouts]
         self._device, self._results = results[0].get_device(), len(results)
         self._constants: list[Any] = []
-        self._descriptors: list[tuple[int, int]] = []  # the place of each, and which allocation it describes
+        self._descriptors: list[tuple[int, int]] = []  # the place of each, and that of the tensor it describes
 
         def place(value: Any) -> int:
             """Among the tensors' addresses, followed by the constants."""
@@ -83,7 +88,7 @@ class Recording:
                 return places[id(value)]
             if isinstance(getattr(value, "base", None), Tensor):
                 position = len(tensors) + len(buffers) + len(self._constants)
-                self._descriptors.append((position, places[id(value.base)] - len(tensors)))
+                self._descriptors.append((position, places[id(value.base)]))
                 value.base = None
             self._constants.append(value)
             return len(tensors) + len(buffers) + len(self._constants) - 1
@@ -93,14 +98,17 @@ class Recording:
             for kernel, grid, values in recorder.launches
         ]
 
-    def __call__(self, addresses: list[int]) -> list[Tensor]:
-        """Take each tensor's address, or zero for None. Allocations and launches are made as Inductor makes them."""
+    def __call__(self, addresses: list[int], tensors: Sequence[Tensor | None] = ()) -> list[Tensor]:
+        """Take each tensor's address, or zero for None. Allocations and launches are made as Inductor makes them.
+
+        The tensors themselves are needed only if one has a TMA descriptor, which takes just its address from it.
+        """
         empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
         buffers = [empty(*allocation) for allocation in self._allocations]
         values: list[Any] = addresses + [buffer.data_ptr() for buffer in buffers] + self._constants
         for position, index in self._descriptors:
             values[position] = copy.copy(values[position])
-            values[position].base = buffers[index]
+            values[position].base = tensors[index] if index < len(addresses) else buffers[index - len(addresses)]
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         for run, grid, function, metadata, arguments in self._launches:
             run(grid, 1, 1, stream, function, metadata, None, None, None, *arguments(values))

@@ -47,6 +47,19 @@ def test_each_family_runs_and_trains_through_its_stored_bytes(monkeypatch, name,
 
 
 @on_each_device
+@pytest.mark.parametrize("recipe", ["float8", "float8_blockwise"])
+def test_layers_of_one_shape_each_read_their_own_weights(recipe, device):
+    """They share prepared launches, in which taller tiles reach the weights through descriptors."""
+    layers = [frozen("Qwen3-MoE", recipe, device, width=256, hidden=128) for _ in range(2)]
+    assert error(*(rounded.block.experts.down_proj for _, _, rounded in layers)) > 1
+    with torch.no_grad():
+        for count in (5, 100, 300):
+            for model, _, rounded in layers * 2:
+                batch = routed_batch(count, device, width=256)
+                assert 0.002 < error(model.block.experts(*batch), rounded.block.experts(*batch)) < 0.08
+
+
+@on_each_device
 def test_compiled_experts_take_one_token_or_many(graphs, device):
     model, _, rounded = frozen("Qwen3-MoE", device=device, implementation="eager")
     compiled = torch.compile(model, backend=fp8pass.fp8_backend(), fullgraph=True)

@@ -113,8 +113,8 @@ def _inference_operands(
     return [x, choices.flatten(), None if weights is None else weights.flatten(), *stacks, *options]
 
 
-def _replay(tensors: Sequence[Any], experts: int, gate: Sequence[float], blocked: bool) -> Tensor | None:
-    """Run the short tiles' launches as prepared for this shape, since decoding is bound by the host."""
+def _replay(tensors: Sequence[Any], experts: int, gate: Sequence[float], blocked: bool, height: int) -> Tensor | None:
+    """Run the launches as prepared for this shape, since the host sets the pace up to thousands of tokens."""
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     if any(address % ALIGNMENT for address in addresses):
         return None
@@ -122,10 +122,10 @@ def _replay(tensors: Sequence[Any], experts: int, gate: Sequence[float], blocked
     if key not in _PREPARED:
         if len(_PREPARED) >= _MOST_PREPARED:
             _PREPARED.clear()
-        operands = _inference_operands(tensors, experts, gate, blocked, _SHORT)
+        operands = _inference_operands(tensors, experts, gate, blocked, height)
         launcher = functools.partial(inference.run_experts, *operands)
         _PREPARED[key] = Recording(lambda runtime: [launcher(runtime)], operands[: len(tensors)])
-    return _PREPARED[key](addresses)[0]
+    return _PREPARED[key](addresses, tensors)[0]
 
 
 def _frozen_experts(
@@ -147,7 +147,7 @@ def _frozen_experts(
     tensors: list[Any] = [None if tensor is None else tensor.contiguous() for tensor in given]
     height = _height(choices.numel(), experts)
     if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in given)):
-        result = _replay(tensors, experts, gate, blocked) if height == _SHORT and runs_eagerly(x) else None
+        result = _replay(tensors, experts, gate, blocked, height) if runs_eagerly(x) else None
         if result is None:
             result = primitives.RUN_EXPERTS(*_inference_operands(tensors, experts, gate, blocked, height))
         return result
