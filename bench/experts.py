@@ -51,8 +51,10 @@ SIZES = {  # experts, how many each token chooses, width, and the experts' hidde
 CASES = [
     *(f"qwen3-30b-a3b:{tokens}:training" for tokens in (16384, 8192)),
     *(f"mixtral-8x7b:{tokens}:training" for tokens in (16384, 8192)),
+    "olmoe-1b-7b:16384:training",
     *(f"qwen3-30b-a3b:{tokens}:frozen" for tokens in (16384, 16)),
-    "qwen3-30b-a3b:16:eager",
+    *(f"qwen3-30b-a3b:{tokens}:eager" for tokens in (1024, 16)),
+    "granite-3b:512:eager",
 ]
 TINY = ["tiny:24:training", "tiny:24:eager"]
 _MOST_GRAPHED = 128

@@ -169,7 +169,7 @@ def fp8pass_expert_matmul(
         total = tl.zeros((ROWS, 2 * HALF), tl.float32)
         if BLOCKED:
             # Rescaling the one accumulator before each step leaves registers for twice the columns that adding each
-            # step's product to a second one would. On an H100 that takes 620 TFLOP/s to 830.
+            # step's product to a second one would.
             steps: tl.constexpr = K // DEPTH
             is_far = (lane % HALF >= DEPTH // 2 if INTERLEAVED else lane >= HALF)[None, :]
             last = tl.minimum((left + HALF - 1) * spacing + apart, N - 1)
