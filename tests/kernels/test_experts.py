@@ -68,6 +68,8 @@ MATMULS = [
     (128, 0, (), "expert", 48, 256),
     (128, CHOSEN, Gate(), "channel", 288, 128),
     (128, CHOSEN, CLAMPED, "channel", 96, 48),
+    (128, CHOSEN, CLAMPED, "channel", 352, 176),
+    (64, CHOSEN, CLAMPED, "channel", 160, 48),
     (64, 0, (), None, 144, 48),
     (16, CHOSEN, GEGLU, "channel", 96, 144),
     (64, CHOSEN, Gate(), "block", 256, 256),
@@ -75,6 +77,7 @@ MATMULS = [
     (16, CHOSEN, CLAMPED, "block", 256, 256),
     (128, CHOSEN, Gate(), "block", 768, 384),
     (128, CHOSEN, CLAMPED, "block", 768, 256),
+    (64, CHOSEN, CLAMPED, "block", 256, 256),
     (128, 0, (), "block", 384, 384),
 ]
 
