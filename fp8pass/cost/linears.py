@@ -55,6 +55,11 @@ class Work(NamedTuple):
     # For both stacks of an expert layer: the experts of each token, or 0 if the routing is not part of the layer.
     chosen: int | None = None
 
+    @property
+    def rows_per_token(self) -> int:
+        """A routed layer's sizes and thresholds count pairs of a token and an expert."""
+        return self.chosen or 1
+
 
 class _Clock:
     def __init__(self, card: Rates, rate: float) -> None:
@@ -112,7 +117,7 @@ def _time_expert_layer(card: Rates, work: Work, experts: int, pairs: int, fp8: b
         if work.chosen:
             clock.kernels(8 + 4 * backward, pairs * width * (_ROUTING_BYTES + 2 * _ROUTING_BYTES * backward))
         return clock
-    weights, by_token = experts * sum(k * columns for k, columns in shapes), 5 * pairs * width / (work.chosen or 1)
+    weights, by_token = experts * sum(k * columns for k, columns in shapes), 5 * pairs * width / work.rows_per_token
     clock.kernels(7, 3 * weights + by_token + pairs * (2.5 * both + 2 * outputs))
     if backward:
         clock.kernels(8, 3 * weights + by_token + pairs * (4 * both + 2 * width))
@@ -181,6 +186,7 @@ def keeps_gpu_busy(card: Rates, works: Sequence[Work], step_share: float = 1.0) 
     host, gpu = _GRAPH_SECONDS + step_share * _STEP_SECONDS, 0.0
     for work in works:
         host += _GROUP_SECONDS + _time(card, work, 1, fp8=break_even(card, work) is not None).host
-        gpu += _time(card, work, _MOST_TOKENS, fp8=False).gpu
-        gpu += _OTHER_BYTES * _MOST_TOKENS * (work.inputs + sum(work.outputs)) / card.bandwidth
+        rows = _MOST_TOKENS * work.rows_per_token
+        gpu += _time(card, work, rows, fp8=False).gpu
+        gpu += _OTHER_BYTES * rows * (work.inputs + sum(work.outputs)) / card.bandwidth
     return math.ceil(_MARGIN * _MOST_TOKENS * host / gpu)

@@ -10,6 +10,7 @@ import fp8pass
 from fp8pass.cost import cards, linears
 from fp8pass.cost.cards import Rates
 from fp8pass.recipes import ROWWISE_FP8_WGRAD
+from tests.experts import Routed, routed_batch
 from tests.harness import Module, Net, assert_fp8, block_layers, error, results
 
 H100 = Rates(flops=780e12, bandwidth=3.35e12)
@@ -119,6 +120,26 @@ def test_a_block_pays_its_share_of_the_step(graphs, slow_card, monkeypatch):
     fp8pass.compile_(model, regional=True)
     model(torch.randn(4, 256, requires_grad=True))
     assert shares == [pytest.approx(1 / 8, rel=0.05)]
+
+
+def test_experts_keep_the_gpu_busy_for_the_attention_beside_them():
+    attention = [training(2048, 4096, 512, 512), training(4096, 2048)]
+    experts = training(2048, 1536, 2048)._replace(experts=128, chosen=8)
+    together, alone = (linears.keeps_gpu_busy(H100, works, 1 / 48) for works in ([*attention, experts], attention))
+    assert together < 2048 and alone > 4096
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_host_is_judged_over_routed_experts_and_dense_layers_together(graphs, slow_card, monkeypatch, dynamic):
+    asked = []
+    monkeypatch.setattr(linears, "keeps_gpu_busy", lambda card, works, share: asked.append(works) or 1 << 16)
+    model = Module(lambda m, x, *routing: m.dense(m.experts(x, *routing)), dense=nn.Linear(512, 512))
+    model.experts = Routed(width=512, hidden=512)
+    backend = fp8pass.fp8_backend(filter="")
+    torch.compile(model.bfloat16(), backend=backend, dynamic=dynamic)(*routed_batch(6, width=512))
+    assert [[work.chosen for work in works] for works in asked] == [[2, None]]
+    thresholds = {decision.name: decision.min_tokens for decision in backend.report().decisions}
+    assert thresholds == {"experts.gate_up": 2 << 16, "experts.down": 2 << 16, "dense": 1 << 16}
 
 
 def forwards_in_every_mode(model, x):

@@ -257,7 +257,8 @@ def expert_matmul(
     n, activation = parts * length, Gate(*gate)
     tile = tile or choose_tile(height, tiles, blocked)
     out = runtime.empty(result_shape(w, pairs, gate), torch.bfloat16, a.device)
-    tma_a, tma_w = tile.tma and not chosen, tile.tma and not activation.interleaved
+    tma_a = tile.tma and not chosen
+    tma_w = tile.tma and not activation.interleaved  # parting the columns after the matmul instead is slower
     has_scales = w_scale is not None and not blocked
     by_channel = has_scales and int(w_scale.shape[1]) > 1
     arguments = {

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx, nn
@@ -93,7 +93,7 @@ def _allow_for_host(peers: Sequence[Estimate], step_share: float) -> None:
         busy = linears.keeps_gpu_busy(rates, works, step_share)
         for peer in peers:
             if peer.rates == rates and peer.min_tokens and not peer.planned:
-                peer.min_tokens = max(peer.min_tokens, busy)
+                peer.min_tokens = max(peer.min_tokens, busy * peer.work.rows_per_token)
 
 
 def _round_to_shared(peers: Sequence[Estimate]) -> None:
@@ -107,14 +107,19 @@ def _round_to_shared(peers: Sequence[Estimate]) -> None:
             peer.min_tokens = shared * _SLACK**steps if steps > 1 else shared
 
 
+def _by_count(estimates: Iterable[Estimate], count: Callable[[Estimate], Any]) -> Iterable[list[Estimate]]:
+    peers = defaultdict(list)
+    for estimate in estimates:
+        peers[str(count(estimate))].append(estimate)
+    return peers.values()
+
+
 def estimate_all(groups: Sequence[SharedInput], policy: Policy) -> list[Estimate]:
     estimates = [Estimate(group, policy) for group in groups]
-    by_tokens = defaultdict(list)
-    for estimate in estimates:
-        by_tokens[str(estimate.tokens)].append(estimate)
-    for peers in by_tokens.values():
-        if not policy.cuda_graphs:
+    if not policy.cuda_graphs:
+        for peers in _by_count(estimates, lambda estimate: estimate.tokens // estimate.work.rows_per_token):
             _allow_for_host(peers, policy.step_share)
+    for peers in _by_count(estimates, lambda estimate: estimate.tokens):
         _round_to_shared(peers)
     earlier = {} if policy.earlier is None else policy.earlier
     for estimate in estimates:
