@@ -20,9 +20,9 @@ from bench.kernels import captured_kernels
 from fp8pass.demo.llama import Shape
 from fp8pass.formats import Matmul
 from fp8pass.kernels.matmul.adapted import Weight
-from fp8pass.ops.low_rank import LowRank, matmuls_plus
+from fp8pass.ops.linear.low_rank import LowRank, matmuls_plus
+from fp8pass.ops.matmul.scaled_mm import scaled_matmul
 from fp8pass.ops.quantize import Quantized, quantize
-from fp8pass.ops.scaled_mm import scaled_matmul
 from fp8pass.recipes import ROW
 
 TILE, RANK = 128, 16

@@ -14,7 +14,7 @@ from fp8pass.frozen.calibration import calibrate
 from fp8pass.frozen.freezing import dequantize_, quantize_
 from fp8pass.merging import merge_
 from fp8pass.ops.disabling import disabled
-from fp8pass.ops.linear_cross_entropy import linear_cross_entropy
+from fp8pass.ops.head.cross_entropy import linear_cross_entropy
 from fp8pass.recipes import AttentionRecipe, Recipe, get_recipe
 from fp8pass.report import Decision, Finding, Fp8Warning, Report, Totals
 

@@ -12,8 +12,8 @@ from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_o
 from fp8pass.layers.structure import Layer
 from fp8pass.ops.disabling import is_disabled
 from fp8pass.ops.experts.frozen import FROZEN_EXPERTS
-from fp8pass.ops.linear_frozen import FROZEN_LINEAR
-from fp8pass.ops.returned_logits import reattaching
+from fp8pass.ops.head.returned_logits import reattaching
+from fp8pass.ops.linear.frozen import FROZEN_LINEAR
 from fp8pass.passes.joint.saved_activations import activation_notices
 from fp8pass.passes.pipeline import Features, with_passes
 from fp8pass.passes.pre_grad.adapters import fuse_adapters

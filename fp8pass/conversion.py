@@ -15,7 +15,7 @@ from fp8pass.layers.structure import Structure, is_plain_linear, plain_forward, 
 from fp8pass.ops import support
 from fp8pass.ops.disabling import is_disabled
 from fp8pass.ops.library import decode_recipe, encode_recipe, register_with_inductor
-from fp8pass.ops.linear import LINEAR
+from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.recipes import Recipe
 from fp8pass.report import abbreviate, warn
 

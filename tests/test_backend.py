@@ -359,7 +359,7 @@ def test_a_second_process_hits_the_caches_unless_the_recipe_or_the_source_change
     warm, other = run("rowwise_fp8_wgrad", "rowwise")
     assert cold[:3] == [0, 0, [""]] and warm == [1, 2, [""], cold[3]]
     assert other[0] == 0 and other[3] != cold[3]
-    source = tmp_path / "fp8pass/ops/linear.py"
+    source = tmp_path / "fp8pass/ops/linear/trained.py"
     source.write_text(source.read_text().replace("merged[start:end]", "(2 * merged[start:end])"))
     (edited,) = run("rowwise_fp8_wgrad")
     assert edited[:2] == [0, 0] and edited[3] == pytest.approx(2 * cold[3])

@@ -18,7 +18,7 @@ from fp8pass._version import __version__
 from fp8pass.demo.machine import DemoError, plan_for
 from fp8pass.ops import support
 from fp8pass.ops.experts.primitives import why_no_kernels
-from fp8pass.ops.linear_experts import why_no_experts
+from fp8pass.ops.experts.stacks import why_no_experts
 from fp8pass.recipes import get_recipe
 
 _PACKAGES = ("triton", "safetensors", "transformers", "diffusers")

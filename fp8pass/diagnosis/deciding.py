@@ -19,7 +19,7 @@ from fp8pass.frozen.weights import layout, stored_bytes
 from fp8pass.layers.selection import Filter, Recipes, Selection
 from fp8pass.layers.structure import SDPA_ATTRIBUTE, Layer, Owner, Structure
 from fp8pass.ops.library import encode_recipe
-from fp8pass.ops.linear_frozen import FROZEN_LINEAR
+from fp8pass.ops.linear.frozen import FROZEN_LINEAR
 from fp8pass.ops.support import CPU, Device
 from fp8pass.passes.pre_grad.attention import (
     AttentionCall,

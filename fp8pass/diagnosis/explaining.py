@@ -23,8 +23,8 @@ from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values
 from fp8pass.frozen.targets import count_bytes
 from fp8pass.layers.selection import Filter, Recipes, check_option
 from fp8pass.layers.structure import check_model
+from fp8pass.ops.experts.stacks import BATCHED_LINEAR, GROUPED_LINEAR
 from fp8pass.ops.experts.trained import EXPERTS
-from fp8pass.ops.linear_experts import BATCHED_LINEAR, GROUPED_LINEAR
 from fp8pass.ops.support import CPU
 from fp8pass.passes.pipeline import with_passes
 from fp8pass.passes.pre_grad.adapters import fuse_adapters

@@ -19,10 +19,10 @@ from fp8pass.frozen.weights import freeze
 from fp8pass.kernels import reference
 from fp8pass.ops import support
 from fp8pass.ops.attention import ATTENTION, SDPA, Arguments, memory_order, why_unsupported
+from fp8pass.ops.experts.stacks import GROUPED_LINEAR, why_no_experts, why_not_grouped
 from fp8pass.ops.library import encode_recipe
-from fp8pass.ops.linear import LINEAR
-from fp8pass.ops.linear_experts import GROUPED_LINEAR, why_no_experts, why_not_grouped
-from fp8pass.ops.linear_frozen import FROZEN_LINEAR
+from fp8pass.ops.linear.frozen import FROZEN_LINEAR
+from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.passes.pre_grad.expand import SPELLINGS
 from fp8pass.passes.pre_grad.match import Origin, Origins, match

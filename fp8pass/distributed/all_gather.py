@@ -16,7 +16,7 @@ from fp8pass.distributed.shard import MODELS, ShardForFp8Gather, UnshardedWeight
 from fp8pass.layers.selection import Choice
 from fp8pass.layers.structure import Layer, Structure, is_plain_linear, uncalled_layers, unwrapped
 from fp8pass.ops import support
-from fp8pass.ops.gathered import why_not_gathered
+from fp8pass.ops.linear.gathered import why_not_gathered
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.report import Decision, Report, warn
 

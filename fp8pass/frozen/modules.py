@@ -21,9 +21,9 @@ from fp8pass.frozen import experts, observing, states
 from fp8pass.frozen.sharding import FrozenShard
 from fp8pass.frozen.tensor import READ_ONLY, FrozenTensor
 from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape
-from fp8pass.ops import eager_frozen
 from fp8pass.ops.library import encode_recipe, register_with_inductor
-from fp8pass.ops.linear_frozen import FROZEN_LINEAR, FROZEN_WEIGHT
+from fp8pass.ops.linear import eager_frozen
+from fp8pass.ops.linear.frozen import FROZEN_LINEAR, FROZEN_WEIGHT
 from fp8pass.passes.pipeline import extend_plain_compiles
 from fp8pass.recipes import Recipe
 

@@ -21,7 +21,7 @@ from fp8pass._torch.read_only import LazyView, ReadOnlyError, ReadOnlyTensor, at
 from fp8pass.formats import Cast, Matmul
 from fp8pass.frozen.weights import FrozenWeight, Shape, freeze
 from fp8pass.ops.library import encode_recipe
-from fp8pass.ops.linear_frozen import FROZEN_WEIGHT
+from fp8pass.ops.linear.frozen import FROZEN_WEIGHT
 from fp8pass.recipes import Recipe
 
 READ_ONLY = (

@@ -10,7 +10,7 @@ import torch
 from fp8pass._torch import torch_release
 from fp8pass._torch.tensors import outside_tracing, scaled_mm
 from fp8pass.kernels import _triton
-from fp8pass.ops.block_matmul import probe_block_matmul
+from fp8pass.ops.matmul.block_matmul import probe_block_matmul
 from fp8pass.recipes import Recipe
 from fp8pass.report import first_line
 

@@ -12,7 +12,7 @@ from torch import fx
 from fp8pass._torch import inductor
 from fp8pass._torch.inductor import JOINT, POST_GRAD
 from fp8pass.ops.library import register_with_inductor, source_hash
-from fp8pass.ops.linear_frozen import FROZEN_LINEAR
+from fp8pass.ops.linear.frozen import FROZEN_LINEAR
 from fp8pass.passes.joint import saved_activations
 from fp8pass.passes.joint.overwritten_inputs import snapshot_overwritten_inputs
 from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward

@@ -12,7 +12,7 @@ import fp8pass
 from fp8pass._torch.distributed import GatheredWeight
 from fp8pass.distributed import enable_fp8_all_gather_
 from fp8pass.ops.library import encode_recipe
-from fp8pass.ops.linear import LINEAR
+from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.ops.quantize import quantize
 from fp8pass.recipes import RECIPES, ROW
 from tests.harness import Module, Net, block_layers, error, fp8_warnings, results

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from fp8pass import calibrate, quantize_
 from fp8pass.frozen import modules
-from fp8pass.ops import eager_frozen
+from fp8pass.ops.linear import eager_frozen
 from fp8pass.recipes import FROZEN
 from tests.harness import error
 

@@ -7,8 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8pass
 from fp8pass.ops.autograd import first_order_only
+from fp8pass.ops.experts.stacks import GROUPED_LINEAR
 from fp8pass.ops.library import encode_recipe
-from fp8pass.ops.linear_experts import GROUPED_LINEAR
 from fp8pass.recipes import ROWWISE_FP8_WGRAD, SIMULATED, TRAINING
 from tests.harness import A_FEW_LAYERS, QUANTIZED, eager_fp8, error, results
 

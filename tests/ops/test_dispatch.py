@@ -15,7 +15,8 @@ from fp8pass import E2M1, E3M0, E4M3, E5M2, INT4, INT8, Cast, Format, Matmul, Re
 from fp8pass.cost.cards import named_gpu
 from fp8pass.frozen import weights
 from fp8pass.kernels import reference
-from fp8pass.ops import dispatch, support
+from fp8pass.ops import support
+from fp8pass.ops.matmul import dispatch
 from fp8pass.recipes import FROZEN, SIMULATED, TRAINING
 from tests.harness import Module, assert_close, compile_and_run, eager_fp8, error, fp8_warnings, results
 

@@ -10,9 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8pass import E4M3, E5M2, Cast, Matmul, Recipe
 from fp8pass.cost.cards import named_gpu
-from fp8pass.ops import linear, support
+from fp8pass.ops import support
 from fp8pass.ops.library import encode_recipe
-from fp8pass.ops.linear import LINEAR
+from fp8pass.ops.linear import trained as linear
+from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.ops.quantize import quantize
 from fp8pass.recipes import RECIPES, ROW, ROWWISE_FP8_WGRAD, TENSOR
 from tests.harness import ONE_MATMUL, ONE_MATMUL_E5M2, QUANTIZED, error

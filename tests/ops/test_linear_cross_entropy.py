@@ -7,9 +7,10 @@ import torch
 import torch._dynamo.testing
 import torch.nn.functional as F
 
-from fp8pass.ops import softmax_gradient, support
+from fp8pass.ops import support
 from fp8pass.ops.disabling import disabled
-from fp8pass.ops.linear_cross_entropy import linear_cross_entropy
+from fp8pass.ops.head import softmax_gradient
+from fp8pass.ops.head.cross_entropy import linear_cross_entropy
 from tests.harness import error
 
 BUDGET = 0.03

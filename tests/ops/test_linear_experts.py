@@ -6,9 +6,11 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from fp8pass.kernels import expert_wgrad
-from fp8pass.ops import dispatch, grouped_matmul, linear_experts
+from fp8pass.ops.experts import grouped_matmul
+from fp8pass.ops.experts import stacks as linear_experts
+from fp8pass.ops.experts.stacks import GROUPED_LINEAR
 from fp8pass.ops.library import encode_recipe
-from fp8pass.ops.linear_experts import GROUPED_LINEAR
+from fp8pass.ops.matmul import dispatch
 from fp8pass.ops.quantize import quantize
 from fp8pass.recipes import RECIPES, ROW, ROWWISE_FP8_WGRAD
 from tests.experts import on_each_device

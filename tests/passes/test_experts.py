@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import fp8pass
 from fp8pass.cost import cards, linears
 from fp8pass.cost.cards import Rates
-from fp8pass.ops import linear_experts
+from fp8pass.ops.experts import stacks as linear_experts
 from fp8pass.recipes import ROWWISE_FP8_WGRAD
 from tests.experts import Experts, Mixture, on_each_device
 from tests.harness import Module, assert_fp8, fp8_warnings, results

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8pass
-from fp8pass.ops.linear_cross_entropy import linear_cross_entropy
+from fp8pass.ops.head.cross_entropy import linear_cross_entropy
 from tests.harness import Module, error
 
 CLASSES, WIDTH = 101, 32

@@ -91,7 +91,7 @@ def test_cuda_code_has_no_plain_gradient_matmul(fake_cuda):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_on_the_gpu_with_several_chunks(mode, monkeypatch):
-    monkeypatch.setattr(fp8pass.ops.softmax_gradient, "chunk_tokens", lambda classes: 256)
+    monkeypatch.setattr(fp8pass.ops.head.softmax_gradient, "chunk_tokens", lambda classes: 256)
     model = language_model(returning).cuda().bfloat16()
     call = torch.compile(model, backend=fp8pass.fp8_backend(when="always"), mode=mode)
     for _ in range(4):

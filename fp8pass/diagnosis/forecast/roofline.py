@@ -21,12 +21,12 @@ from fp8pass.diagnosis.sandbox import tensors_in
 from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.kernels.expert_wgrad import TOKEN_BLOCK
 from fp8pass.ops.attention import ATTEND
-from fp8pass.ops.block_matmul import BLOCK_MATMUL
-from fp8pass.ops.dispatch import DECODED_TOKENS, FEW_TOKENS, MATMUL_OPS
 from fp8pass.ops.experts.primitives import EXPERT_MATMUL, EXPERT_WGRAD
+from fp8pass.ops.head.softmax_gradient import SOFTMAX_GRADIENT, chunk_tokens
 from fp8pass.ops.library import FUSED_ROWS, PACKED_MATMUL, PackedMatmulArgs
-from fp8pass.ops.scaled_mm import RESCALE
-from fp8pass.ops.softmax_gradient import SOFTMAX_GRADIENT, chunk_tokens
+from fp8pass.ops.matmul.block_matmul import BLOCK_MATMUL
+from fp8pass.ops.matmul.dispatch import DECODED_TOKENS, FEW_TOKENS, MATMUL_OPS
+from fp8pass.ops.matmul.scaled_mm import RESCALE
 
 # cuDNN's attention on an H200 reaches 0.60 of the matmul rate with heads of 128, and 0.42 with heads of 64. Its
 # backward takes 3.1 times as long as its forward with either.

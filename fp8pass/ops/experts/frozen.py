@@ -1,7 +1,7 @@
 """A layer of gated experts whose weights are stored in FP8. Gradients reach its tokens, routing weights and biases.
 
-Both matmuls of either direction read the stored bytes. As in ops/frozen_gradient.py, the backward folds a weight's row
-scales into the gradient and only transposes the bytes.
+Both matmuls of either direction read the stored bytes. As in ops/linear/frozen_gradient.py, the backward folds
+a weight's row scales into the gradient and only transposes the bytes.
 """
 
 from __future__ import annotations
@@ -19,11 +19,12 @@ from fp8pass.formats import BLOCK, E4M3
 from fp8pass.kernels.experts import inference
 from fp8pass.kernels.experts.gates import Gate
 from fp8pass.kernels.experts.rows import EXACT, POWER_OF_TWO, UNQUANTIZED
-from fp8pass.ops import dispatch, support
+from fp8pass.ops import support
 from fp8pass.ops.autograd import first_order_only
 from fp8pass.ops.experts import primitives
 from fp8pass.ops.experts.routed import Routed, add_bias
 from fp8pass.ops.library import LIBRARY, QUANTIZE_ROWS_EXACT, QUANTIZE_STRIPS
+from fp8pass.ops.matmul import dispatch
 from fp8pass.recipes import FROZEN, Recipe
 
 _SHORT, _MEDIUM, _TALL = 16, 64, 128  # the heights of a tile

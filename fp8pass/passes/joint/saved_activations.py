@@ -11,9 +11,9 @@ from torch import Tensor, fx
 
 from fp8pass._torch import inductor, mutation
 from fp8pass._torch.tensors import call, fake_value, static_size
-from fp8pass.ops.dispatch import MATMUL_OPS
 from fp8pass.ops.library import BALANCE, QUANTIZE_EACH, QUANTIZE_ROWS, TRANSPOSE_CAST
-from fp8pass.ops.scaled_mm import RESCALE
+from fp8pass.ops.matmul.dispatch import MATMUL_OPS
+from fp8pass.ops.matmul.scaled_mm import RESCALE
 from fp8pass.passes import editing
 from fp8pass.passes.producers import CONVERT, VIEWS, Producers, aten, is_elementwise, keeps_rows, readers, without_views
 from fp8pass.recipes import Recipe

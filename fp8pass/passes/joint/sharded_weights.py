@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fp8pass._torch import distributed, inductor
-from fp8pass.ops.dispatch import MATMUL_OPS
+from fp8pass.ops.matmul.dispatch import MATMUL_OPS
 from fp8pass.passes import editing
 
 

@@ -17,7 +17,7 @@ from fp8pass.ops.library import (
     QUANTIZE_ROWS_EXACT,
     TRANSPOSE_CAST,
 )
-from fp8pass.ops.low_rank import ADAPTER_GRADS
+from fp8pass.ops.linear.low_rank import ADAPTER_GRADS
 from fp8pass.passes import editing
 from fp8pass.passes.producers import (
     COPIES,

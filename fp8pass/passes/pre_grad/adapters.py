@@ -16,9 +16,9 @@ from fp8pass.kernels.codegen.program import count_rows
 from fp8pass.kernels.low_rank import MOST_ADAPTERS
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
-from fp8pass.ops.dispatch import FEW_TOKENS, plain_calls
 from fp8pass.ops.library import decode_recipe
-from fp8pass.ops.linear_adapted import ADAPTED_LINEAR
+from fp8pass.ops.linear.adapted import ADAPTED_LINEAR
+from fp8pass.ops.matmul.dispatch import FEW_TOKENS, plain_calls
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.passes import editing
 from fp8pass.passes.pre_grad.match_adapters import Adapter, Base, Mismatch, find_bases, match_adapter

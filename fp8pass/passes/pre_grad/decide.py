@@ -10,8 +10,8 @@ from fp8pass._torch import tensors
 from fp8pass._torch.distributed import GatheredWeight, TaggedTensor, is_dtensor, local_part
 from fp8pass._torch.tensors import fake_value
 from fp8pass.ops import support
-from fp8pass.ops.linear_experts import why_not_grouped
-from fp8pass.ops.sharding import why_not_local
+from fp8pass.ops.experts.stacks import why_not_grouped
+from fp8pass.ops.linear.sharding import why_not_local
 from fp8pass.ops.support import MODEL_DTYPES, Device
 from fp8pass.passes.pre_grad.group import Candidate, SharedInput, group_by_input
 from fp8pass.passes.pre_grad.match import Site

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from fp8pass._torch.tensors import fake_value, is_plain
 from fp8pass.ops.experts import primitives
+from fp8pass.ops.experts.stacks import BATCHED_LINEAR, GROUPED_LINEAR
 from fp8pass.ops.experts.trained import EXPERTS, RECIPES
 from fp8pass.ops.library import encode_recipe
-from fp8pass.ops.linear_experts import BATCHED_LINEAR, GROUPED_LINEAR
 from fp8pass.ops.support import MODEL_DTYPES, Device
 from fp8pass.passes.pre_grad.group import Candidate, SharedInput
 from fp8pass.passes.pre_grad.match_experts import match_layer

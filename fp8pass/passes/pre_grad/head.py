@@ -19,9 +19,9 @@ from fp8pass._torch.tensors import fake_value
 from fp8pass.cost import cards
 from fp8pass.cost import head as cost
 from fp8pass.layers.selection import Selection
+from fp8pass.ops.head.cross_entropy import LINEAR_CROSS_ENTROPY, why_no_fp8_gradients
+from fp8pass.ops.head.returned_logits import ReturnedLogits
 from fp8pass.ops.library import source_hash
-from fp8pass.ops.linear_cross_entropy import LINEAR_CROSS_ENTROPY, why_no_fp8_gradients
-from fp8pass.ops.returned_logits import ReturnedLogits
 from fp8pass.passes.editing import erase_unused
 from fp8pass.passes.pre_grad.group import Candidate
 from fp8pass.passes.pre_grad.match import Site

@@ -15,8 +15,8 @@ from torch import Tensor, fx, nn
 from fp8pass._torch.tensors import GROUPED_MM_SPELLINGS, fake_value, size_hint
 from fp8pass.kernels.experts.gates import Gate
 from fp8pass.ops.library import decode_recipe
-from fp8pass.ops.linear import LINEAR
-from fp8pass.ops.sharding import shard_shape
+from fp8pass.ops.linear.sharding import shard_shape
+from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.recipes import Recipe
 
 aten = torch.ops.aten

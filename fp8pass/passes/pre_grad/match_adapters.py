@@ -13,8 +13,8 @@ from torch import Tensor, fx
 
 from fp8pass._torch.tensors import fake_value, is_plain, static_size
 from fp8pass.kernels.low_rank import HIGHEST_RANK
-from fp8pass.ops.linear import LINEAR
-from fp8pass.ops.linear_frozen import FROZEN_LINEAR
+from fp8pass.ops.linear.frozen import FROZEN_LINEAR
+from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.ops.support import MODEL_DTYPES
 
 _ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")

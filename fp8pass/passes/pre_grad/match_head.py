@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from fp8pass._torch.tensors import fake_value, is_plain, statically_known_true
 from fp8pass.kernels.cross_entropy import Loss
-from fp8pass.ops.linear_cross_entropy import LINEAR_CROSS_ENTROPY, REDUCTIONS
+from fp8pass.ops.head.cross_entropy import LINEAR_CROSS_ENTROPY, REDUCTIONS
 from fp8pass.passes.pre_grad.logits import Logits, arguments, follow, number, op_name, trail
 from fp8pass.passes.pre_grad.match import Site
 from fp8pass.passes.pre_grad.writes import Writes

@@ -14,10 +14,10 @@ from fp8pass._torch import dynamo
 from fp8pass._torch.tensors import fake_value
 from fp8pass.layers.selection import Selection
 from fp8pass.layers.structure import Layer, Owner
-from fp8pass.ops.dispatch import plain_calls
+from fp8pass.ops.head.returned_logits import ReturnedLogits
 from fp8pass.ops.library import encode_recipe
-from fp8pass.ops.linear import LINEAR
-from fp8pass.ops.returned_logits import ReturnedLogits
+from fp8pass.ops.linear.trained import LINEAR
+from fp8pass.ops.matmul.dispatch import plain_calls
 from fp8pass.passes.editing import ancestors, copy_graph
 from fp8pass.passes.pre_grad.attention import (
     AttentionCall,

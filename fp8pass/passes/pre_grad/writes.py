@@ -17,7 +17,7 @@ from torch import fx
 
 from fp8pass._torch import dynamo, mutation
 from fp8pass._torch.tensors import fake_value, is_plain
-from fp8pass.ops.linear import LINEAR
+from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.report import log
 
 _OPERATORS = "setitem iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift".split()  # noqa: SIM905

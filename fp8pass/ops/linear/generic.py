@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8pass.kernels import reference
 from fp8pass.ops.autograd import backward_recipe
-from fp8pass.ops.dispatch import multiply
+from fp8pass.ops.matmul.dispatch import multiply
 from fp8pass.ops.quantize import quantize_matrix
 from fp8pass.recipes import Recipe
 

@@ -19,10 +19,9 @@ from fp8pass.kernels.low_rank import padded_rank
 from fp8pass.kernels.matmul.adapted import Weight
 from fp8pass.ops import support
 from fp8pass.ops.autograd import first_order_only
-from fp8pass.ops.dispatch import multiply
-from fp8pass.ops.frozen_gradient import fp8_grad_input, frozen_grad_input
 from fp8pass.ops.library import COMMON_SCALE, LIBRARY, decode_recipe
-from fp8pass.ops.low_rank import (
+from fp8pass.ops.linear.frozen_gradient import fp8_grad_input, frozen_grad_input
+from fp8pass.ops.linear.low_rank import (
     ADAPTER_GRADS,
     PACK_ADAPTERS,
     PROJECT,
@@ -31,6 +30,7 @@ from fp8pass.ops.low_rank import (
     matmuls_plus,
     shared_memory,
 )
+from fp8pass.ops.matmul.dispatch import multiply
 from fp8pass.ops.quantize import Quantized, quantize, quantize_matrix, transpose
 from fp8pass.recipes import Recipe
 

@@ -18,12 +18,12 @@ from fp8pass.kernels.codegen.program import count_rows
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
 from fp8pass.ops.autograd import backward_recipe
-from fp8pass.ops.dispatch import matmul
-from fp8pass.ops.gathered import gathered_rows, transpose_gathered
 from fp8pass.ops.library import BALANCE, COMMON_SCALE, LIBRARY, decode_recipe
-from fp8pass.ops.linear_generic import GenericLinear
+from fp8pass.ops.linear.gathered import gathered_rows, transpose_gathered
+from fp8pass.ops.linear.generic import GenericLinear
+from fp8pass.ops.linear.sharding import on_shards
+from fp8pass.ops.matmul.dispatch import matmul
 from fp8pass.ops.quantize import Quantized, quantize, transpose
-from fp8pass.ops.sharding import on_shards
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.recipes import Recipe
 

@@ -14,9 +14,9 @@ from fp8pass.kernels._scaling import cast_reference
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
 from fp8pass.ops.autograd import backward_recipe
-from fp8pass.ops.dispatch import matmul
-from fp8pass.ops.grouped_matmul import MOST_EXPERTS, PLAN_GROUPS, TRANSPOSE_GROUPS
+from fp8pass.ops.experts.grouped_matmul import MOST_EXPERTS, PLAN_GROUPS, TRANSPOSE_GROUPS
 from fp8pass.ops.library import LIBRARY, decode_recipe
+from fp8pass.ops.matmul.dispatch import matmul
 from fp8pass.ops.quantize import Quantized, quantize, transpose
 from fp8pass.recipes import ROW, ROWWISE_FP8_WGRAD, TENSOR, Recipe
 from fp8pass.report import first_line

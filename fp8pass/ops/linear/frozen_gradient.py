@@ -16,9 +16,9 @@ from fp8pass.formats import E4M3, INT8, PER_TENSOR, Cast, Matmul
 from fp8pass.kernels.matmul.adapted import Weight
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
-from fp8pass.ops.dispatch import dequantize, multiply
 from fp8pass.ops.library import TRANSPOSE_CAST
-from fp8pass.ops.low_rank import LowRank, add_low_rank, matmuls_plus
+from fp8pass.ops.linear.low_rank import LowRank, add_low_rank, matmuls_plus
+from fp8pass.ops.matmul.dispatch import dequantize, multiply
 from fp8pass.ops.quantize import Quantized, quantize
 from fp8pass.recipes import ROW, ROW_INT8, SQUARE, Recipe
 

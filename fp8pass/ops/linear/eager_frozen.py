@@ -24,8 +24,9 @@ from fp8pass._torch.tensors import scaled_mm
 from fp8pass.formats import E4M3, INT8, Cast, Matmul
 from fp8pass.kernels.matmul import decode, packed
 from fp8pass.kernels.quantize_rows import quantize_rows
-from fp8pass.ops import dispatch, support
+from fp8pass.ops import support
 from fp8pass.ops.library import decode_recipe
+from fp8pass.ops.matmul import dispatch
 from fp8pass.ops.quantize import Quantized
 from fp8pass.recipes import EXACT_ROW
 

@@ -16,8 +16,8 @@ from fp8pass.kernels.matmul import adapted
 from fp8pass.kernels.matmul.adapted import Weight
 from fp8pass.ops import support
 from fp8pass.ops.library import define
+from fp8pass.ops.matmul.scaled_mm import scaled_matmul
 from fp8pass.ops.quantize import Quantized
-from fp8pass.ops.scaled_mm import scaled_matmul
 
 _CONTIGUOUS = torch.Tag.needs_contiguous_strides
 

@@ -24,9 +24,9 @@ from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
 from fp8pass.ops.autograd import first_order_only
 from fp8pass.ops.disabling import is_disabled
+from fp8pass.ops.head.softmax_gradient import SOFTMAX_GRADIENT
 from fp8pass.ops.library import LIBRARY, source_hash
 from fp8pass.ops.quantize import transpose
-from fp8pass.ops.softmax_gradient import SOFTMAX_GRADIENT
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.recipes import TENSOR
 

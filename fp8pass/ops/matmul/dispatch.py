@@ -20,13 +20,13 @@ from fp8pass.kernels.launch import ceil_div, next_power_of_two
 from fp8pass.kernels.matmul import configs, packed
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
-from fp8pass.ops.block_matmul import BLOCK_MATMUL
+from fp8pass.ops.experts.grouped_matmul import GROUPED_MATMUL
 from fp8pass.ops.experts.primitives import EXPERT_MATMUL
-from fp8pass.ops.grouped_matmul import GROUPED_MATMUL
 from fp8pass.ops.library import DEQUANTIZE, DEQUANTIZE_REFERENCE, PACKED_MATMUL
-from fp8pass.ops.low_rank import ADAPTED_MATMUL
+from fp8pass.ops.linear.low_rank import ADAPTED_MATMUL
+from fp8pass.ops.matmul.block_matmul import BLOCK_MATMUL
+from fp8pass.ops.matmul.scaled_mm import scaled_matmul
 from fp8pass.ops.quantize import Quantized, quantize_matrix
-from fp8pass.ops.scaled_mm import scaled_matmul
 
 FEW_TOKENS = 128  # up to here a matmul's time goes on reading the weight
 DECODED_TOKENS = 32  # up to here our matmul reads it faster than cuBLAS's FP8 ones

@@ -12,10 +12,10 @@ from fp8pass._torch.replay import runs_eagerly
 from fp8pass._torch.tensors import statically_known_true
 from fp8pass.formats import Cast
 from fp8pass.kernels.codegen.program import count_rows
-from fp8pass.ops import eager_frozen
-from fp8pass.ops.dispatch import dequantize, multiply
-from fp8pass.ops.frozen_gradient import frozen_grad_input
 from fp8pass.ops.library import LIBRARY, decode_recipe
+from fp8pass.ops.linear import eager_frozen
+from fp8pass.ops.linear.frozen_gradient import frozen_grad_input
+from fp8pass.ops.matmul.dispatch import dequantize, multiply
 from fp8pass.ops.quantize import Quantized
 from fp8pass.ops.support import MODEL_DTYPES
 

@@ -1,0 +1,1 @@
+"""The op that replaces an output head together with its loss."""

@@ -1,0 +1,1 @@
+"""The ops that replace dense linear layers: trained, frozen, or with adapters."""

@@ -1,0 +1,1 @@
+"""The matmuls on quantized operands, and the choice among them."""
