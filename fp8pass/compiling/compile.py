@@ -14,7 +14,7 @@ from fp8pass.compiling import routes, trainers
 from fp8pass.compiling.installing import Compilers, install
 from fp8pass.conversion import reset_compile_caches
 from fp8pass.layers.selection import Filter, check_option
-from fp8pass.layers.structure import Structure, unwrapped
+from fp8pass.layers.structure import Structure
 
 
 def compile_(
@@ -42,20 +42,10 @@ def compile_(
         strict: Raise, rather than warn, if a selected layer never reaches the backend.
         mode, options, dynamic, fullgraph: As for torch.compile.
     """
-    trainer = model if trainers.is_trainer(model) else None
-    if trainer is None and not isinstance(model, nn.Module):
-        raise TypeError(
-            f"compile_ takes an nn.Module or a transformers Trainer, not a {type(model).__name__}; "
-            "for a function, use fp8_backend"
-        )
     check_option("regional", regional, (None, True, False))
-    models = [unwrapped(each) for each in ([model] if trainer is None else trainers.models_of(trainer))]
+    models = trainers.models_of(model)
     settings = inductor.settings_for(mode, options)  # a bad mode or option raises here rather than at the first call
-    if trainer is not None and trainers.ignores_logits(trainer):
-        backend_options.setdefault("return_logits", False)
-    if trainer is not None and trainers.compares_forwards(trainer):
-        # The two forwards are fused differently, and FP8 turns a difference in the last bit into a 6% one.
-        settings.setdefault(inductor.EMULATE_CASTS, True)
+    settings = trainers.inductor_settings(model) | settings
     backend = fp8_backend(filter, model=models[0], **backend_options)
     compiler = functools.partial(torch.compile, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
     compilers = Compilers(
@@ -65,8 +55,7 @@ def compile_(
     one_graph = fullgraph or inductor.uses_cuda_graphs(settings)
     for root, route in [(root, _route(root, backend, regional, one_graph)) for root in models]:
         install(root, route, backend, compilers, strict)
-    if trainer is not None:
-        trainers.compile_losses_(trainer, functools.partial(compiler, options=settings or None, fullgraph=False))
+    trainers.cover_(model, backend, functools.partial(compiler, options=settings or None, fullgraph=False))
     reset_compile_caches()  # Dynamo remembers the frames that it once gave up on
     return backend
 
