@@ -51,8 +51,8 @@ def test_plans_match_the_reference(kernel_device, monkeypatch, count, experts, h
     choices = torch.randint(*span, (count,))
     want = routing.route_reference(choices, experts, height)
     assert_same_bits(on(kernel_device, routing.route, choices, experts, height), want)
-    kept = (choices >= 0) & (choices < experts)
-    assert torch.equal(want[2][want[0][kept] // height].long(), choices[kept])
+    kept = choices < experts
+    assert torch.equal(want[2][want[0][kept] // height].long(), choices[kept].clamp(min=0))
 
 
 @pytest.mark.parametrize("weighted", [False, True])

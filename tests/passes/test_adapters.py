@@ -176,7 +176,38 @@ def rereading(m, x):
     return (result + m.lora_B(m.lora_A(x))) * result
 
 
-@pytest.mark.parametrize(("function", "fused"), [(as_diffusers, 1), (overwriting, 0), (rereading, 0)])
+def overwriting_before_the_base(m, x):
+    with torch.no_grad():
+        h = x * 2
+        update = m.lora_B(m.lora_A(h))
+        h.relu_()
+        result = m.base(h) + 4 * update
+    return result + x
+
+
+def overwriting_the_adapters_copy(m, x):
+    copy = x.to(torch.float32, copy=True)
+    copy.mul_(-3)
+    return m.base(x) + m.lora_B(m.lora_A(copy))
+
+
+def adapter_without_gradients(m, x):
+    with torch.no_grad():
+        update = m.lora_B(m.lora_A(x))
+    return m.base(x) + update
+
+
+def adapter_under_autocast(m, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        update = m.lora_B(m.lora_A(x))
+    return m.base(x) + update.float()
+
+
+APART = [overwriting, rereading, overwriting_before_the_base, overwriting_the_adapters_copy]
+APART += [adapter_without_gradients, adapter_under_autocast]
+
+
+@pytest.mark.parametrize(("function", "fused"), [(as_diffusers, 1), *((function, 0) for function in APART)])
 def test_adapters_written_by_hand(graphs, function, fused):
     model, x = by_hand(function), tokens("cpu")
     assert_close(results(model, x, call=compiled(model)), results(model, x), 0.1)

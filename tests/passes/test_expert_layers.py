@@ -1,5 +1,7 @@
 """Whole layers of experts through the backend."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,6 +52,41 @@ def test_another_ranks_experts_add_nothing(uncompiled):
     experts._is_expert_parallel, batch = True, routed_batch(50, experts=(0, 1, 4))
     assert_fp8(rewritten(experts, *batch), results(experts, *batch))
     assert uncompiled.after[LAYER] == 1 and not uncompiled.after["sort"]
+
+
+@on_each_device
+def test_a_negative_choice_goes_to_the_first_expert_as_it_does_eagerly(uncompiled, device):
+    model, batch = Routed().bfloat16().to(device), routed_batch(90, device, experts=(-1, 0, 2, -3))
+    assert_fp8(rewritten(model, *batch), results(model, *batch))
+    assert uncompiled.after[LAYER] == 1 and not uncompiled.after["sort"]
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["Mixtral", "gpt-oss"])
+def test_a_negative_choice_of_frozen_experts_goes_to_the_first_too(name, device):
+    plain = family(name, implementation="batched_mm").to(device).block.experts.requires_grad_(False)
+    plain._is_expert_parallel = True  # every release of transformers then clamps the choices
+    model, batch = copy.deepcopy(plain), routed_batch(90, device, experts=(-1, 0, 2))
+    fp8pass.quantize_(model, "float8", filter="", progress=False)
+    assert_fp8(results(model, *batch), results(plain, *batch))
+    with torch.no_grad():
+        assert error(model(*batch), plain(*batch)) < 0.1
+
+
+@pytest.mark.parametrize(("lowest", "layers"), [(None, 0), (0, 1)])
+def test_a_bias_that_a_negative_choice_takes_from_another_expert_is_kept(uncompiled, lowest, layers):
+    def forward(m, x, choices, weights):
+        ordered, order = choices.flatten().sort()
+        offsets = torch.searchsorted(ordered, torch.arange(4), right=True).int()
+        h = F.grouped_mm(x[order // 2], m.e.gate_up.mT, offs=offsets) + m.bias[ordered.clamp(lowest, 3)]
+        gate, up = h.chunk(2, -1)
+        y = F.grouped_mm(F.silu(gate) * up, m.e.down, offs=offsets)
+        return (y[order.argsort()].view(-1, 2, 32) * weights[..., None]).sum(1)
+
+    model = Module(forward, e=Routed(), bias=torch.nn.Parameter(torch.randn(4, 96))).bfloat16()
+    batch = routed_batch(60, experts=(-1, 0, 2))
+    assert_fp8(rewritten(model, *batch), results(model, *batch))
+    assert (uncompiled.after[LAYER], uncompiled.after[ALONE]) == (layers, 2 - 2 * layers)
 
 
 @on_each_device

@@ -2,8 +2,9 @@
 
 A pair is one token with one of its chosen experts, numbered as in the flattened (tokens, chosen) matrix of choices.
 Each expert's pairs get consecutive rows, in their own order, and are padded up to a whole number of tiles. Every buffer
-has room for the worst case, so the host never learns the counts. A pair whose expert does not exist, which is how
-expert parallelism marks another rank's, gets no row.
+has room for the worst case, so the host never learns the counts. A choice past the last expert, which is how expert
+parallelism marks another rank's, gets no row. A negative choice goes to the first expert, as it does in a model that
+sorts its choices and searches them for offsets, or that clamps them.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ def route_reference(choices: Tensor, experts: int, height: int) -> list[Tensor]:
     owners.fill_(experts - 1)
     tile = 0
     for expert in range(experts):
-        (taken,) = (choices == expert).nonzero(as_tuple=True)
+        (taken,) = (choices.clamp(min=0) == expert).nonzero(as_tuple=True)
         places = tile * height + torch.arange(len(taken), device=choices.device)
         rows[taken], pairs.view(-1)[places] = places.int(), taken.int()
         start, tile = tile, tile + ceil_div(len(taken), height)
@@ -52,12 +53,12 @@ def route_reference(choices: Tensor, experts: int, height: int) -> list[Tensor]:
 
 @jit
 def _checked(choice: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    """A pair with no expert gets EXPERTS, which sorts last.
+    """Return each pair's expert, or EXPERTS, which sorts last, for a pair that has none.
 
     The caller loads the choices. If a helper took their pointer and its result went into a store's address, Inductor
     would count them as written, and would not record a graph that has them as an input.
     """
-    return tl.where((choice >= 0) & (choice < EXPERTS), choice, EXPERTS).to(tl.int32)
+    return tl.minimum(tl.maximum(choice, 0), EXPERTS).to(tl.int32)
 
 
 @jit
@@ -85,7 +86,7 @@ def fp8pass_count_choices(
     found = tl.zeros((LANES,), tl.int32)
     for at in range(start, end, STEP):
         pair = at + tl.arange(0, STEP)
-        found += _count(_checked(tl.load(choices + pair, pair < end, -1), EXPERTS), EXPERTS, LANES)
+        found += _count(_checked(tl.load(choices + pair, pair < end, EXPERTS), EXPERTS), EXPERTS, LANES)
     tl.store(counts + tl.program_id(0) * LANES + tl.arange(0, LANES), found)
 
 
@@ -109,7 +110,7 @@ def fp8pass_route(
     start, end = _own_pairs(total)
     sizes, earlier = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.int32)
     if ALONE:
-        sizes = _count(_checked(tl.load(choices + step, step < end, -1), EXPERTS), EXPERTS, LANES)
+        sizes = _count(_checked(tl.load(choices + step, step < end, EXPERTS), EXPERTS), EXPERTS, LANES)
     else:
         for first in range(0, programs, 32):
             other = (first + tl.arange(0, 32))[:, None]
@@ -123,7 +124,7 @@ def fp8pass_route(
 
     free = tops + earlier
     for at in range(start, end, STEP):
-        choice = _checked(tl.load(choices + at + step, at + step < end, -1), EXPERTS)
+        choice = _checked(tl.load(choices + at + step, at + step < end, EXPERTS), EXPERTS)
         found, keys = _count(choice, EXPERTS, LANES), tl.sort(choice * STEP + step)
         owner, pair = keys // STEP, at + keys % STEP
         row = step + tl.gather(free - tl.cumsum(found, 0) + found, tl.minimum(owner, LANES - 1), 0)

@@ -59,7 +59,7 @@ def add_bias(result: Tensor, choices: Tensor, weights: Tensor | None, bias: Tens
     """Add the down projection's bias to a layer's result. These are plain ops, which autograd differentiates."""
     if bias is None:
         return result
-    shares = (choices[:, None] == torch.arange(bias.shape[0], device=bias.device)).float()
+    shares = (choices.clamp(min=0)[:, None] == torch.arange(bias.shape[0], device=bias.device)).float()
     shares = shares if weights is None else shares * weights[:, None]
     return torch.addmm(result, shares.unflatten(0, (-1, chosen)).sum(1).to(result.dtype), bias.to(result.dtype))
 

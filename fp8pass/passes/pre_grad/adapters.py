@@ -22,7 +22,7 @@ from fp8pass.ops.matmul.dispatch import FEW_TOKENS, plain_calls
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.passes import editing
 from fp8pass.passes.pre_grad.match_adapters import Adapter, Base, Mismatch, find_bases, match_adapter
-from fp8pass.passes.pre_grad.writes import Writes
+from fp8pass.passes.pre_grad.writes import Writes, state_change_between
 from fp8pass.report import log
 
 
@@ -67,20 +67,25 @@ def _feeds_training(node: fx.Node) -> bool:
 
 
 def _why_not_at(position: fx.Node, member: _Member, writes: Writes) -> str | None:
-    """Return why a linear and its adapter cannot be computed just before `position`, or None if they can."""
-    if found := writes.to(member.operands, after=position):
-        return f"{found[0].node} may write to an operand"
-    for node in editing.ancestors(member.operands, position):
-        value = fake_value(node)
+    """Return why a linear and its adapter cannot be computed just before `position`, or None if they can.
+
+    An adapter may stand before its base, so its nodes can move down as well as up. Nothing that they pass either way
+    may change a value that they read, or the state in which they run.
+    """
+    steps = member.adapter.nodes if member.adapter else ()
+    start = min([position, *steps])
+    moved_up = [node for node in editing.ancestors(member.operands, position) if node >= position]
+    for node in moved_up:
         movable = node.op == "placeholder" or node.target in ("item", torch.ops.aten.t.default)
-        own = member.adapter is not None and node in member.adapter.nodes
-        if node >= position and not (movable or own or isinstance(value, torch.SymFloat)):
+        if not (movable or node in steps or isinstance(fake_value(node), torch.SymFloat)):
             return f"its operand {node} is computed in between"
-    node = position
-    while node < member.result:
-        if node.op.startswith("call") and fake_value(node) is None:
-            return f"{node} has a side effect in between, such as entering autocast"
-        node = node.next
+    read = [*member.operands, *(source for node in moved_up for source in node.all_input_nodes)]
+    overwrites = writes.to(read, after=start)
+    overwrites += [write for write in writes.to(steps, after=start) if write.node < member.result]
+    if found := [write.node for write in overwrites if write.node not in steps]:
+        return f"{found[0]} may write to an operand"
+    if change := state_change_between(start, member.result):
+        return f"{change} has a side effect in between, such as entering autocast"
     return None
 
 

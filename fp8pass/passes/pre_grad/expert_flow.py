@@ -34,7 +34,7 @@ class Role(NamedTuple):
 
     kind: Any
     facts: dict[str, Any]
-    value: Any = None  # the bias or the weights that were gathered, or an activation's result on the probe
+    value: Any = None  # the gathered bias or weights, a clamp's lower bound, or an activation's result on the probe
 
 
 def derive(kind: Any, *sources: Role, value: Any = None, **new: Any) -> Role | None:
@@ -120,7 +120,8 @@ def _gather(source: Any, index: Any) -> Role | None:
     if has_kind(index, Kind.TOKENS) and _is_float_tensor(source, 2):
         return derive(Kind.GATHERED, index, x=source)
     if has_kind(index, Kind.SORTED, Kind.CLAMPED) and _is_float_tensor(source, 2):
-        return derive(Kind.BIAS, index, value=source, experts=static_size(fake_value(source).shape[0]))
+        wrapping = {} if index.value == 0 else {"negative_choices": "last"}  # an index of -1 reads the last bias
+        return derive(Kind.BIAS, index, value=source, experts=static_size(fake_value(source).shape[0]), **wrapping)
     if has_kind(index, Kind.INVERSE) and has_kind(source, Kind.RESULTS):
         return derive(Kind.UNSORTED, source, index)
     return None
@@ -178,7 +179,7 @@ def _searchsorted(call: Call) -> Role | None:
         and right
         and "sorter" not in call.kwargs
     ):
-        return derive(Kind.OFFSETS, call.args[0], experts=static_size(call.shape[0]))
+        return derive(Kind.OFFSETS, call.args[0], experts=static_size(call.shape[0]), negative_choices="first")
     return None
 
 
@@ -196,7 +197,7 @@ def _at_least(call: Call) -> Role | None:
 def _clamp(call: Call) -> Role | None:
     last = _integer(call.get(2, "max"))
     if has_kind(call.args[0], Kind.SORTED) and call.get(1, "min") in (None, 0) and last is not None:
-        return derive(Kind.CLAMPED, call.args[0], experts=last + 1)
+        return derive(Kind.CLAMPED, call.args[0], value=call.get(1, "min"), experts=last + 1)
     return None
 
 

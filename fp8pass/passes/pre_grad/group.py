@@ -14,7 +14,7 @@ from fp8pass._torch.tensors import fake_value
 from fp8pass.layers.selection import Choice
 from fp8pass.layers.structure import Layer, Owner
 from fp8pass.passes.pre_grad.match import Site
-from fp8pass.passes.pre_grad.writes import Writes, why_overwritten
+from fp8pass.passes.pre_grad.writes import Writes, state_change_between, why_overwritten
 from fp8pass.recipes import Recipe
 from fp8pass.report import log
 
@@ -53,11 +53,8 @@ def _why_not_move_up(site: Site, leader: Site, writes: Writes) -> str | None:
         return f"its operand {late[0]} is computed in between"
     if (found := writes.to(site.operands, after=leader.node)) and found[0].node < site.node:
         return f"{found[0].node} may write to one of its operands in between"
-    node = leader.node.next
-    while node is not site.node:
-        if node.op.startswith("call") and fake_value(node) is None:
-            return f"{node} has a side effect in between, such as entering autocast"
-        node = node.next
+    if change := state_change_between(leader.node, site.node):
+        return f"{change} has a side effect in between, such as entering autocast"
     return None
 
 

@@ -18,7 +18,7 @@ from fp8pass.kernels.experts.gates import identify, probe_input
 from fp8pass.passes.editing import ancestors, reachable
 from fp8pass.passes.pre_grad.expert_flow import CASTS, RULES, Call, Kind, Role, derive, has_kind, op_name, same_shape
 from fp8pass.passes.pre_grad.match import ExpertLayer, Site
-from fp8pass.passes.pre_grad.writes import Writes, certainly_written
+from fp8pass.passes.pre_grad.writes import Writes, certainly_written, state_change_between
 
 # These are run on the probe. None of them moves a value to another row.
 _ACTIVATION_OPS = {"chunk", "split", "slice", "getitem", "silu", "gelu", "sigmoid", "mul", "add"}
@@ -132,16 +132,6 @@ def _sorted_tensors(up: Site) -> Iterator[fx.Node]:
         level = list(dict.fromkeys(source for node in level for source in node.all_input_nodes))
 
 
-def _is_interrupted(nodes: list[fx.Node]) -> bool:
-    """Whether something such as entering `no_grad` or autocast stands among the nodes."""
-    node, inside = nodes[0], set(nodes)
-    while node is not nodes[-1]:
-        if node.op.startswith("call") and node not in inside and fake_value(node) is None:
-            return True
-        node = node.next
-    return False
-
-
 def _final_cast(result: fx.Node) -> fx.Node | None:
     """Return the only reader of a layer's sum if it is a cast, as after routing weights in fp32."""
     cast, *others = result.users or [result]
@@ -170,7 +160,7 @@ def _layer(up: Site, down: Site, choices: fx.Node | None, writes: Writes) -> Exp
     nodes = sorted(flow.removable(result, writes))
     offsets = up.offsets if choices is None else None
     operands = (x, choices, offsets, weights, up.weight, facts.get("up_bias"), down.weight, facts.get("down_bias"))
-    if not {up.node, down.node} <= set(nodes) or _is_interrupted(nodes):
+    if not {up.node, down.node} <= set(nodes) or state_change_between(nodes[0], nodes[-1], set(nodes)):
         return None
     for operand in filter(None, operands):  # the op reads them where the result stands, and again in the backward
         first_reader = min((user for user in operand.users if user in flow.members), default=nodes[0])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -102,6 +102,17 @@ def _memories(nodes: Iterable[fx.Node]) -> set[Hashable]:
     values = [fake_value(node) for node in nodes]
     flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
     return set(map(mutation.memory_of, flat)) - {None}
+
+
+def state_change_between(first: fx.Node, last: fx.Node, ignored: Container[fx.Node] = ()) -> fx.Node | None:
+    """Return a node from `first` up to `last` past which no op may be moved, such as entering autocast or `no_grad`."""
+    node = first
+    while node < last:
+        changes_state = node.op.startswith("call") and (fake_value(node) is None or node.target in _METADATA_ONLY)
+        if changes_state and node not in ignored:
+            return node
+        node = node.next
+    return None
 
 
 def why_overwritten(node: fx.Node, x: fx.Node, weight: fx.Node, writes: Writes) -> str | None:
