@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fp8pass._torch.modules import own_parameter
 from fp8pass._torch.tensors import constant_while_tracing, is_plain, outside_tracing
-from fp8pass.frozen.tensor import FrozenTensor
+from fp8pass.frozen.tensor import FrozenTensor, refuse_layout
 from fp8pass.kernels.experts.gates import Gate, identify, probe_input
 from fp8pass.ops import support
 from fp8pass.ops.experts import primitives
@@ -88,6 +88,7 @@ class Call(NamedTuple):
     routes: bool
     biased: bool
     source: str
+    layouts: tuple[str, ...] = ()  # of the two stacks; pickles of earlier releases lack it until they are prepared
 
 
 def prepare(module: Any) -> Call | None:
@@ -99,7 +100,8 @@ def prepare(module: Any) -> Call | None:
     if form is None or why_weight_only(form, recipe) or any(s.shape.transposed != form.transposed for s in slots):
         return None
     blocked = recipe.forward.rhs == SQUARE
-    return Call(form.experts, form.width, tuple(form.gate), blocked, form.routes, form.biased, source_hash())
+    layouts = tuple(slot.layout for slot in slots)
+    return Call(form.experts, form.width, tuple(form.gate), blocked, form.routes, form.biased, source_hash(), layouts)
 
 
 @constant_while_tracing
@@ -126,6 +128,9 @@ def forward(module: Any, call: Call, *args: Any, **kwargs: Any) -> Tensor | None
     up, down = own_parameter(module, STACKS[0]), own_parameter(module, STACKS[1])
     if type(up) is not FrozenTensor or type(down) is not FrozenTensor or x.device != up.codes.device:
         return None
+    for stack, layout in zip((up, down), call.layouts, strict=True):
+        if stack.stored_layout != layout:
+            refuse_layout(stack, layout)
     if x.dim() != 2 or x.shape[1] != call.width or x.dtype not in support.MODEL_DTYPES or not x.numel():
         return None
     if not (torch.compiler.is_compiling() or is_plain(x)) or not _has_kernels(x.device):

@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from fp8pass._torch import read_only
 from fp8pass._torch.distributed import local_part
 from fp8pass._torch.modules import Conversion, SelfConvertingModule, own_parameter, put_first, put_parameter
-from fp8pass._torch.part_guards import trust_parts
 from fp8pass._torch.replay import runs_eagerly
 from fp8pass.conversion import result_dtype
 from fp8pass.frozen import experts, observing, states
 from fp8pass.frozen.sharding import FrozenShard
-from fp8pass.frozen.tensor import READ_ONLY, FrozenTensor
+from fp8pass.frozen.tensor import READ_ONLY, FrozenTensor, describe_layout, refuse_layout
 from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape
 from fp8pass.ops.library import encode_recipe, register_with_inductor
 from fp8pass.ops.linear import eager_frozen
@@ -37,6 +36,10 @@ class Slot(NamedTuple):
     shape: Shape
     names: dict[str, str]  # of the calibration's buffer if there is one, by the field of a FrozenWeight
     was_trainable: bool
+
+    @property
+    def layout(self) -> str:
+        return describe_layout(self.recipe.forward.rhs, self.shape)
 
 
 class Frozen(SelfConvertingModule):
@@ -56,6 +59,8 @@ class Frozen(SelfConvertingModule):
                 f"the frozen {attribute} of this {original_class(self).__name__} is now a {type(weight).__name__}; "
                 "do this before sharding the model, or use torch.distributed.checkpoint for a sharded one"
             )
+        if weight.stored_layout != slot.layout:
+            refuse_layout(weight, slot.layout)
         calibration = {field: getattr(self, name).float() for field, name in slot.names.items()}
         return FrozenWeight(slot.recipe, slot.shape.matrix, weight.fields | calibration)
 
@@ -64,9 +69,8 @@ class Frozen(SelfConvertingModule):
         weight = own_parameter(self, attribute)
         if not torch.compiler.is_dynamo_compiling() or type(weight) is not FrozenTensor:
             return weight
-        slot = self.frozen_slots[attribute]
-        stored = (weight.codes, weight.scale, weight.offset)
-        return slot.shape.from_matrix(FROZEN_WEIGHT(*stored, slot.shape.matrix[1], weight.dtype, slot.encoded_recipe))
+        shape, stored = weight.laid_out, (weight.codes, weight.scale, weight.offset)
+        return shape.from_matrix(FROZEN_WEIGHT(*stored, shape.matrix[1], weight.dtype, weight.encoded_cast))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A frozen weight gives way only to another of its format, or to FSDP2's shard of one."""
@@ -140,7 +144,7 @@ class FrozenLinear(Frozen):
 
     calibrating: bool
     calls_left: float
-    frozen_call: tuple[int, int, str, str | None]
+    frozen_call: tuple[int, str, str, str | None]
     watch: observing.Watch
 
     @property
@@ -155,7 +159,12 @@ class FrozenLinear(Frozen):
     def prepare_calls(self) -> None:
         """Flatten what `forward` needs of the slot. Compiled code checks one tuple far sooner than a tree of them."""
         slot = self.frozen_slots["weight"]
-        self.frozen_call = (*slot.shape.matrix, slot.encoded_recipe, next(iter(slot.names.values()), None))
+        self.frozen_call = (
+            slot.shape.matrix[1],
+            slot.layout,
+            slot.encoded_recipe,
+            next(iter(slot.names.values()), None),
+        )
         self.observer_key = observing.register(self)
         vars(self).setdefault("watch", observing.Watch())
 
@@ -165,9 +174,11 @@ class FrozenLinear(Frozen):
         self.calls_left = self.recipe.calibration_calls if self.calibrating else 0
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, (outputs, width, recipe, calibrated) = own_parameter(self, "weight"), self.frozen_call
+        weight, (width, layout, recipe, calibrated) = own_parameter(self, "weight"), self.frozen_call
         if type(weight) is not FrozenTensor:  # as under functional_call with other weights
             return super().forward(input)
+        if weight.stored_layout != layout:
+            refuse_layout(weight, layout)
         codes, compiling = weight.codes, torch.compiler.is_compiling()
         if not input.is_floating_point() or input.shape[-1] != width or input.device != codes.device:
             raise RuntimeError(
@@ -187,10 +198,7 @@ class FrozenLinear(Frozen):
             recorded = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
             if not recorded and (result := eager_frozen.linear(*operands)) is not None:
                 return result
-        result = FROZEN_LINEAR(*operands)
-        if torch.compiler.is_dynamo_compiling() and codes.shape[0] == outputs:  # `frozen_call` now fixes the layout
-            trust_parts(weight)
-        return result
+        return FROZEN_LINEAR(*operands)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe.name}".removeprefix(", ")

@@ -11,7 +11,7 @@ import functools
 import json
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,7 @@ class FrozenTensor(ReadOnlyTensor):
     cast: Cast
     laid_out: Shape
     encoded_cast: str
+    stored_layout: str  # the cast and the shape as one string, which compiled code compares quickly
     is_copy = False  # made by an op such as `clone`, rather than held by a model
     alias_of: FrozenTensor | None = None  # the copy that this one was detached from
 
@@ -61,6 +62,7 @@ class FrozenTensor(ReadOnlyTensor):
         tensor = cls.blank(shape.sizes, dtype, codes.device)
         tensor.codes, tensor.scale, tensor.offset = codes, scale, offset
         tensor.cast, tensor.laid_out, tensor.encoded_cast = cast, shape, _encoded(cast)
+        tensor.stored_layout = describe_layout(cast, shape)
         return tensor
 
     @classmethod
@@ -200,13 +202,13 @@ class FrozenTensor(ReadOnlyTensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        description = describe_layout(self.cast, self.laid_out)
-        return rebuild, (self.parts, description, self.dtype, isinstance(self, nn.Parameter))
+        return rebuild, (self.parts, self.stored_layout, self.dtype, isinstance(self, nn.Parameter))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self.cast.format}, {self.compute()!r})"
 
 
+@functools.cache
 def describe_layout(cast: Cast, shape: Shape) -> str:
     return json.dumps({"cast": asdict(cast), **shape._asdict()})
 
@@ -214,6 +216,18 @@ def describe_layout(cast: Cast, shape: Shape) -> str:
 def parse_layout(description: str) -> tuple[Cast, Shape]:
     fields = json.loads(description)
     return Cast.from_dict(fields["cast"]), Shape(tuple(fields["sizes"]), fields["transposed"])
+
+
+def refuse_layout(weight: FrozenTensor, expected: str) -> NoReturn:
+    """Raise the error for a module that holds a weight which was frozen for another recipe or shape."""
+    found, wanted = (
+        f"{cast.format} of shape {shape.sizes}{', transposed,' * shape.transposed} in blocks of {cast.block}"
+        for cast, shape in map(parse_layout, (weight.stored_layout, expected))
+    )
+    raise RuntimeError(
+        f"this frozen layer's weight must be {wanted}, but it was given {found}; freeze both models with the same "
+        "recipe, or pass the weight's values, which are weight.contiguous()"
+    )
 
 
 def rebuild(parts: list[Tensor], description: str, dtype: torch.dtype, is_parameter: bool) -> Tensor:

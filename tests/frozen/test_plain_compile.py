@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8pass
+from tests.experts import family, routed_batch
 from tests.harness import Module, error
 
 
@@ -48,7 +49,7 @@ def test_the_results_are_those_of_eager_calls(recipe):
 
 
 @torch.no_grad()
-def test_no_guard_reads_a_weights_parts_and_yet_each_layout_gets_its_own_graph():
+def test_each_layout_gets_its_own_graph():
     def backend(gm, inputs):
         graphs.append(gm)
         return gm
@@ -59,6 +60,37 @@ def test_no_guard_reads_a_weights_parts_and_yet_each_layout_gets_its_own_graph()
     fp8pass.quantize_(layers, {"3": "int4_wo", "": "float8"}, filter="")
     for layer, count in zip(layers, (1, 1, 2, 3), strict=True):
         assert torch.equal(call(layer), layer(x)) and len(graphs) == count
-    entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(call.__wrapped__)
-    guards = "".join(str(entry.guard_manager) for entry in entries)
-    assert "frozen_call" in guards and not any(part in guards for part in ("'].codes", "'].scale", "'].offset"))
+
+
+def traced(model):
+    return torch.compile(model, backend="eager")
+
+
+@torch.no_grad()
+def test_compiled_code_notices_a_weight_that_has_moved():
+    fp8pass.quantize_(model := nn.Sequential(nn.Linear(32, 16, bias=False)), filter="")
+    compiled, x = traced(model), torch.randn(4, 32)
+    assert torch.equal(compiled(x), model(x))
+    model.to("meta")
+    with pytest.raises(RuntimeError, match="features on meta"):
+        compiled(x)
+
+
+@pytest.mark.parametrize("wrap", [lambda call: call, traced], ids=["eager", "compiled"])
+@pytest.mark.parametrize("kind", ["linear", "experts"])
+@torch.no_grad()
+def test_a_weight_of_another_recipe_is_refused_and_one_of_its_own_is_used(kind, wrap):
+    def build(recipe):
+        module = nn.Linear(32, 16) if kind == "linear" else family("Mixtral").block.experts
+        fp8pass.quantize_(nn.Sequential(module), recipe, filter="")
+        return module
+
+    inputs = (torch.randn(4, 32),) if kind == "linear" else tuple(routed_batch(5))
+    model, alike, unlike = map(build, ("float8", "float8", "int8"))
+    call = wrap(lambda: model(*inputs))
+    call()
+    model._parameters.update(alike.named_parameters())  # as functional_call swaps them
+    assert torch.equal(call(), alike(*inputs))
+    model._parameters.update(unlike.named_parameters())
+    with pytest.raises(RuntimeError, match=r"must be e4m3 of shape .* given int8"):
+        call()
