@@ -1,21 +1,29 @@
 """What `compile_` covers of a transformers Trainer, from which TRL's trainers derive.
 
-Each public function takes the `target` that `compile_` was given, which is a trainer or a module.
+A `target` is what `compile_` was given, which is a trainer or a module.
 """
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
 from fp8pass._torch import inductor
 from fp8pass.backend import Fp8Backend
+from fp8pass.compiling import trl_head
 from fp8pass.layers.structure import unwrapped
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_TRAINER_METHODS = {"compute_loss", "training_step", "prediction_step", "train"}
+# The backends that have dealt with each trainer.
+_backends: weakref.WeakKeyDictionary[object, weakref.WeakSet[Fp8Backend]] = weakref.WeakKeyDictionary()
 
 
 def _is_trainer(target: object) -> bool:
@@ -56,12 +64,70 @@ def inductor_settings(target: object) -> dict[str, Any]:
 
 
 def cover_(target: Any, backend: Fp8Backend, compiler: Compiler) -> None:
-    """Finish `compile_` once the models' calls are installed: compile the losses that lie outside the model."""
+    """Finish `compile_` once the models' calls are installed: replace TRL's head, and compile the trainer's losses."""
     if not _is_trainer(target):
+        trl_head.install_(unwrapped(target), backend, None)
         return
+    _adopt_(target, models_of(target), backend)
     for name in ("compute_loss_func", "label_smoother"):
         if callable(loss := getattr(target, name)):  # some of TRL's trainers store a string here, as a flag
             setattr(target, name, _CompiledLoss(getattr(loss, "uncompiled", loss), compiler))
+
+
+def notice_trainer_(model: nn.Module, backend: Fp8Backend) -> None:
+    """Deal with a trainer that `compile_` was not given. This runs at the start of each outermost call into a model.
+
+    A trainer that compares the model with a reference is stopped, since the difference between their roundings would
+    be taken for a change of policy. Any other trainer gets our head.
+    """
+    trainer = _running_trainer()
+    if trainer is None or backend in _backends.get(trainer, ()):
+        return
+    compared = [each for each in (trainer.model, getattr(trainer, "ref_model", None)) if isinstance(each, nn.Module)]
+    if _has_reference(trainer) and any(model in each.modules() for each in compared):
+        precomputes = getattr(trainer.args, "precompute_ref_log_probs", False)
+        raise RuntimeError(
+            f"{type(trainer).__name__} compares its policy with a reference, but compile_ was given only a model, so "
+            "the two would round differently and the loss would be wrong; build the trainer"
+            f"{' with precompute_ref_log_probs=False' if precomputes else ''}, then call fp8pass.compile_(trainer)"
+        )
+    _adopt_(trainer, [model], backend)
+
+
+def _running_trainer() -> Any:
+    """Return the innermost trainer on this thread's stack, or None. A model holds no reference to its trainer."""
+    frame = inspect.currentframe() if "transformers.trainer" in sys.modules else None
+    while frame is not None:
+        code = frame.f_code
+        is_method = code.co_name in _TRAINER_METHODS and code.co_varnames[:1] == ("self",)
+        if is_method and _is_trainer(owner := frame.f_locals.get("self")):
+            return owner
+        frame = frame.f_back
+    return None
+
+
+def _has_reference(trainer: Any) -> bool:
+    """Without a separate model, the reference is precomputed or is the policy less its adapters, unless beta is 0."""
+    return hasattr(trainer, "ref_model") and (trainer.ref_model is not None or getattr(trainer, "beta", None) != 0)
+
+
+def _adopt_(trainer: Any, models: list[nn.Module], backend: Fp8Backend) -> None:
+    _backends.setdefault(trainer, weakref.WeakSet()).add(backend)
+    for model in models:
+        trl_head.install_(model, backend, trainer.accelerator.autocast)
+    covered = {module for model in models for module in model.modules()}
+    for name, model in _held_models(trainer):
+        if covered.isdisjoint(model.modules()) and any(True for _ in model.parameters()):
+            kind = type(unwrapped(model)).__name__
+            backend.coverage.note(f"trainer.{name} ({kind}) was left alone; it takes a compile_ call of its own.")
+
+
+def _held_models(trainer: object) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the modules in a trainer's attributes, and in its lists and dicts, where teachers and rewards are kept."""
+    for name, value in vars(trainer).items():
+        entries = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+        named = itertools.chain([(name, value)], ((f"{name}[{key!r}]", entry) for key, entry in entries))
+        yield from ((label, entry) for label, entry in named if isinstance(entry, nn.Module))
 
 
 class _CompiledLoss:

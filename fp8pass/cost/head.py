@@ -18,6 +18,8 @@ _LEAST_SAVING = 3e-4  # seconds of the GPU's time; the prediction is no finer th
 # A slow host's time for a step of the op alone. A head that takes the GPU less in bf16 cannot hide it: GPT-2's, at
 # 8,192 tokens, took 5.4 ms against bf16's 4.6 on such a host, and 3.5 on a faster one.
 _HOST_SECONDS = 5.5e-3
+# An estimate of the GPU's idle time under TRL's head, which waits for it twice in each direction.
+_TRL_IDLE_SECONDS = 1e-3
 _MOST_TOKENS = 1 << 20
 
 
@@ -26,10 +28,11 @@ class HeadWork(NamedTuple):
     classes: int
     grad_input: bool
     grad_weight: bool
+    replaces_trl: bool = False  # the alternative is TRL's eager head, which computes the logits again in its backward
 
 
 def _seconds(card: Rates, work: HeadWork, tokens: int, fp8: bool) -> float:
-    features, classes, grad_input, grad_weight = work
+    features, classes, grad_input, grad_weight, replaces_trl = work
 
     def matmul(rows: int, k: int, columns: int, fp8: bool) -> float:
         arithmetic = 2 * rows * columns * (k + (HALF_RATE_K_FP8 if fp8 else HALF_RATE_K))
@@ -44,11 +47,13 @@ def _seconds(card: Rates, work: HeadWork, tokens: int, fp8: bool) -> float:
     if fp8:
         traffic += tokens * features * (grad_input * _GRAD_INPUT_BYTES + grad_weight * _GRAD_WEIGHT_BYTES)
         traffic += classes * features * grad_input * _WEIGHT_BYTES
+    elif replaces_trl:
+        seconds += matmul(tokens, features, classes, False) + _TRL_IDLE_SECONDS
     return seconds + traffic / (card.bandwidth * BANDWIDTH_SHARE)
 
 
 def speedup(card: Rates, work: HeadWork, tokens: int) -> float:
-    """Return the GPU's time for head and loss, forward and backward, in compiled bf16 divided by ours."""
+    """Return the GPU's time for head and loss, forward and backward, in bf16 divided by ours."""
     return _seconds(card, work, tokens, fp8=False) / _seconds(card, work, tokens, fp8=True)
 
 
@@ -58,10 +63,11 @@ def break_even(card: Rates, work: HeadWork) -> int | None:
 
     def gains(tokens: int) -> bool:
         plain = _seconds(card, work, tokens, fp8=False)
-        return plain >= _HOST_SECONDS and plain - _seconds(card, work, tokens, fp8=True) >= _LEAST_SAVING
+        hides_host = work.replaces_trl or plain >= _HOST_SECONDS  # TRL's head launches more kernels than ours
+        return hides_host and plain - _seconds(card, work, tokens, fp8=True) >= _LEAST_SAVING
 
     tokens, found = _MOST_TOKENS, None
     while tokens >= 16 and gains(tokens):
         found = tokens
         tokens = tokens * 7 // 8
-    return found
+    return 0 if found and work.replaces_trl and tokens < 16 else found

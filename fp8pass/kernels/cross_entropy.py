@@ -42,7 +42,12 @@ LOSS = 0
 TARGET_GRAD = 1  # the gradient of the target's logit, before `logit_scale`
 SCALE = 2  # the other logits' gradients are their FP8 values times this
 TOP, GAIN, FLOOR = 3, 4, 5  # an FP8 value is (exp(logit - TOP) * GAIN - FLOOR) times the soft cap's slope
-STATISTICS = 6
+# The metrics that trainers log. They are zero unless they are asked for.
+ENTROPY = 6
+LOG_SUM_SQ_PROBS = 7  # the logarithm of the sum of the squared probabilities
+MEAN_LOGIT = 8
+IS_TOP1 = 9  # 1 if `argmax` would choose the target, and so not if an earlier class ties with it
+STATISTICS = 10
 
 
 def _capped_reference(logits: Tensor, loss: Loss) -> Tensor:
@@ -54,7 +59,15 @@ def _slope_reference(capped: Tensor, loss: Loss) -> Tensor | float:
     return 1 - (capped / loss.softcap) ** 2 if loss.softcap else 1.0
 
 
-def softmax_statistics_reference(logits: Tensor, target: Tensor, out: Tensor, loss: Loss) -> None:
+def _metrics_reference(z: Tensor, target: Tensor) -> list[Tensor]:
+    probabilities = z.softmax(1)
+    entropy = torch.special.entr(probabilities).sum(1)
+    return [entropy, probabilities.square().sum(1).log(), z.mean(1), (z.argmax(1) == target).float()]
+
+
+def softmax_statistics_reference(
+    logits: Tensor, target: Tensor, out: Tensor, loss: Loss, *, metrics: bool = False
+) -> None:
     z, smoothing, ignored = _capped_reference(logits, loss), loss.label_smoothing, target == loss.ignore_index
     index = target.masked_fill(ignored, 0)[:, None]
     hit, others = z.gather(1, index)[:, 0], z.scatter(1, index, -math.inf)
@@ -72,6 +85,7 @@ def softmax_statistics_reference(logits: Tensor, target: Tensor, out: Tensor, lo
     stretch = _PEAK / ((at_top.view(torch.int32) & 0x7FFFFF) | 0x3F800000).view(torch.float32)
     own = (smoothing - uniform - rest / total) * _slope_reference(hit, loss)
     columns = [value, own, bound / stretch, top, gain * stretch, floor * stretch]
+    columns += _metrics_reference(z, target) if metrics else [torch.zeros_like(top)] * (STATISTICS - ENTROPY)
     out.copy_(torch.stack(columns, 1).masked_fill(ignored[:, None], 0))
 
 
@@ -79,7 +93,7 @@ def cast_softmax_reference(
     logits: Tensor, target: Tensor, statistics: Tensor, by_token: Tensor | None, by_class: Tensor | None, loss: Loss
 ) -> None:
     z, ignored = _capped_reference(logits, loss), (target == loss.ignore_index)[:, None]
-    top, gain, floor = statistics[:, TOP:, None].unbind(1)
+    top, gain, floor = statistics[:, TOP : FLOOR + 1, None].unbind(1)
     value = ((z - top).exp() * gain - floor) * _slope_reference(z, loss)
     value = value.scatter(1, target[:, None].masked_fill(ignored, 0), 0).masked_fill(ignored, 0)
     data = cast_reference(F.pad(value, (0, -loss.classes % ALIGNMENT, 0, -len(value) % ALIGNMENT)), GRADIENT_DTYPE)
@@ -116,6 +130,7 @@ def fp8pass_softmax_statistics(
     logit_scale: tl.tensor,
     softcap: tl.tensor,
     SMOOTHED: tl.constexpr,
+    METRICS: tl.constexpr,
     CAPPED: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -130,14 +145,22 @@ def fp8pass_softmax_statistics(
         tl.zeros((LANES,), tl.float32),
         tl.zeros((LANES,), tl.float32),
     )
+    # The sums of exp(z - top) * z and of exp(z - top)^2, and the largest logit of the classes before the target.
+    weighted, squares = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+    earlier = tl.full((LANES,), float("-inf"), tl.float32)
     for start in range(0, tl.where(live, classes, 0), LANES * 8):
         column = start + offsets
         z = _capped(tl.load(logits + column, mask=column < width, other=0.0), logit_scale, softcap, CAPPED)
-        if SMOOTHED:
+        if SMOOTHED or METRICS:
             plain += tl.sum(tl.where(column < classes, z, 0.0), 1)
         z = tl.where((column < classes) & (column != label.to(tl.int32)), z, float("-inf"))
         higher = tl.maximum(tops, tl.max(z, 1))
-        sums = sums * exp(tops - higher) + tl.sum(exp(z - higher[:, None]), 1)
+        shrink, terms = exp(tops - higher), exp(z - higher[:, None])
+        sums = sums * shrink + tl.sum(terms, 1)
+        if METRICS:
+            weighted = weighted * shrink + tl.sum(terms * tl.maximum(z, -1e30), 1)
+            squares = squares * (shrink * shrink) + tl.sum(terms * terms, 1)
+            earlier = tl.maximum(earlier, tl.max(tl.where(column < label.to(tl.int32), z, float("-inf")), 1))
         tops = higher
     top = tl.max(tops, 0)
     hit = tl.load(logits + label, mask=(label >= 0) & (label < classes), other=float("nan"))
@@ -157,13 +180,23 @@ def fp8pass_softmax_statistics(
     at_top = _times_slope(gain - floor, top, softcap, CAPPED).to(tl.int32, bitcast=True)
     stretch = 32768.0 / ((at_top & 0x7FFFFF) | 0x3F800000).to(tl.float32, bitcast=True)
     own = _times_slope(smoothing - uniform - rest / total, hit, softcap, CAPPED)
-    out += row * 6
+    out += row * 10
     tl.store(out, tl.where(live, value, 0.0))
     tl.store(out + 1, tl.where(live, own, 0.0))
     tl.store(out + 2, tl.where(live, bound / stretch, 0.0))
     tl.store(out + 3, tl.where(live, top, 0.0))
     tl.store(out + 4, tl.where(live, gain * stretch, 0.0))
     tl.store(out + 5, tl.where(live, floor * stretch, 0.0))
+    if METRICS:
+        share, target_share = exp(tops - peak) / total, exp(hit - peak) / total
+        expected = tl.sum(weighted * share, 0) + target_share * tl.maximum(hit, -1e30)
+        squared = tl.sum(squares * share * share, 0) + target_share * target_share
+        tl.store(out + 6, tl.where(live, peak - expected + tl.log(total), 0.0))
+        tl.store(out + 7, tl.where(live, tl.log(squared), 0.0))
+        tl.store(out + 8, tl.where(live, tl.sum(plain, 0) / classes, 0.0))
+        tl.store(out + 9, tl.where(live & (hit >= top) & (hit > tl.max(earlier, 0)), 1.0, 0.0))
+    else:
+        tl.store(out + 6 + tl.arange(0, 4), tl.zeros((4,), tl.float32))
 
 
 @jit
@@ -217,9 +250,9 @@ def fp8pass_cast_softmax(
         row = (4 * quad + byte).to(tl.int64)
         inside = row < twice_rows_and_one // 2
         label = tl.load(target + row, mask=inside, other=0)[:, None]
-        top = tl.load(statistics + row * 6 + 3, mask=inside, other=0.0)[:, None]
-        gain = tl.load(statistics + row * 6 + 4, mask=inside, other=0.0)[:, None]
-        floor = tl.load(statistics + row * 6 + 5, mask=inside, other=0.0)[:, None]
+        top = tl.load(statistics + row * 10 + 3, mask=inside, other=0.0)[:, None]
+        gain = tl.load(statistics + row * 10 + 4, mask=inside, other=0.0)[:, None]
+        floor = tl.load(statistics + row * 10 + 5, mask=inside, other=0.0)[:, None]
         row, inside = row[:, None], inside[:, None]
         z = tl.load(logits + row * stride + column, mask=inside & (column < width), other=0.0)
         z = _capped(z, logit_scale, softcap, CAPPED)
@@ -236,7 +269,7 @@ def fp8pass_cast_softmax(
         tl.store(address, words, mask=(quad < padded_rows // 16 * 4) & (column < classes))
 
 
-def _common_arguments(logits: Any, target: Any, loss: Loss) -> dict[str, Any]:
+def _common_arguments(logits: Tensor, target: Tensor, loss: Loss) -> dict[str, Any]:
     return {
         "logits": logits,
         "target": target,
@@ -250,19 +283,27 @@ def _common_arguments(logits: Any, target: Any, loss: Loss) -> dict[str, Any]:
     }
 
 
-def softmax_statistics(logits: Any, target: Any, out: Any, loss: Loss, runtime: Runtime = EAGER) -> None:
+def softmax_statistics(
+    logits: Tensor, target: Tensor, out: Tensor, loss: Loss, runtime: Runtime = EAGER, *, metrics: bool = False
+) -> None:
     """Fill `out`, (tokens, STATISTICS) in fp32, from logits of (tokens, at least `classes`) with contiguous rows.
 
     Loads are 16 bytes wide only if the logits' width is a multiple of 16, which is why it may exceed `classes`.
     """
     lanes = min(_LANES, next_power_of_two(ceil_div(loss.classes, 8)))
     smoothing = {"smoothing": float(loss.label_smoothing), "SMOOTHED": bool(loss.label_smoothing)}
-    arguments = {**_common_arguments(logits, target, loss), **smoothing, "out": out, "LANES": lanes}
+    arguments = {**_common_arguments(logits, target, loss), **smoothing, "out": out, "METRICS": metrics, "LANES": lanes}
     runtime.launch(fp8pass_softmax_statistics, logits.shape[0], ceil_div(lanes * _STATISTICS_WARPS, _LANES), arguments)
 
 
 def cast_softmax(
-    logits: Any, target: Any, statistics: Any, by_token: Any, by_class: Any, loss: Loss, runtime: Runtime = EAGER
+    logits: Tensor,
+    target: Tensor,
+    statistics: Tensor,
+    by_token: Tensor | None,
+    by_class: Tensor | None,
+    loss: Loss,
+    runtime: Runtime = EAGER,
 ) -> None:
     """Write the gradient without its targets' entries, in one layout or in both.
 

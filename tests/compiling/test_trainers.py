@@ -70,7 +70,7 @@ def test_the_trainer_converts_blocks_and_head_and_still_evaluates(captured, tmp_
     assert losses[0] == pytest.approx(want, rel=0.05) and not messages
     assert set(backend.report().converted) == {*linears(trainer.model), "lm_head"}
     (tail,) = [gm for gm in captured if count_ops(gm)["fp8pass.linear_cross_entropy"]]
-    assert count_ops(tail)["linear"] == 0  # the logits are not made
+    assert count_ops(tail)["linear"] == 1  # the logits are dropped only on request
     assert count_ops(*captured)["fp8pass.linear"] == 4  # one block
     assert trainer.predict(trainer.eval_dataset).predictions.shape == (4, 9, 128)
 
@@ -98,11 +98,14 @@ def test_a_trainer_that_would_replace_its_model_is_refused(tmp_path):
         fp8pass.compile_(trainer)
 
 
-def trl_trainer(kind, folder, columns, settings, **options):
+def trl_trainer(kind, folder, columns, settings, prepare=None, **options):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     llama().save_pretrained(folder)
+    model = hf.AutoModelForCausalLM.from_pretrained(folder)
+    if prepare:
+        prepare(model)
     return getattr(trl, f"{kind}Trainer")(
-        hf.AutoModelForCausalLM.from_pretrained(folder),
+        model,
         args=getattr(trl, f"{kind}Config")(folder, **{**SETTINGS, "bf16": False, **settings}),
         train_dataset=datasets.Dataset.from_dict(columns),
         processing_class=tokenizer(),
@@ -115,16 +118,106 @@ PAIRS = {"prompt": TEXTS, "chosen": TEXTS[::-1], "rejected": TEXTS[1:] + TEXTS[:
 
 @pytest.mark.parametrize("adapters", [False, True])
 def test_dpo_at_a_learning_rate_of_zero_gives_the_log_of_two(captured, tmp_path, adapters):
-    config = pytest.importorskip("peft").LoraConfig(r=4, target_modules=["q_proj"]) if adapters else None
+    config = lora() if adapters else None
     trainer = trl_trainer("DPO", tmp_path, PAIRS, {"learning_rate": 0.0, "beta": 1.0}, peft_config=config)
     backend = fp8pass.compile_(trainer, strict=True)
-    assert logged(trainer) == pytest.approx([math.log(2)] * 2, abs=1e-4) and len(backend.report().converted) == 14
+    assert logged(trainer) == pytest.approx([math.log(2)] * 2, abs=1e-4) and len(backend.report().converted) == 15
 
 
-def test_dpo_with_only_the_policy_compiled_is_what_goes_wrong(captured, tmp_path):
-    trainer = trl_trainer("DPO", tmp_path, PAIRS, {"learning_rate": 0.0, "beta": 1.0, "max_steps": 1})
-    fp8pass.compile_(trainer.model)
-    assert abs(logged(trainer)[0] - math.log(2)) > 0.01
+def lora():
+    return pytest.importorskip("peft").LoraConfig(r=4, target_modules=["q_proj"])
+
+
+def reward(completions, **columns):
+    return [float(sum(map(ord, text)) % 7) for text in completions]
+
+
+GRPO = {"beta": 0.1, "num_generations": 2, "max_completion_length": 3, "max_steps": 1}
+RUNS = {  # each trainer's columns, settings and other arguments
+    "SFT": ({"prompt": TEXTS, "completion": TEXTS[::-1]}, {}, {}),
+    "DPO": (PAIRS, {"use_weighting": True}, {}),
+    "KTO": (
+        {"prompt": TEXTS, "completion": TEXTS[::-1], "label": [True, False] * 2},
+        {"gradient_checkpointing": False},
+        {},
+    ),
+    "GRPO": ({"prompt": TEXTS}, {**GRPO, "temperature": 0.7}, {"reward_funcs": reward}),
+}
+
+
+@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("variant", ["all weights", "adapters", "autocast"])
+def test_trl_trainers_log_and_learn_as_with_their_own_head(captured, device, tmp_path, kind, variant):
+    columns, settings, options = RUNS[kind]
+    settings = {**settings, "max_steps": 1, "optim": "sgd", "learning_rate": 0.1, "use_cpu": device == "cpu"}
+    settings["bf16"] = variant == "autocast"
+    logs, updates = [], []
+    for ours in (False, True):
+        torch.manual_seed(0)
+        config = lora() if variant == "adapters" else None
+        trainer = trl_trainer(kind, tmp_path, columns, settings, peft_config=config, **options)
+        before = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+        if ours:
+            backend = fp8pass.compile_(trainer, exclude="layers", when="always", strict=True)
+        trainer.train()
+        logs.append({key: float(value) for key, value in trainer.state.log_history[0].items() if "time" not in key})
+        updates.append(torch.nn.utils.parameters_to_vector(trainer.model.parameters()) - before)
+    assert "entropy" in logs[0] and logs[1].pop("grad_norm") == pytest.approx(logs[0].pop("grad_norm"), rel=0.03)
+    assert logs[1] == pytest.approx(logs[0], abs=0.05 if variant == "autocast" else 1e-3)
+    assert 1e-3 < error(updates[1], updates[0]) < 0.05
+    assert [d.precision for d in backend.report().decisions if d.converted] == ["FP8 gradients"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "adapters"),
+    [("DPO", {}, False), ("DPO", {}, True), ("DPO", {"precompute_ref_log_probs": True}, False)]
+    + [(kind, {}, False) for kind in ("KTO", "GRPO")],
+)
+def test_a_reference_that_compile_never_saw_stops_the_training(captured, tmp_path, kind, settings, adapters):
+    columns, usual, options = RUNS[kind]
+    options = {**options, "peft_config": lora() if adapters else None}
+    trainer = trl_trainer(kind, tmp_path, columns, usual | settings, prepare=fp8pass.compile_, **options)
+    with pytest.raises(RuntimeError, match=r"call fp8pass.compile_\(trainer\)"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_compiling_the_trainer_after_its_model_covers_the_reference(captured, tmp_path):
+    trainer = trl_trainer("DPO", tmp_path, PAIRS, {"learning_rate": 0.0, "beta": 1.0}, prepare=fp8pass.compile_)
+    fp8pass.compile_(trainer)
+    assert logged(trainer) == pytest.approx([math.log(2)] * 2, abs=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "adapters"), [("SFT", False), ("SFT", True), ("GRPO", False)])
+def test_a_model_that_was_compiled_before_its_trainer_gets_our_head(captured, tmp_path, kind, adapters):
+    columns, settings, options = RUNS[kind]
+    settings, backends = {**settings, "max_steps": 2, "bf16": True} | ({"beta": 0.0} if kind == "GRPO" else {}), []
+    options = {**options, "prepare": lambda model: backends.append(fp8pass.compile_(model))}
+    trl_trainer(kind, tmp_path, columns, settings, peft_config=lora() if adapters else None, **options).train()
+    assert "lm_head" in backends[0].report().converted
+
+
+def test_the_report_names_the_models_that_were_left_alone(tmp_path):
+    judge = hf.LlamaForSequenceClassification(hf.LlamaConfig(**zoo.DECODER, num_labels=1))
+    options = {"reward_funcs": [reward, judge], "reward_processing_classes": [tokenizer(), tokenizer()]}
+    trainer = trl_trainer("GRPO", tmp_path, {"prompt": TEXTS}, GRPO, **options)
+    (note,) = [note for note in fp8pass.compile_(trainer).report().notes if "left alone" in note]
+    assert note.startswith("trainer.reward_funcs[1] (LlamaForSequenceClassification)")
+
+
+def test_code_after_a_graph_break_still_gets_the_logits(captured, tmp_path):
+    class Regularized(hf.LlamaForCausalLM):
+        def forward(self, input_ids, labels, **unused):
+            output = super().forward(input_ids=input_ids, labels=labels)
+            torch._dynamo.graph_break()
+            return {"loss": output.loss + output.logits.square().mean()}
+
+    trainer = plain_trainer(tmp_path)
+    trainer.model.__class__ = Regularized
+    want = trainer.model(zoo.tokens(), zoo.tokens())["loss"].item()
+    fp8pass.compile_(trainer, "lm_head")
+    with fp8_warnings():
+        assert logged(trainer)[0] == pytest.approx(want, rel=1e-3)
 
 
 def test_precomputed_reference_log_probabilities_are_refused(tmp_path):
@@ -138,17 +231,14 @@ def test_sft_trains_in_fp8(captured, tmp_path):
     trainer = trl_trainer("SFT", tmp_path, {"text": TEXTS[:2]}, {"learning_rate": 0.01})
     backend = fp8pass.compile_(trainer, strict=True)
     first, second = logged(trainer)
-    assert second < 0.9 * first and set(backend.report().converted) == linears(trainer.model)
+    assert second < 0.9 * first and set(backend.report().converted) == {*linears(trainer.model), "lm_head"}
 
 
 def test_grpo_has_no_kl_from_its_reference_before_it_learns(captured, tmp_path):
-    def reward(completions, **columns):
-        return [float(sum(map(ord, text)) % 7) for text in completions]
-
-    settings = {"beta": 0.1, "num_generations": 2, "max_completion_length": 3, "max_steps": 1}
-    trainer = trl_trainer("GRPO", tmp_path, {"prompt": TEXTS}, settings, reward_funcs=reward)
+    trainer = trl_trainer("GRPO", tmp_path, {"prompt": TEXTS}, GRPO, reward_funcs=reward)
     backend = fp8pass.compile_(trainer, strict=True)
-    assert logged(trainer, "kl") == [0.0] and set(backend.report().converted) == linears(trainer.model)
+    assert logged(trainer, "kl") == [0.0]
+    assert set(backend.report().converted) == {*linears(trainer.model), "lm_head"}
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -14,7 +14,8 @@ def test_each_fp8_conversion_has_one_reader(capability, loss):
     """ptxas gives a second reader an undefined register."""
     logits, target, runtime = torch.zeros(1, 304).bfloat16(), torch.zeros(1, dtype=torch.long), AheadOfTime(capability)
     statistics, data = torch.zeros(1, STATISTICS), torch.zeros(304, 304).to(GRADIENT_DTYPE)
-    softmax_statistics(logits, target, statistics, loss, runtime)
+    for metrics in (False, True):
+        softmax_statistics(logits, target, statistics, loss, runtime, metrics=metrics)
     cast_softmax(logits, target, statistics, data, data, loss, runtime)
     ptx = runtime.compiled.asm["ptx"]
     converted = re.findall(r"e5m2x2\.f\w+\s+(%rs\d+)", ptx)

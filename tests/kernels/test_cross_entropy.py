@@ -1,5 +1,6 @@
 """The two kernels of the head against their references."""
 
+import functools
 import math
 import os
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from fp8pass.kernels import cross_entropy as kernels
-from fp8pass.kernels.cross_entropy import GRADIENT_DTYPE, LOSS, SCALE, STATISTICS, Loss
+from fp8pass.kernels.cross_entropy import ENTROPY, GRADIENT_DTYPE, IS_TOP1, LOSS, SCALE, STATISTICS, Loss
 
 CASES = {
     "plain": (37, 304, Loss(304), torch.bfloat16),
@@ -45,6 +46,11 @@ def both(*args):
     return got, run(kernels.softmax_statistics_reference, kernels.cast_softmax_reference, *args)
 
 
+def with_metrics(*args):
+    functions = (kernels.softmax_statistics, kernels.softmax_statistics_reference)
+    return [run(functools.partial(function, metrics=True), lambda *_: None, *args)[0] for function in functions]
+
+
 def assert_same_gradient(got, want):
     """The kernel's exp differs in its last bits, which moves a rare value to the next FP8 one."""
     torch.testing.assert_close(got, want, rtol=0.26, atol=1e-2)
@@ -61,6 +67,25 @@ def test_the_kernels_match_their_references(kernel_device, case):
     torch.testing.assert_close(got[0], want[0], rtol=2e-4, atol=1e-6)
     assert_same_gradient(got[1], want[1])
     assert_same_gradient(got[2], want[2])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_metrics_match_their_references(kernel_device, case):
+    rows, width, loss, dtype = CASES[case]
+    logits = (4 * torch.randn(rows, width, device=kernel_device)).to(dtype)
+    target = torch.randint(1, loss.classes, (rows,), device=kernel_device)
+    target[::2], target[1::3] = logits[::2, : loss.classes].argmax(1), loss.ignore_index
+    got, want = with_metrics(logits, target, loss)
+    torch.testing.assert_close(got[:, :ENTROPY], want[:, :ENTROPY], rtol=2e-4, atol=1e-5)
+    torch.testing.assert_close(got[:, ENTROPY:], want[:, ENTROPY:], rtol=2e-4, atol=1e-4)
+    assert want[0, ENTROPY] > 0 and want[0, IS_TOP1] == 1
+
+
+def test_a_tie_goes_to_the_first_class_and_a_masked_class_adds_no_entropy(kernel_device):
+    logits = torch.tensor([[0, 2, -math.inf, 2]] * 3, device=kernel_device)
+    got, want = with_metrics(logits, torch.tensor([0, 1, 3], device=kernel_device), Loss(4))
+    assert got[:, IS_TOP1].tolist() == [0, 1, 0]
+    torch.testing.assert_close(got[:, ENTROPY], want[:, ENTROPY])
 
 
 @pytest.mark.parametrize("layouts", [(True, False), (False, True)])

@@ -19,7 +19,7 @@ from fp8pass._torch.distributed import is_dtensor
 from fp8pass._torch.tensors import scaled_mm, size_hint, statically_known_true
 from fp8pass.kernels._scaling import scale_reference
 from fp8pass.kernels.codegen.program import count_rows
-from fp8pass.kernels.cross_entropy import LOSS, SCALE, TARGET_GRAD, Loss
+from fp8pass.kernels.cross_entropy import ENTROPY, LOSS, SCALE, TARGET_GRAD, Loss
 from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
 from fp8pass.ops.autograd import first_order_only
@@ -31,6 +31,9 @@ from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.recipes import TENSOR
 
 REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's numbers for them
+# Triton compiles a kernel again when an integer argument stops being a multiple of 16. The cast of x for the weight's
+# gradient takes the token count divided by 16, so with these multiples one compiled version serves every batch.
+_TOKEN_MULTIPLE = 16 * ALIGNMENT
 
 
 def _padded(tensor: Tensor, axis: int) -> Tensor:
@@ -40,7 +43,7 @@ def _padded(tensor: Tensor, axis: int) -> Tensor:
 
 def _transposed(matrix: Tensor, factor: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return the FP8 data of `(matrix * factor).T` and its one scale. `factor` is a column."""
-    amax = matrix.abs().amax(1, keepdim=True).float()
+    amax = torch.linalg.vector_norm(matrix, math.inf, 1, keepdim=True).float()  # unlike abs(), this makes no copy
     scale = scale_reference((amax if factor is None else amax * factor.abs()).amax(), TENSOR.format.dtype)
     if factor is None:
         return transpose([matrix], scale.reciprocal(), TENSOR), scale
@@ -65,7 +68,7 @@ def _sum_over_tokens(
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Returns each token's loss. `x` is (tokens, features), with features a multiple of 16."""
+    """Returns each token's loss, and its metrics or None. `x` is (tokens, features), with features a multiple of 16."""
 
     @staticmethod
     def forward(
@@ -78,20 +81,26 @@ class _LinearCrossEntropy(torch.autograd.Function):
         dtype: torch.dtype,
         loss: Loss,
         training: bool,
-    ) -> Tensor:
+        metrics: bool,
+    ) -> tuple[Tensor, Tensor | None]:
         needs_x, needs_weight, needs_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         weight_t, weight_scale = _transposed(weight) if needs_x else (None, None)
         operands: tuple[Tensor | None, ...] = (logits, None, None)
         if logits is None:  # cuBLAS's fast kernels want aligned rows of logits, and so do ours
             operands = (x.to(dtype), _padded(weight.to(dtype), 0), None if bias is None else _padded(bias.to(dtype), 0))
-        statistics, product, by_class = SOFTMAX_GRADIENT(*operands, target, weight_t, needs_weight or needs_bias, *loss)
+        statistics, product, by_class = SOFTMAX_GRADIENT(
+            *operands, target, weight_t, needs_weight or needs_bias, *loss, metrics=metrics
+        )
         ctx.loss = loss
         ctx.save_for_backward(x, weight, bias, target, statistics, product, by_class, weight_scale)
-        return statistics[:, LOSS].clone()
+        measured = statistics[:, ENTROPY:] if metrics else None
+        if measured is not None:
+            ctx.mark_non_differentiable(measured)
+        return statistics[:, LOSS].clone(), measured
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Any, ...]:
         x, weight, bias, target, statistics, product, by_class, weight_scale = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         ignored = target == ctx.loss.ignore_index
@@ -107,7 +116,28 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if needs_bias:
                 ones = own.new_ones((x.shape[0], ALIGNMENT))
                 d_bias = _sum_over_tokens(by_class, scale, own, target, ones, torch.float32)[:, 0].to(bias.dtype)
-        return d_x, d_weight, d_bias, None, None, None, None, None
+        return d_x, d_weight, d_bias, None, None, None, None, None, None
+
+
+def losses_and_metrics(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, dtype: torch.dtype, loss: Loss
+) -> tuple[Tensor, Tensor]:
+    """Return each token's loss, and its statistics from ENTROPY on, which have no gradient. This is for eager code.
+
+    Args:
+        x: (tokens, features), with at least one token.
+        weight, bias: (classes, features) and (classes,), on a device that has FP8.
+        target: (tokens,).
+        dtype: That of the logits.
+    """
+    count, training = len(x), torch.is_grad_enabled()
+    trains_head = training and any(tensor is not None and tensor.requires_grad for tensor in (weight, bias))
+    if trains_head and (missing := -count % _TOKEN_MULTIPLE):
+        x, target = F.pad(x, (0, 0, 0, missing)), F.pad(target, (0, missing), value=loss.ignore_index)
+    with torch.autocast(x.device.type, enabled=False):
+        operands = (_padded(x, 1), _padded(weight, 1), bias, target, None)
+        losses, metrics = _LinearCrossEntropy.apply(*operands, dtype, loss, training, True)
+    return losses[:count], metrics[:count]
 
 
 def why_no_fp8_gradients(x: Tensor, dtype: torch.dtype, device: support.Device) -> str | None:
@@ -168,7 +198,7 @@ def _linear_cross_entropy(
         else:
             given = None if logits is None else logits.detach().reshape(count, logits.shape[-1])
             operands = (_padded(x, 1), _padded(weight, 1), bias, labels, given)
-            losses = _LinearCrossEntropy.apply(*operands, dtype, loss, torch.is_grad_enabled())
+            losses, _ = _LinearCrossEntropy.apply(*operands, dtype, loss, torch.is_grad_enabled(), False)
     if reduction == "none":
         return (losses if rows is None else losses[rows]).view(target.shape)
     return losses.sum() if reduction == "sum" else losses.sum() / (labels != ignore_index).sum()

@@ -35,6 +35,12 @@ def _padded(size: Any) -> Any:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
+def _even_chunk(rows: int, classes: int) -> int:
+    """Return a size near `chunk_tokens` that splits the rows evenly, as a short last chunk would leave the GPU idle."""
+    chunks = max(1, round(rows / chunk_tokens(classes)))
+    return _padded(max(1, ceil_div(rows, chunks)))
+
+
 def _allocate(target: Tensor, weight_t: Tensor | None, by_class: bool, classes: int) -> tuple[Tensor, Tensor, Tensor]:
     rows = target.shape[0]
     return (
@@ -61,6 +67,7 @@ def _run(
     weight_t: Tensor | None,
     by_class: bool,
     *options: Any,
+    metrics: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the statistics of `kernels.cross_entropy`, `G @ weight_t.T` and `G.T`, where G is the gradient's FP8 part.
 
@@ -70,11 +77,13 @@ def _run(
         weight_t: The weight's FP8 transpose, (features, padded classes). Without it the product is left empty.
         by_class: Whether to keep `G.T`, which is otherwise left empty.
         options: The fields of a Loss.
+        metrics: Whether to fill the statistics' columns from ENTROPY on.
     """
     loss, target = Loss(*options), target.contiguous()
     _check_targets(target, loss)
     statistics, product, transposed = _allocate(target, weight_t, by_class, loss.classes)
-    rows, step, one = len(target), chunk_tokens(loss.classes), statistics.new_ones(())
+    rows, one = len(target), statistics.new_ones(())
+    step = _even_chunk(rows, loss.classes)
     if weight_t is not None:
         buffer = transposed.new_empty((min(step, rows), weight_t.shape[1]))
     for start in range(0, rows, step):
@@ -82,7 +91,7 @@ def _run(
         with torch.autocast(x.device.type, enabled=False):
             logits = x[chunk] if weight is None else F.linear(x[chunk], weight, bias)
         logits = logits if logits.stride(1) == 1 else logits.contiguous()
-        statistics_of(logits, target[chunk], statistics[chunk], loss)
+        statistics_of(logits, target[chunk], statistics[chunk], loss, metrics=metrics)
         by_token = None if weight_t is None else buffer[: len(logits)]
         columns = transposed[:, start : start + _padded(len(logits))] if by_class else None
         if by_token is not None or columns is not None:
@@ -97,8 +106,8 @@ def _run(
 
 LIBRARY.define(
     "softmax_gradient(Tensor x, Tensor? weight, Tensor? bias, Tensor target, Tensor? weight_t, bool by_class, "
-    "int classes, int ignore_index, float label_smoothing, float logit_scale, float softcap) "
-    "-> (Tensor, Tensor, Tensor)",
+    "int classes, int ignore_index, float label_smoothing, float logit_scale, float softcap, "
+    "*, bool metrics=False) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
 )
 LIBRARY.impl(
@@ -111,7 +120,9 @@ LIBRARY.impl(
 )
 torch.library.register_fake(
     "fp8pass::softmax_gradient",
-    lambda x, weight, bias, target, weight_t, by_class, classes, *_: _allocate(target, weight_t, by_class, classes),
+    lambda x, weight, bias, target, weight_t, by_class, classes, *_, **__: _allocate(
+        target, weight_t, by_class, classes
+    ),
     lib=LIBRARY,
 )
 SOFTMAX_GRADIENT = torch.ops.fp8pass.softmax_gradient.default

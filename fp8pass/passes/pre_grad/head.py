@@ -18,7 +18,7 @@ from fp8pass._torch.distributed import is_dtensor
 from fp8pass._torch.tensors import fake_value
 from fp8pass.cost import cards
 from fp8pass.cost import head as cost
-from fp8pass.layers.selection import Selection
+from fp8pass.layers.selection import Choice, Selection
 from fp8pass.ops.head.cross_entropy import LINEAR_CROSS_ENTROPY, why_no_fp8_gradients
 from fp8pass.ops.head.returned_logits import ReturnedLogits
 from fp8pass.ops.library import source_hash
@@ -27,7 +27,7 @@ from fp8pass.passes.pre_grad.group import Candidate
 from fp8pass.passes.pre_grad.match import Site
 from fp8pass.passes.pre_grad.match_head import Head, is_differentiable, losses_by_head, match_head, op_in_the_way
 from fp8pass.passes.pre_grad.thresholds import Policy
-from fp8pass.recipes import ROWWISE_FP8_WGRAD
+from fp8pass.recipes import ROWWISE_FP8_WGRAD, Recipe
 from fp8pass.report import Decision, log
 
 aten = torch.ops.aten
@@ -63,36 +63,54 @@ def _work(site: Site) -> cost.HeadWork:
     return cost.HeadWork(*site.widths, needs[0], needs[1] or needs[2])
 
 
+def why_recipe_declines(recipe: Recipe, work: cost.HeadWork) -> str | None:
+    """Return why a recipe rules out FP8 for a gradient that the head needs, if it does."""
+    if (
+        not recipe.needs_fp8
+        or (work.grad_input and not recipe.grad_input)
+        or (work.grad_weight and not recipe.grad_weight)
+    ):
+        return f"it feeds a cross-entropy, and the recipe {recipe.name!r} keeps one of its gradients out of FP8"
+    return None
+
+
 def _why_ruled_out(candidate: Candidate, head: Head, outermost: fx.Graph, on_return: OnReturn) -> str | None:
-    recipe, work = candidate.recipe, _work(head.site)
-    assert recipe is not None
+    assert candidate.recipe is not None
     if head.node.graph is not outermost:
         return "it feeds a cross-entropy inside a checkpoint or another nested graph; call linear_cross_entropy there"
-    if (work.grad_input and not recipe.grad_input) or (work.grad_weight and not recipe.grad_weight):
-        return f"it feeds a cross-entropy, and the recipe {recipe.name!r} keeps one of its gradients out of FP8"
+    if reason := why_recipe_declines(candidate.recipe, _work(head.site)):
+        return reason
     if head.returned and on_return == "decline":
         return "the graph returns its logits, which then need the plain gradient too; detach them or leave them out"
     return None
 
 
-def _weighed(candidate: Candidate, policy: Policy, always: bool) -> Decision:
-    """Return the cost model's decision, or the plan's. A dynamic token count gets a guard."""
-    site, pinned = candidate.site, dict(candidate.choice.pinned)
-    rates, work, count = cards.rates_of(policy.device_of(site)), _work(site), tensors.size_hint(site.tokens)
+def apply_threshold(
+    decision: Decision, choice: Choice, rates: cards.Rates | None, work: cost.HeadWork, tokens: int, always: bool
+) -> Decision:
+    """Return `decision` as the plan or else the cost model settles it. A symbolic token count gets a guard."""
+    pinned = dict(choice.pinned)
     least: int | None = 0
     if pinned:
         least = pinned.get(True, pinned.get(False))
     elif rates and not always:
         least = cost.break_even(rates, work)
-    reason = None
+    reason = ""
     if least is None:
         reason = "not converted in the plan" if pinned else "FP8 is predicted to lose at any token count"
-    elif least and (site.tokens if policy.may_guard else count) < least:
+    elif least and tokens < least:
         reason = f"{'the plan uses FP8' if pinned else 'FP8 is predicted to win'} only from {least} tokens"
     if reason and not pinned:
         reason += "; when='always' converts it"
+    return replace(decision, converted=not reason, reason=reason, min_tokens=least)
+
+
+def _weighed(candidate: Candidate, policy: Policy, always: bool) -> Decision:
+    site = candidate.site
+    rates, work, count = cards.rates_of(policy.device_of(site)), _work(site), tensors.size_hint(site.tokens)
     speedup = round(cost.speedup(rates, work, count), 2) if rates else None
-    return replace(_decision(candidate, reason), min_tokens=least, predicted_speedup=speedup)
+    decision = replace(_decision(candidate, None), predicted_speedup=speedup)
+    return apply_threshold(decision, candidate.choice, rates, work, site.tokens if policy.may_guard else count, always)
 
 
 def _verdict(
