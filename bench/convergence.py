@@ -6,7 +6,6 @@ import statistics
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,18 +14,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bench.harness import tables
 from bench.harness.command import choose_device, make_parser, record
-from bench.harness.contenders import BASELINE, Contender, Fp8pass
+from bench.harness.contenders import BASELINE, inductor
 from bench.harness.rows import Row
-from bench.harness.workers import Worker, compile_threads
+from bench.harness.tables import Table, listing
+from bench.harness.turns import Seat, Task, Turns
+from fp8pass import fp8_backend
 from fp8pass.demo.corpus import bytes_needed, make_batches, read_corpus, standard_library
 from fp8pass.demo.llama import Shape
 from fp8pass.demo.training import Trainer, learning_rates, new_model
 
 STEPS_PER_POINT = 10  # of the loss curve
 BYTES_PER_TOKEN = 4  # a little more than Python sources have, so that no text is repeated
-CHUNK_BYTES = 1 << 16  # the tokenizer works on chunks in parallel
+CHUNK_CHARACTERS = 1 << 16  # the tokenizer works on chunks in parallel
+TIMEOUT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -52,31 +53,36 @@ FULL = Settings(
 )
 TINY = Settings(Shape(128, 256, 2, 2, layers=2, batch=4, sequence=32), 30, 1e-3, held_out_batches=8)
 
-# Each run's contender and seed. The seed draws the initial weights and the order of the batches.
-RUNS: dict[str, tuple[Contender, int]] = {
-    BASELINE: (Contender(), 0),
-    "bf16-second-seed": (Contender(), 1),
-    "fp8pass": (Fp8pass({"when": "always"}, filter=None), 0),
-    "fp8pass-activations": (Fp8pass({"when": "always", "activations": "fp8"}, filter=None), 0),
+# Each run's options for `fp8_backend`, or None for bf16, and the seed of its weights and of its batches' order.
+RUNS: dict[str, tuple[dict[str, Any] | None, int]] = {
+    BASELINE: (None, 0),
+    "bf16-second-seed": (None, 1),
+    "fp8pass": ({}, 0),
+    "fp8pass-activations": ({"activations": "fp8"}, 0),
 }
 
 
 class Run:
     def __init__(self, name: str, settings: Settings, device: str) -> None:
-        self.contender, self.seed = RUNS[name]
+        self.options, self.seed = RUNS[name]
         self.settings, self.device = settings, device
+
+    def __call__(self, corpus: Tokens, seat: Seat) -> None:
+        self.compile()
+        row, losses = self.train(corpus)
+        seat.report({**row, "held_out_losses": losses})
 
     def compile(self) -> None:
         shape = self.settings.shape
         model = new_model(shape, self.device, self.seed)
-        backend = self.contender.prepare(model)
+        backend = None if self.options is None else fp8_backend(model=model, when="always", **self.options)
         for part in (*model.blocks, model.head):
-            part.compile(backend=backend, dynamic=False)
+            part.compile(backend=backend or inductor, dynamic=False)
         self.trainer = Trainer(model, model)
         self.trainer.rehearse(torch.randint(shape.vocabulary, (shape.batch, shape.sequence + 1), device=self.device))
         linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-        converted = self.contender.converted(model, backend)
-        if isinstance(self.contender, Fp8pass) and (missed := sorted(set(linears) - set(converted))):
+        converted = backend.report().converted if backend else []
+        if backend and (missed := sorted(set(linears) - set(converted))):
             raise RuntimeError(f"every linear and the head must run in FP8, but these do not: {missed}")
         parameters = sum(parameter.numel() for parameter in model.parameters())
         self.row = {"seed": self.seed, "parameters": parameters, "linears": len(linears), "converted": len(converted)}
@@ -114,7 +120,8 @@ def load_tokenizer(name: str) -> Any:
 def tokenize(text: bytes, tokenizer: Any) -> Tensor:
     if tokenizer is None:
         return torch.frombuffer(bytearray(text), dtype=torch.uint8)
-    chunks = [text[start : start + CHUNK_BYTES].decode(errors="ignore") for start in range(0, len(text), CHUNK_BYTES)]
+    decoded = text.decode(errors="replace")  # Cutting the bytes first would split characters.
+    chunks = [decoded[start : start + CHUNK_CHARACTERS] for start in range(0, len(decoded), CHUNK_CHARACTERS)]
     encodings = tokenizer.encode_batch_fast(chunks, add_special_tokens=False)
     return torch.cat([torch.tensor(encoding.ids, dtype=torch.int32) for encoding in encodings])
 
@@ -131,27 +138,26 @@ def run(args: argparse.Namespace, settings: Settings, device: str) -> Iterator[R
     if tokenizer is not None:
         settings = replace(settings, shape=replace(settings.shape, vocabulary=tokenizer.get_vocab_size()))
     names = [name for name in RUNS if name == BASELINE or name in args.runs]
-    threads = compile_threads(len(names))
-    workers = [Worker(n, partial(Run, n, settings, device), timeout=args.timeout, threads=threads) for n in names]
-    pool = ThreadPoolExecutor(len(workers) + 1)
-    corpus = pool.submit(machine_corpus, settings, tokenizer)
+    corpus = machine_corpus(settings, tokenizer)
+    tasks = [Task(name, partial(Run(name, settings, device), corpus)) for name in names]
+    rows = {task.name: row for task, row, _ in Turns(len(tasks), float("inf"), TIMEOUT_SECONDS).run(tasks)}
+    losses = {name: row.pop("held_out_losses", None) for name, row in rows.items()}
+    for name in names:
+        if name != BASELINE and losses[name] and losses[BASELINE]:
+            rows[name] |= gap(losses[name], losses[BASELINE])
+        yield {"run": name, **asdict(settings), **rows[name]}
 
-    def compile_and_train(worker: Worker) -> tuple[Row, list[float]]:
-        worker.call("compile")
-        return worker.call("train", corpus.result()) or ({"failure": worker.failure}, [])
 
-    try:
-        baseline: list[float] = []
-        for name, (row, losses) in zip(names, pool.map(compile_and_train, workers), strict=True):
-            if name == BASELINE:
-                baseline = losses
-            elif baseline and losses:
-                row |= gap(losses, baseline)
-            yield {"run": name, **asdict(settings), **row}
-    finally:
-        for worker in workers:
-            worker.close()
-        pool.shutdown()
+def table(rows: Sequence[Row]) -> Table:
+    columns = {
+        "Run": "{run}",
+        "FP8 layers": "{converted}/{linears}",
+        "Final training loss": "{training_loss:.4f}",
+        "Held-out loss": "{held_out_loss:.4f}",
+        "Against bf16": "{gap:+.2%} ± {gap_error:.2%}",
+        "Held-out loss, evaluated in bf16": "{held_out_loss_in_bf16:.4f}",
+    }
+    return listing(rows, columns)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -164,8 +170,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     base = TINY if args.tiny else FULL
     settings = replace(base, steps=args.steps or base.steps, learning_rate=args.learning_rate or base.learning_rate)
     settings = replace(settings, tokenizer=args.tokenizer or base.tokenizer)
-    return record("convergence", args, run(args, settings, choose_device(parser, args.tiny)), tables.convergence)
+    return record("convergence", args, run(args, settings, choose_device(parser, args.tiny)), table)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    from bench import convergence  # The workers find `Run` under this name, and not in `__main__`.
+
+    sys.exit(convergence.main())

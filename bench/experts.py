@@ -4,13 +4,11 @@
 | --- | --- |
 | bf16 | Plain Inductor, on transformers' grouped matmuls |
 | fp8pass | The default backend |
-| stacks | Each grouped matmul converted alone, as in a layer that is not matched whole |
 | float8, float8_blockwise | The experts frozen with that recipe; forward only |
 
 Frozen layers of up to 128 tokens are timed as CUDA graphs, as `generate` runs them. "eager" compiles nothing.
 """
 
-import contextlib
 import copy
 import importlib
 import statistics
@@ -19,7 +17,6 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -29,9 +26,8 @@ from bench.harness.contenders import inductor
 from bench.harness.errors import relative_error
 from bench.harness.rows import Row
 from bench.harness.tables import Table, listing
-from bench.harness.timing import interleave, spread, time_steps
+from bench.harness.timing import as_cuda_graph, interleave, spread, time_steps
 from fp8pass import fp8_backend, quantize_
-from fp8pass.ops.experts import primitives
 
 
 class Case(NamedTuple):
@@ -81,19 +77,7 @@ def build(layer: str, device: str) -> Any:
     return block
 
 
-def _graphed(run: Run) -> Run:
-    run()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = run()
-
-    def replay(owner: Run = run) -> list[Tensor]:  # the graph reads weights that only `run` keeps alive
-        graph.replay()
-        return results
-
-    return replay
-
-
-def _trained(block: Any, x: Tensor, compare: bool) -> Iterator[tuple[str, Run, Row]]:
+def _trained(block: Any, x: Tensor) -> Iterator[tuple[str, Run, Row]]:
     leaves, grad = [x.requires_grad_(), *block.parameters()], torch.randn_like(x)
 
     def step(compiled: Any) -> list[Tensor]:
@@ -101,15 +85,12 @@ def _trained(block: Any, x: Tensor, compare: bool) -> Iterator[tuple[str, Run, R
         return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
 
     yield "bf16", partial(step, torch.compile(block, backend=inductor, dynamic=False)), {}
-    for contender in ("fp8pass", "stacks")[: 1 + compare]:
-        backend = fp8_backend(when="always" if contender == "stacks" else "faster", filter="")
-        run = partial(step, torch.compile(block, backend=backend, dynamic=False))
-        apart = mock.patch.object(primitives, "why_no_kernels", lambda device: "they are being compared")
-        with apart if contender == "stacks" else contextlib.nullcontext():
-            run()
-        report = backend.report()
-        predicted = [d.predicted_speedup for d in report.decisions if d.converted and d.predicted_speedup]
-        yield contender, run, {"converted": len(report.converted), "predicted": max(predicted, default=None)}
+    backend = fp8_backend("")
+    run = partial(step, torch.compile(block, backend=backend, dynamic=False))
+    run()
+    report = backend.report()
+    predicted = [d.predicted_speedup for d in report.decisions if d.converted and d.predicted_speedup]
+    yield "fp8pass", run, {"converted": len(report.converted), "predicted": max(predicted, default=None)}
 
 
 def _frozen(block: Any, x: Tensor, eager: bool) -> Iterator[tuple[str, Run, Row]]:
@@ -124,7 +105,8 @@ def _frozen(block: Any, x: Tensor, eager: bool) -> Iterator[tuple[str, Run, Row]
             facts = {"converted": sum(decision.recipe.name == contender for decision in frozen if decision.recipe)}
         call = model if eager else torch.compile(model, backend=backend, dynamic=False)
         run: Run = torch.no_grad()(lambda call=call: [call(x)])
-        yield contender, _graphed(run) if x.is_cuda and not eager and x.shape[1] <= _MOST_GRAPHED else run, facts
+        run()
+        yield contender, as_cuda_graph(run) if x.is_cuda and not eager and x.shape[1] <= _MOST_GRAPHED else run, facts
 
 
 def _errors(got: list[Tensor], want: list[Tensor]) -> Row:
@@ -133,13 +115,13 @@ def _errors(got: list[Tensor], want: list[Tensor]) -> Row:
     return {name: relative_error([a], [b]) for name, a, b in zip(names, got, want, strict=False)}
 
 
-def _measure(case: Case, device: str, rounds: int, compare: bool) -> Iterator[Row]:
+def _measure(case: Case, device: str, rounds: int) -> Iterator[Row]:
     torch.compiler.reset()
     torch.manual_seed(0)
     block = build(case.layer, device)
     x = torch.randn(1, case.tokens, SIZES[case.layer][2], dtype=torch.bfloat16, device=device)
     runs, rows, want = {}, {}, None
-    entrants = _trained(block, x, compare) if case.mode == "training" else _frozen(block, x, case.mode == "eager")
+    entrants = _trained(block, x) if case.mode == "training" else _frozen(block, x, case.mode == "eager")
     for contender, run, facts in entrants:
         got = [result.flatten()[:: 1 + result.numel() // 2**22 * 2].clone() for result in run()]
         want = want or got
@@ -152,10 +134,10 @@ def _measure(case: Case, device: str, rounds: int, compare: bool) -> Iterator[Ro
         yield {**case._asdict(), "contender": contender, **timing, **rows[contender]}
 
 
-def _rows(cases: Sequence[Case], device: str, rounds: int, compare: bool) -> Iterator[Row]:
+def _rows(cases: Sequence[Case], device: str, rounds: int) -> Iterator[Row]:
     for case in cases:
         try:
-            yield from _measure(case, device, rounds, compare)
+            yield from _measure(case, device, rounds)
         except Exception:
             yield {**case._asdict(), "failure": traceback.format_exc()}
 
@@ -182,14 +164,13 @@ def table(rows: Sequence[Row]) -> Table:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = make_parser("experts", __doc__)
     parser.add_argument("--cases", nargs="+", default=CASES, help="each as LAYER:TOKENS:MODE")
-    parser.add_argument("--no-stacks", action="store_true", help="leave that contender out")
     args = parser.parse_args(arguments)
     device = choose_device(parser, args.tiny)
     try:
         cases = list(map(parse_case, TINY if args.tiny else args.cases))
     except ValueError as error:
         parser.error(str(error))
-    return record("experts", args, _rows(cases, device, 2 if args.tiny else 7, not args.no_stacks), table)
+    return record("experts", args, _rows(cases, device, 2 if args.tiny else 7), table)
 
 
 if __name__ == "__main__":

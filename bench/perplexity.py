@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fp8pass
-from bench.harness import tables
 from bench.harness.command import record
 from bench.harness.rows import Row, add_arguments, installed_version
+from bench.harness.tables import Table, cell
 from fp8pass.frozen.targets import find_targets
 from fp8pass.recipes import FROZEN
 
@@ -101,6 +101,22 @@ def against_peer(losses: Sequence[float], theirs: Sequence[float]) -> Row:
     return {"gap": math.expm1(statistics.fmean(differences)), "gap_error": error}
 
 
+def table(rows: Sequence[Row]) -> Table:
+    """A line per recipe, with two columns per model. The bytes are those of the first model."""
+    found = {(row["contender"], row["model"]): row for row in rows}
+    contenders, names = (list(dict.fromkeys(key[part] for key in found)) for part in (0, 1))
+    counts = sorted({tokens for row in rows for tokens in row.get("speedups", ())})
+    header = ["Recipe", "Bytes per weight", *(f"Speed-up, {tokens} token{'s' * (tokens > 1)}" for tokens in counts)]
+    header += [text for name in names for text in (f"{name.rpartition('/')[2]} perplexity", "KL")]
+    body = []
+    for contender in contenders:
+        group = [found.get((contender, name), {}) for name in names]
+        cells = [cell(row, template) for row in group for template in ("{perplexity:.2f}", "{kl:.4f}")]
+        speedups = [cell({"x": group[0].get("speedups", {}).get(tokens)}, "{x:.2f}x") for tokens in counts]
+        body.append([contender, cell(group[0], "{bytes_per_weight:.3f}"), *speedups, *cells])
+    return Table(header, body, sources=rows)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.perplexity", description=__doc__)
     add_arguments(parser)
@@ -109,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--windows", type=int, default=12, help=f"of {LENGTH} tokens")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args(argv)
-    return record("perplexity", args, run(args.models, args.contenders, args.windows, args.device), tables.perplexity)
+    return record("perplexity", args, run(args.models, args.contenders, args.windows, args.device), table)
 
 
 if __name__ == "__main__":

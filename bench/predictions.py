@@ -9,22 +9,25 @@ from pathlib import Path
 import torch
 
 from bench.harness import tables
-from bench.harness.contenders import CONTENDERS, Fp8pass
 from bench.harness.rows import RESULTS, Row, read_rows, succeeded, write_rows
-from bench.harness.serving import SERVICES
-from bench.harness.workloads import WORKLOADS, TrainingTask, creating_on
 from bench.inference import DECODING
+from bench.jobs import layers
+from bench.jobs.models import creating_on
 from fp8pass import Report, explain
-from fp8pass.cost.cards import named_gpu
-from fp8pass.demo.llama import Shape
 from fp8pass.recipes import FROZEN
 
 TOLERANCE = 0.1
 SOURCES = ("models", "models-h100", "inference", "inference-h100")
-OPTIONS = {"recipe", "when", "activations"}
+BLOCKS = {"llama-8b": layers.LLAMA_8B, "llama-1b": layers.LLAMA_1B, "gpt2": layers.GPT2}
+OPTIONS: dict[str, Row] = {  # of each contender in the rows of bare blocks
+    "fp8pass": {},
+    "fp8pass-rowwise": {"recipe": "rowwise"},
+    "fp8pass-activations": {"activations": "fp8"},
+    "fp8pass-blockwise": {"recipe": "blockwise", "when": "always"},
+    "fp8pass-int8_training": {"recipe": "int8_training", "when": "always"},
+}
 RECORDED: tuple[str, ...] = ("workload", "contender", "tokens", "speedup", "predicted_speedup", "miss")
 RECORDED += ("gpu", "commit", "date", "torch", "triton")  # of the measurement
-ADAMW_ACCESSES = 7  # a fused step reads the weight, its gradient and two moments, and writes all but the gradient
 COLUMNS = {
     "Workload": "{workload}",
     "Contender": "{contender}",
@@ -50,38 +53,28 @@ def _seconds(row: Row, report: Report) -> tuple[float, float]:
 
 
 def predict(row: Row, options: Row) -> Row:
-    """For the row's own shape and card, on the meta device."""
-    workload, shape = WORKLOADS[row["workload"]], Shape(**row["shape"])
-    whole_step = workload.task is TrainingTask
-    with creating_on("meta"):
-        model = workload.architecture(shape)
-        tokens = torch.empty(shape.batch, shape.sequence, dtype=torch.long)
-        hidden = torch.empty(shape.batch, shape.sequence, shape.width, requires_grad=True)
-    optimizer = 0.0
-    if whole_step:  # explain stops at the backward
-        size = sum(p.nbytes for name, p in model.named_parameters() if name != "head.logits.weight")  # tied
-        optimizer = ADAMW_ACCESSES * size / named_gpu(row["gpu"]).bandwidth
-    inputs = (tokens, tokens) if whole_step else (hidden,)
-    report = explain(model, *inputs, filter="blocks", backward=True, gpu=row["gpu"], **options)
+    """Predicts a row of bare blocks for its own card, on the meta device."""
+    blocks = BLOCKS[row["workload"]]
+    hidden = blocks.batch(blocks.size, "meta")["x"].requires_grad_()
+    report = explain(blocks.build("meta"), hidden, filter="blocks", backward=True, gpu=row["gpu"], **options)
     before, after = _seconds(row, report)
-    speedup = (before + optimizer) / (after + optimizer)
+    speedup = before / after
     return {
         "predicted_speedup": speedup,
         "miss": speedup / row["speedup"] - 1,
-        "predicted_ms": (after + optimizer) * 1e3,
+        "predicted_ms": after * 1e3,
         "predicted_saved_bytes": report.totals and report.totals.saved_bytes_after,
         "predicted_converted": len(report.converted),
     }
 
 
 def predict_frozen(row: Row) -> Row:
-    """For a row of bench.inference."""
-    service = SERVICES[row["workload"]]
-    length = row["tokens"] // service.shape.batch
+    """Predicts a row of bench.inference."""
+    shape = layers.LLAMA_8B.shape
     with creating_on("meta"):
-        model, x = service.architecture(service.shape), torch.empty(service.shape.batch, length, service.shape.width)
-    options = {"recipe": row["contender"], "gpu": row["gpu"], "cuda_graphs": service.graphed or length <= DECODING}
-    before, after = _seconds(row, explain(model.eval(), x, filter="blocks", **options))
+        model, x = layers.Mlp(shape), torch.empty(1, row["tokens"], shape.width)
+    options = {"recipe": row["contender"], "gpu": row["gpu"], "cuda_graphs": row["tokens"] <= DECODING}
+    before, after = _seconds(row, explain(model.eval(), x, filter="", **options))
     miss = before / after / row["speedup"] - 1
     return {"predicted_speedup": before / after, "miss": miss, "predicted_ms": after * 1e3, "step_ms": row["ms"]}
 
@@ -89,9 +82,8 @@ def predict_frozen(row: Row) -> Row:
 def compare(rows: Sequence[Row]) -> Iterator[Row]:
     """Every measurement of fp8pass whose options `explain` takes too."""
     for row in succeeded(rows):
-        contender = CONTENDERS.get(row["contender"])
-        if isinstance(contender, Fp8pass) and row.get("speedup") and contender.options.keys() <= OPTIONS:
-            yield row | predict(row, contender.options)
+        if row["contender"] in OPTIONS and row.get("speedup"):
+            yield row | predict(row, OPTIONS[row["contender"]])
         elif row["contender"] in FROZEN and row.get("speedup"):
             yield row | predict_frozen(row)
 
@@ -110,6 +102,23 @@ def summary(rows: Sequence[Row]) -> tables.Table:
     return tables.listing(lines, columns | {f"Within {TOLERANCE:.0%}": "{within}"}, labels=3)
 
 
+def blocks_table(rows: Sequence[Row]) -> tables.Table:
+    """The measurements of bare blocks with which the predictions are compared."""
+    columns = {
+        "Blocks": "{workload}",
+        "Contender": "{contender}",
+        "GPU": "{gpu}",
+        "Step ms": "{step_ms:.2f}",
+        "Spread": "{spread:.1%}",
+        "Speed-up": "{speedup:.2f}x",
+        "Saved GB": "{saved_gb:.2f}",
+        "Output error": "{output_error:.4f}",
+        "dX error": "{input_grad_error:.4f}",
+        "dW error": "{weight_grad_error:.4f}",
+    }
+    return tables.listing(rows, columns, labels=3)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.predictions", description=__doc__)
     parser.add_argument("--rows", type=Path, help="default: those in bench/results, and write predictions.jsonl")
@@ -117,10 +126,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     files = [args.rows] if args.rows else [RESULTS / f"{name}.jsonl" for name in SOURCES]
     for file in files:
         if not file.is_file():
-            parser.error(f"there is no file {file}; write one with python -m bench.models or bench.inference")
+            parser.error(f"there is no file {file}; write one with python -m bench.inference")
     rows = [row for file in files for row in compare(read_rows(file))]
     if not rows:
-        parser.error(f"{files[0]} has no measurement of fp8pass; write some with python -m bench.models")
+        parser.error(f"{files[0]} has no measurement of fp8pass; write some with python -m bench.inference")
     if not args.rows:
         write_rows(RESULTS / "predictions.jsonl", ({key: row[key] for key in RECORDED if key in row} for row in rows))
     print(tables.listing(rows, COLUMNS, labels=3).plain())

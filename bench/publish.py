@@ -1,46 +1,46 @@
-"""Redraws the plots and rewrites the marked tables in the docs and beside the results, from the measured rows."""
+"""Redraws the plot and rewrites the marked tables in the docs and beside the results, from the measured rows."""
 
 import argparse
+import math
 import re
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from bench import (
     attention,
     attention_accuracy,
-    compile_time,
+    convergence,
     expert_convergence,
     experts,
     finetune,
     head,
     head_accuracy,
+    inference,
     loading,
     parity,
+    perplexity,
     predictions,
     sharded,
 )
 from bench.harness import plots, tables
 from bench.harness.rows import RESULTS, ROOT, Row, read_rows, succeeded
+from bench.harness.timing import is_clear
 from bench.jobs import tables as jobs
 
-PAGES = ("README.md", "docs/benchmarks.md", "docs/attention.md", "docs/experts.md", "bench/results/README.md")
 MARKED_TABLE = re.compile(r"(<!-- table:(\w+) -->).*?(<!-- /table -->)", re.DOTALL)
-# Each table's and plot's source, which is the name of the command that writes the rows, perhaps with a suffix.
+# Each table's source, which is the name of the command that wrote its rows, perhaps with a suffix.
 TABLES: dict[str, tuple[str, Callable[[list[Row]], tables.Table]]] = {
-    "jobs": ("jobs", jobs.training),
-    "inference_jobs": ("jobs", jobs.inference),
-    "all_jobs": ("jobs", jobs.full),
-    "headline": ("models", tables.headline),
-    "models": ("models", tables.models),
-    "h100": ("models-h100", tables.models),
-    "sweep": ("sweep", tables.sweep),
-    "sweep_points": ("sweep", tables.sweep_points),
-    "convergence": ("convergence", tables.convergence),
-    "inference": ("inference", tables.inference),
-    "inference_h100": ("inference-h100", tables.inference),
-    "float8": ("inference-h100", tables.float8_inference),
-    "perplexity": ("perplexity", tables.perplexity),
+    "headline": ("jobs", jobs.headline),
+    "job_names": ("jobs", jobs.names),
+    **{f"{kind}_jobs": ("jobs", partial(jobs.full, kind)) for kind in ("trainer", "training", "inference")},
+    "blocks": ("models", predictions.blocks_table),
+    "blocks_h100": ("models-h100", predictions.blocks_table),
+    "convergence": ("convergence", convergence.table),
+    "inference": ("inference", inference.table),
+    "inference_h100": ("inference-h100", inference.table),
+    "perplexity": ("perplexity", perplexity.table),
     "parity": ("parity", parity.table),
     "predictions": ("predictions", predictions.summary),
     "loading": ("loading", loading.table),
@@ -53,28 +53,21 @@ TABLES: dict[str, tuple[str, Callable[[list[Row]], tables.Table]]] = {
     "attention_error": ("attention", attention.error_table),
     "attention_accuracy": ("attention_accuracy", attention_accuracy.table),
     "finetune": ("finetune", finetune.table),
-    "kernels": ("kernels", tables.kernels),
-    "compile_time": ("compile_time", compile_time.table),
-    "matmuls": ("matmuls", tables.matmuls),
 }
-PLOTS = {
-    "docs/img/speedup.svg": ("models", plots.speedup_figure),
-    "docs/img/loss.svg": ("convergence", plots.loss_figure),
-}
+LOSS_PLOT = "docs/img/loss.svg"
 
 
-def caption(source: str, rows: Sequence[Row]) -> str:
-    """Where the rows come from several cards or commits, it says which workloads come from which."""
-    template = "{gpu}, torch {torch}, Triton {triton}, commit {commit}, {date}"
-    names: dict[str, dict[str, None]] = {}
+def pages(root: Path) -> list[Path]:
+    return sorted([*root.glob("README.md"), *root.glob("docs/**/*.md"), *root.glob("bench/results/README.md")])
+
+
+def caption(rows: Sequence[Row]) -> str:
+    """Names the card, the versions and the commits that the rows were measured with."""
+    commits: dict[str, dict[str, None]] = {}
     for row in rows:
-        name = row.get("job") or row.get("workload") or row.get("engine") or ""
-        names.setdefault(tables.cell(row, template), {})[name] = None
-    environments = [
-        f"{environment} ({', '.join(found)})" if len(names) > 1 and any(found) else environment
-        for environment, found in names.items()
-    ]
-    return f"<sub>`python -m bench.{source.partition('-')[0]}`: {'; '.join(environments)}</sub>"
+        commits.setdefault(tables.cell(row, "{gpu}, torch {torch}, Triton {triton}"), {})[row.get("commit", "")] = None
+    places = [f"{place}, commit{'s' * (len(found) > 1)} {', '.join(found)}" for place, found in commits.items()]
+    return f"<sub>{'; '.join(places)}</sub>"
 
 
 def fill_tables(text: str, results: dict[str, list[Row]]) -> str:
@@ -87,16 +80,20 @@ def fill_tables(text: str, results: dict[str, list[Row]]) -> str:
         source, table = TABLES[name]
         if source not in results:
             return match.group()
-        body = table(results[source]).markdown()
-        cells = {cell.strip(" `") for cell in body.split("|")}
-        shown = [row for row in results[source] if "job" not in row or row["job"] in cells]
-        return f"{opening}\n\n{body}\n\n{caption(source, shown)}\n\n{closing}"
+        made = table(results[source])
+        parts = [made.markdown() if made.body else "These have not been measured yet."]
+        if made.sources:
+            parts.append(caption(made.sources))
+        return "\n\n".join([opening, *parts, closing])
 
     return MARKED_TABLE.sub(fill, text)
 
 
 def read_results(folder: Path) -> dict[str, list[Row]]:
+    """The rows of each file, without those whose spread hides their speed-up."""
     results = {path.stem: rows for path in folder.glob("*.jsonl") if succeeded(rows := read_rows(path))}
+    for rows in results.values():
+        rows[:] = [row for row in rows if is_clear(row.get("speedup") or math.inf, row.get("spread", 0))]
     for row in results.get("perplexity", ()):  # one table has each recipe's size, speed and accuracy
         timed = [
             r
@@ -115,17 +112,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     results = read_results(args.results)
     for source in sorted({source for source, _ in TABLES.values()} - set(results)):
         print(f"no results from bench.{source}: what shows them stays as it is")
-    for name, (source, draw) in PLOTS.items():
-        if source in results:
-            plots.save(draw(results[source]), args.root / name)
-            print(f"wrote {name}")
-    for name in PAGES:
-        if (page := args.root / name).exists():
-            try:
-                page.write_text(fill_tables(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-            except ValueError as error:
-                parser.error(f"{name}: {error}")
-            print(f"wrote {name}")
+    if "convergence" in results:
+        plots.save(plots.loss_figure(results["convergence"]), args.root / LOSS_PLOT)
+    for page in pages(args.root):
+        text = page.read_text(encoding="utf-8")
+        try:
+            filled = fill_tables(text, results)
+        except ValueError as error:
+            parser.error(f"{page}: {error}")
+        if filled != text:
+            page.write_text(filled, encoding="utf-8")
+            print(f"wrote {page}")
     return 0
 
 

@@ -24,7 +24,7 @@ from bench.harness.errors import relative_error
 from bench.harness.rows import Row
 from bench.harness.tables import Table, listing
 from bench.harness.timing import interleave, spread, time_launches, time_steps
-from bench.harness.workloads import WORKLOADS, Workload
+from bench.jobs.layers import LLAMA_8B, Blocks
 from fp8pass import fp8_backend
 from fp8pass.distributed import enable_fp8_all_gather_
 
@@ -32,11 +32,11 @@ UNSHARDED, GATHERED = "unsharded", "fsdp2-fp8-gather"
 ENGINES = (UNSHARDED, "fsdp2", GATHERED, "ddp", "tensor-parallel")
 
 
-def _prepare(workload: Workload, engine: str, backend: Any, mesh: Any) -> Callable[[], list[Tensor]]:
+def _prepare(blocks: Blocks, engine: str, backend: Any, mesh: Any) -> Callable[[], list[Tensor]]:
     """A step, which returns the output and the input's gradient."""
-    task = workload.build(mesh.device_type)
-    model: Any = task.model
-    (x,), grad = task.inputs, task.output_grad
+    torch.manual_seed(0)
+    model: Any = blocks.build(mesh.device_type)
+    x, grad = blocks.batch(blocks.size, mesh.device_type).values()
     for block in model.blocks:
         if engine == "tensor-parallel":
             plan: dict[str, Any] = {f"{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
@@ -65,7 +65,7 @@ def _baseline(engine: str) -> str:
     return f"{'fsdp2' if engine == GATHERED else engine} bf16"
 
 
-def _measure(workload: Workload, engines: Sequence[str], device: str, rounds: int, steps: int) -> Iterator[Row]:
+def _measure(blocks: Blocks, engines: Sequence[str], device: str, rounds: int, steps: int) -> Iterator[Row]:
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     runs: dict[str, Callable[[], list[Tensor]]] = {}
     rows: dict[str, Row] = {}
@@ -73,10 +73,10 @@ def _measure(workload: Workload, engines: Sequence[str], device: str, rounds: in
         try:
             backend, baseline = fp8_backend("blocks"), _baseline(engine)
             if baseline not in runs:
-                plain = _prepare(workload, baseline.split()[0], inductor, mesh)
+                plain = _prepare(blocks, baseline.split()[0], inductor, mesh)
                 plain()
                 runs[baseline] = plain
-            run = _prepare(workload, engine, backend, mesh)
+            run = _prepare(blocks, engine, backend, mesh)
             errors = [relative_error([a], [b]) for a, b in zip(run(), runs[baseline](), strict=True)]
             run()  # DDP sets its buckets in the second step
         except Exception:
@@ -126,7 +126,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = make_parser("sharded", __doc__)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     args = parser.parse_args(arguments)
-    device, workload = choose_device(parser, args.tiny), WORKLOADS["llama-8b"]
+    device, blocks = choose_device(parser, args.tiny), LLAMA_8B
     if device == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     alone: dict[str, Any] = {}
@@ -138,7 +138,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with torch._dynamo.config.patch(recompile_limit=64):  # every contender compiles the same function
             effort = (2, 1) if args.tiny else (5, 5)
-            rows = list(_measure(workload.tiny() if args.tiny else workload, args.engines, device, *effort))
+            rows = list(_measure(blocks.tiny() if args.tiny else blocks, args.engines, device, *effort))
         return record("sharded", args, rows, table) if dist.get_rank() == 0 else 0
     finally:
         dist.destroy_process_group()

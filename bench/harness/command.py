@@ -1,4 +1,4 @@
-"""What the commands that train models have in common: their options and how they end."""
+"""What the commands have in common: their options, and how they record their rows."""
 
 import argparse
 from collections.abc import Callable, Iterable
@@ -8,12 +8,13 @@ import torch
 from bench.harness.rows import Row, add_arguments, environment, succeeded, write_rows
 from bench.harness.tables import Table
 
+FAILURE_CHARACTERS = 1500  # of a traceback's end are printed; its row holds all of it
+
 
 def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m bench.{name}", description=description)
     add_arguments(parser)
     parser.add_argument("--tiny", action="store_true", help="toy sizes, to check the command; needs no GPU")
-    parser.add_argument("--timeout", type=float, default=240, help="seconds before a worker counts as hung")
     return parser
 
 
@@ -25,12 +26,14 @@ def choose_device(parser: argparse.ArgumentParser, tiny: bool) -> str:
     return "cpu"
 
 
-def record(name: str, args: argparse.Namespace, rows: Iterable[Row], table: Callable[[list[Row]], Table]) -> int:
+def record(
+    name: str, args: argparse.Namespace, rows: Iterable[Row], table: Callable[[list[Row]], Table], mode: str = "w"
+) -> int:
     """Writes the rows as they come, prints the failures and then the table, and returns the exit status."""
     common = environment(args.commit)
-    written = write_rows(args.out / f"{name}.jsonl", ({**row, **common} for row in rows))
+    written = write_rows(args.out / f"{name}.jsonl", ({**row, **common} for row in rows), mode)
     for row in written:
         if "failure" in row:
-            print(row["failure"])
+            print(row["failure"][-FAILURE_CHARACTERS:])
     print(table(written).plain())
     return 0 if succeeded(written) == written else 1

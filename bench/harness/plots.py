@@ -1,8 +1,7 @@
-"""The two plots of the docs. Each is drawn on an opaque white card, which reads on light and dark pages alike."""
+"""The plot of the training loss. It is drawn on an opaque white card, which reads on light and dark pages alike."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -11,20 +10,12 @@ from matplotlib.figure import Figure
 from bench.harness.contenders import BASELINE
 from bench.harness.rows import Row, succeeded
 
-# Ours are blue and green, torchao's orange, bf16 grey. Listed in drawing order.
-SPEEDUP_COLOURS = {
-    "torchao-rowwise": "#f6cf9b",
-    "torchao-rowwise_with_gw_hp": "#eba24b",
-    "torchao-tensorwise": "#c2690f",
-    "fp8pass": "#1565c0",
-}
 LOSS_COLOURS = {
     BASELINE: "#222222",
     "bf16-second-seed": "#a0a0a0",
     "fp8pass": "#1565c0",
     "fp8pass-activations": "#00a080",
 }
-BAR_WIDTH = 0.9
 SMOOTHING_POINTS = 5
 
 
@@ -33,35 +24,6 @@ def _tidy(axes: Axes, title: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e6e6e6")
     axes.set_axisbelow(True)
-
-
-def speedup_figure(rows: Sequence[Row]) -> Figure:
-    speedups = {(row["workload"], row["contender"]): row["speedup"] for row in succeeded(rows) if row["speedup"]}
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    axes = figure.subplots()
-    position, centres, bars = 0.0, {}, {}
-    for workload in dict.fromkeys(workload for workload, _ in speedups):
-        names = [name for name in SPEEDUP_COLOURS if (workload, name) in speedups]
-        if not names:
-            continue
-        for offset, name in enumerate(names):
-            bars[name] = axes.bar(position + offset, speedups[workload, name], BAR_WIDTH, color=SPEEDUP_COLOURS[name])
-            weight = "bold" if name == "fp8pass" else "normal"
-            backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
-            axes.bar_label(bars[name], fmt="%.2f", fontsize=9, fontweight=weight, padding=3, bbox=backing)
-        centres[workload] = position + (len(names) - 1) / 2
-        position += len(names) + 1.5
-    baseline = axes.axhline(1, color="#222222", linewidth=1, linestyle="--")
-    axes.set_xticks(list(centres.values()), list(centres), fontsize=9)
-    axes.set_ylabel("Speed-up")
-    axes.margins(x=0.02, y=0.1)
-    _tidy(axes, f"Bare blocks, forward and backward, against torch.compile in bf16 ({rows[0]['gpu']})")
-    handles: dict[str, Any] = {
-        **{name: bars[name] for name in SPEEDUP_COLOURS if name in bars},
-        "compiled bf16": baseline,
-    }
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=len(handles), frameon=False)
-    return figure
 
 
 def _smoothed(values: Sequence[float]) -> list[float]:

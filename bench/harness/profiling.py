@@ -1,106 +1,97 @@
-"""Where a step's time goes: every kernel, and whether it is a matmul, attention or something else."""
+"""Where a step's time goes, on the GPU and on the host."""
 
+import cProfile
+import io
+import pstats
 import re
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
 
-from bench.harness import sharing
 from bench.harness.rows import Row
+from bench.harness.tables import listing
 from bench.harness.timing import synchronize
 
-CATEGORIES = ("matmul", "attention", "other")
-# Inductor names its kernels after the ops they came from, so only "aten::" events say what launched a kernel.
-OPS = {
-    "attention": re.compile(r"aten::.*attention"),
-    "matmul": re.compile(r"aten::(mm|addmm_?|bmm|baddbmm|_(scaled_)?grouped_mm|_scaled_mm(_v2)?)$"),
-}
-# For kernels that no ATen op launched. The first match counts: attention kernels mention cutlass too.
-KERNELS = (
+# The first match counts: attention kernels mention cutlass too, and Inductor names its kernels after nearby ops.
+CATEGORIES = (
     ("matmul", re.compile(r"^triton_tem_|^fp8pass_(\w*matmul|expert_wgrad)")),
-    ("other", re.compile(r"^triton_|^fp8pass_")),
-    ("attention", re.compile(r"flash|fmha|sdpa")),
+    ("other", re.compile(r"^triton_")),
+    ("attention", re.compile(r"flash|fmha|sdpa|^fp8pass_attention")),
     ("matmul", re.compile(r"nvjet|xmma|gemm|cutlass")),
 )
+HOST_LINES = 70
 
 
-def category_of_op(event: Any) -> str:
-    """By the outermost matmul or attention op around the event."""
-    category = "other"
-    while event is not None:
-        category = next((name for name, pattern in OPS.items() if pattern.match(event.name)), category)
-        event = event.cpu_parent
-    return category
+class Launch(NamedTuple):
+    name: str
+    start: int  # in nanoseconds, as is the end
+    end: int
 
 
-def category_of_kernel(name: str) -> str:
-    return next((category for category, pattern in KERNELS if pattern.search(name)), "other")
+@contextmanager
+def recording_launches() -> Iterator[list[Launch]]:
+    """Yields a list that holds, afterwards, all that ran on the GPU; without a GPU, the ops that ran.
 
-
-def gpu_launches(events: Iterable[Any]) -> list[tuple[str, str, float]]:
-    """The name, category and microseconds of everything that ran on the GPU."""
-    launched_by: dict[str, Counter[str]] = defaultdict(Counter)
-    kernels = []
-    for event in events:
-        if event.device_type == DeviceType.CPU:
-            for kernel in event.kernels:
-                launched_by[kernel.name][category_of_op(event)] += kernel.duration
-        elif not event.is_user_annotation and not event.name.startswith("## "):  # annotations span other kernels
-            kernels.append(event)
-    by_op = {name: times.most_common(1)[0][0] for name, times in launched_by.items()}
-    by_op = {name: category for name, category in by_op.items() if category != "other"}
-    return [(k.name, by_op.get(k.name) or category_of_kernel(k.name), k.time_range.elapsed_us()) for k in kernels]
-
-
-def cpu_launches(events: Iterable[Any]) -> list[tuple[str, str, float]]:
-    return [(event.name, category_of_op(event), event.self_cpu_time_total) for event in events]
-
-
-def record_kernels(step: Callable[[], object], steps: int, **options: Any) -> torch.profiler.profile:
-    """The profiler slows a process's launches for good, so time the step before."""
+    The profiler slows a process's launches for good, so time a step before recording it.
+    """
+    on_gpu = torch.cuda.is_available()
+    launches: list[Launch] = []
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Profiler clears events")  # acc_events=True would parse them at once
-        with torch.profiler.profile(**options) as profiler:
-            for _ in range(steps):
-                step()
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        with torch.profiler.profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+            yield launches
             synchronize()
-    return profiler
+    for event in profiler.profiler.kineto_results.events():  # type: ignore[union-attr]
+        ran_there = event.device_type() == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
+        if ran_there and not event.is_user_annotation() and not event.name().startswith("## "):
+            launches.append(Launch(event.name(), event.start_ns(), event.start_ns() + event.duration_ns()))
 
 
-def profile_kernels(step: Callable[[], object], steps: int) -> list[Row]:
-    with sharing.alone():
-        profiler = record_kernels(step, steps)
-    return summarise_kernels(profiler, steps)
+def category(kernel: str) -> str:
+    return next((name for name, pattern in CATEGORIES if pattern.search(kernel)), "other")
 
 
-def load_profiler(device: str) -> None:
-    """Its first use takes seconds, which need not hold up anybody else."""
-    record_kernels(lambda: torch.ones(1, device=device), 1)
+def busy_ms(launches: Iterable[Launch]) -> float:
+    """The time in which at least one kernel or copy ran."""
+    total = latest = 0
+    for launch in sorted(launches, key=lambda launch: launch.start):
+        total += max(0, launch.end - max(launch.start, latest))
+        latest = max(latest, launch.end)
+    return total / 1e6
 
 
-def summarise_kernels(profiler: torch.profiler.profile, steps: int) -> list[Row]:
-    """One row per kernel, slowest first."""
-    launches = gpu_launches if torch.cuda.is_available() else cpu_launches
+def by_kernel(launches: Iterable[Launch], steps: int) -> list[Row]:
+    """One row for each kernel, with its calls and milliseconds in a step. The slowest comes first."""
     times = defaultdict(list)
-    for name, category, us in launches(profiler.events() or []):
-        times[name, category].append(us)
+    for name, start, end in launches:
+        times[name].append((end - start) / 1e6)
     return [
-        {
-            "name": name,
-            "category": category,
-            "calls": len(us) / steps,
-            "us": sum(us) / len(us),
-            "ms": sum(us) / steps / 1e3,
-        }
-        for (name, category), us in sorted(times.items(), key=lambda item: -sum(item[1]))
+        {"name": name, "category": category(name), "calls": len(ms) / steps, "ms": sum(ms) / steps}
+        for name, ms in sorted(times.items(), key=lambda item: -sum(item[1]))
     ]
 
 
-def split(kernels: list[Row]) -> Row:
-    """Milliseconds per step in each category, and launches per step."""
-    totals = {f"{name}_ms": sum(row["ms"] for row in kernels if row["category"] == name) for name in CATEGORIES}
+def by_category(kernels: Sequence[Row]) -> Row:
+    totals = {f"{name}_ms": sum(row["ms"] for row in kernels if row["category"] == name) for name, _ in CATEGORIES}
     return {**totals, "launches": round(sum(row["calls"] for row in kernels))}
+
+
+def kernel_table(kernels: Sequence[Row]) -> str:
+    columns = {"Kernel": "{name:.110}", "Category": "{category}", "Calls in a step": "{calls:g}", "ms": "{ms:.3f}"}
+    return listing(kernels, columns, labels=2).plain()
+
+
+@contextmanager
+def recording_host() -> Iterator[io.StringIO]:
+    """Yields a buffer that holds, afterwards, the Python functions that took longest. Backward is included."""
+    text = io.StringIO()
+    with torch.autograd.set_multithreading_enabled(False), cProfile.Profile() as profile:
+        yield text
+    for order in ("tottime", "cumtime"):
+        pstats.Stats(profile, stream=text).sort_stats(order).print_stats(HOST_LINES)

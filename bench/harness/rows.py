@@ -49,11 +49,11 @@ def _git_commit() -> str | None:
         return None
 
 
-def write_rows(path: Path | str, rows: Iterable[Row]) -> list[Row]:
-    """Rewrites the file and returns the rows. Each is flushed as it arrives, so pass a generator for a long run."""
+def write_rows(path: Path | str, rows: Iterable[Row], mode: str = "w") -> list[Row]:
+    """Writes the rows and returns them. Each is flushed as it arrives, so pass a generator for a long run."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     written = []
-    with open(path, "w") as file:
+    with open(path, mode) as file:
         for row in rows:
             print(json.dumps(row), file=file, flush=True)
             written.append(row)

@@ -5,13 +5,14 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
 from bench.harness import sharing
 
-L2_FLUSH_BYTES = 256 << 20  # four times the L2 of an H200
-GPU_CYCLES_PER_SECOND = 2e9
+ALWAYS_CLEAR = 0.05  # a spread this small hides no difference that matters
+T = TypeVar("T")
 
 
 def synchronize() -> None:
@@ -20,7 +21,7 @@ def synchronize() -> None:
 
 
 @contextmanager
-def _no_garbage_collection() -> Iterator[None]:
+def no_garbage_collection() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -46,7 +47,7 @@ def time_steps(step: Callable[[], object], steps: int) -> float:
         synchronize()
 
     synchronize()
-    with _no_garbage_collection():
+    with no_garbage_collection():
         return time_host(run) / steps
 
 
@@ -57,7 +58,7 @@ def time_launches(step: Callable[[], object], samples: int = 3) -> float:
         synchronize()
         return time_host(step)
 
-    with _no_garbage_collection():
+    with no_garbage_collection():
         return statistics.median(sample() for _ in range(samples))
 
 
@@ -82,28 +83,18 @@ def spread(samples: Sequence[float]) -> float:
     return (high - low) / median
 
 
-def time_kernel(fn: Callable[[], object], repeats: int = 30) -> float:
-    """Median GPU time of `fn` with a cold L2; without a GPU, its median wall time.
+def is_clear(speedup: float, *spreads: float) -> bool:
+    """Whether a result stands out from its rounds' spread. One that does not is not published."""
+    return max(spreads) <= max(ALWAYS_CLEAR, abs(speedup - 1) / 2)
 
-    The GPU is kept busy until the host has queued every repeat, so the events never see it wait for a launch.
-    """
-    fn()
-    if not torch.cuda.is_available():
-        return statistics.median(time_host(fn) for _ in range(repeats))
-    flush = torch.empty(L2_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
-    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
 
-    def enqueue() -> None:
-        for start, end in events:
-            flush.zero_()
-            start.record()
-            fn()
-            end.record()
+def as_cuda_graph(call: Callable[[], T]) -> Callable[[], T]:
+    """Captures a call that has run before, and returns a function that replays it."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = call()
 
-    with sharing.alone(), _no_garbage_collection():
-        host_seconds = time_host(enqueue)
-        synchronize()
-        torch.cuda._sleep(int(2 * host_seconds * GPU_CYCLES_PER_SECOND))
-        enqueue()
-        synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in events) / 1e3
+    def replay(owner: object = call) -> T:  # The graph reads weights that only `call` keeps alive.
+        graph.replay()
+        return result
+
+    return replay

@@ -1,123 +1,122 @@
-"""An object that lives in its own process, so that a crash or a hang costs only that object."""
+"""Runs a task in a process of its own, so that a crash or a hang costs only that task."""
 
 import faulthandler
 import multiprocessing
 import os
+import pickle
+import signal
+import subprocess
+import sys
 import tempfile
 import traceback
-from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
-# Imported once, before the fork. None of them may start CUDA, which rules out torchao and transformers.
-PRELOADED = ["torch", "torch._dynamo", "torch._inductor.compile_fx"]
-GRACE_SECONDS = 10
-EXIT_SECONDS = 2
+from bench.harness import sharing
+
+LAST_LINES = 60  # of a crashed process's output, which are shown as its failure
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+class WorkerError(Exception):
+    """The task raised, crashed or hung. The message holds its traceback."""
 
 
-def compile_threads(workers: int) -> int:
-    """How many processes each of `workers` workers may use to compile kernels."""
-    return max(1, min(4, cores() // workers))
+class Remote:
+    """Stands in, inside the worker, for the object that serves it. Method calls run in the parent process."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(*args: object) -> Any:
+            self._connection.send((method, args))
+            return self._connection.recv()
+
+        return call
 
 
 class Worker:
-    """Serves the methods of `factory()`. After a failure `failure` holds the traceback, and calls return None."""
+    """A fresh Python process. The `packages` folders come first on its module and library paths."""
 
-    def __init__(
-        self, name: str, factory: Callable[[], object], *, timeout: float, threads: int = 1, cold: bool = False
-    ) -> None:
-        self.name = name
-        self.failure: str | None = None
-        self._timeout = timeout
-        self._busy = False
+    def __init__(self, packages: Sequence[Path] = (), caches: Path | None = None, compile_threads: int = 1) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="fp8pass-bench-", ignore_cleanup_errors=True)
-        self._crash_log = Path(self._folder.name) / "crash.log"
-        # Inductor asks whether there is a GPU on import. Only this way of answering leaves CUDA usable after a fork.
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
-        self._connection, theirs = context.Pipe()
-        caches = Path(self._folder.name) if cold else None
-        arguments = (theirs, factory, self._crash_log, timeout, threads, caches)
-        self._process = context.Process(target=_serve, args=arguments, daemon=True)
-        self._process.start()
-        self.process = psutil.Process(self._process.pid)
-        theirs.close()
+        folder = Path(self._folder.name)
+        # The working directory is searched first, so another checkout's benchmarks never replace these.
+        (folder / "bench").symlink_to(Path(__file__).resolve().parents[1])
+        self._log, caches = folder / "log", caches or folder
+        libraries = [*map(str, packages), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in (*packages, *sys.path)),
+            "LD_LIBRARY_PATH": os.pathsep.join(libraries),
+            "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
+            "TRITON_CACHE_DIR": str(caches / "triton"),
+            "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
+            "OMP_NUM_THREADS": "1",
+            "HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "1"),
+        }
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs, self._log.open("w") as log:
+            self.process = psutil.Popen(
+                [sys.executable, "-u", "-m", __name__, str(theirs.fileno())],
+                cwd=folder,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
 
-    def call(self, method: str, *args: object) -> Any:
-        if self.failure is not None:
-            return None
-        self._busy = True
+    def run(self, task: Callable[[Any], object], server: object, timeout: float, clock: Callable[[], float]) -> None:
+        """Runs `task` on a `Remote` for `server`. A task that is silent for `timeout` seconds of `clock` is hung."""
         try:
-            self._connection.send((method, args))
-            wait([self._connection, self._process.sentinel], self._timeout + GRACE_SECONDS)
-            if not self._connection.poll():
-                raise EOFError
-            result, error = self._connection.recv()
-            self._busy = False
+            self._connection.send_bytes(pickle.dumps(task))  # `send` would try to share its tensors' memory.
+            while True:
+                deadline = clock() + timeout
+                while not self._connection.poll(1):
+                    if clock() > deadline:
+                        self.process.send_signal(signal.SIGABRT)  # faulthandler then prints every thread's stack
+                        self._connection.poll(2)
+                        raise WorkerError(f"silent for {timeout:g} s\n{self._last_lines()}")
+                    if self.process.poll() is not None:  # its children may still hold the pipe open
+                        raise EOFError
+                method, args = self._connection.recv()
+                if method is None:
+                    break
+                self._connection.send(getattr(server, method)(*args))
         except (EOFError, OSError):
-            self._process.join(EXIT_SECONDS)
-            stacks = self._crash_log.read_text() if self._crash_log.exists() else ""
-            result, error = None, f"crashed or hung, exit code {self._process.exitcode}\n{stacks}"
-        if error is not None:
-            self.failure = f"{self.name} failed in {method}: {error}"
-            print(f"{self.name} failed in {method}; its traceback follows at the end", flush=True)
-            self.close()
-        return result
+            raise WorkerError(f"the process crashed\n{self._last_lines()}") from None
+        if args is not None:
+            raise WorkerError(args)
 
-    def stop(self) -> None:
-        """Starts to end the process. An idle one leaves by itself, and tidies up, when its pipe closes."""
-        if self._busy:
-            self._process.kill()
-        else:
-            self._connection.close()
+    def _last_lines(self) -> str:
+        return "\n".join(self._log.read_text(errors="replace").splitlines()[-LAST_LINES:])
 
-    def close(self) -> None:
-        """Ends the process, and returns once its memory is free."""
-        self.stop()
-        self._process.join(EXIT_SECONDS)
-        self._process.kill()
-        self._process.join(GRACE_SECONDS)
+    def close(self) -> str:
+        """Ends the process and its children, waits until its memory is free, and returns all that it printed."""
+        for process in sharing.families([self.process]):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        output = self._log.read_text(errors="replace") if self._log.exists() else ""
         self._folder.cleanup()
+        return output
 
 
-def _serve(
-    connection: Connection,
-    factory: Callable[[], object],
-    crash_log: Path,
-    timeout: float,
-    threads: int,
-    caches: Path | None,
-) -> None:
-    if caches is not None:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches / "inductor")
-        os.environ["TRITON_CACHE_DIR"] = str(caches / "triton")
-    torch._inductor.config.compile_threads = threads
-    torch.set_num_threads(1)
-    with crash_log.open("w") as log:
-        faulthandler.enable(log)
-        subject, error = _attempt(factory)
-        while True:
-            try:
-                method, args = connection.recv()
-            except EOFError:
-                return
-            faulthandler.dump_traceback_later(timeout, exit=True, file=log)
-            reply = (None, error) if error else _attempt(getattr(subject, method), *args)
-            faulthandler.cancel_dump_traceback_later()
-            connection.send(reply)
-
-
-def _attempt(fn: Callable[..., object], *args: object) -> tuple[object, str | None]:
+def _serve(connection: Connection) -> None:
+    faulthandler.enable()
     try:
-        return fn(*args), None
+        connection.recv()(Remote(connection))
+        connection.send((None, None))
     except Exception:
-        return None, traceback.format_exc()
+        connection.send((None, traceback.format_exc()))
+    with suppress(EOFError):
+        connection.recv()  # The parent ends this process and its children together.
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

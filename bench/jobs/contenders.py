@@ -1,55 +1,112 @@
-"""The ways to speed up a whole job. Only `Fp8pass` and `Frozen` use fp8pass."""
+"""The ways to speed up a job. Each is imported only in its own process, which may have packages of its own."""
 
 import importlib
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import fp8pass
 from bench.harness.contenders import INDUCTOR_OPTIONS
+from bench.harness.rows import Row
 from bench.jobs.blocks import block_lists
+from bench.jobs.kinds import Finetuning, Job, add_adapters
+from bench.jobs.models import DTYPE
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+NF4 = "nf4"
+SMALLER_GB = {"float8": 0.43, "int4_wo": 0.6, NF4: 0.62}  # saved by freezing, for each GB of bf16 weights
 
 
-class Eager:
+@dataclass
+class Contender:
     """The model as its library runs it."""
 
-    imports: tuple[str, ...] = ()
+    title: str  # in plain words, for the tables
+    base: str | None = None  # the recipe of `quantize_` for the base weights, or bitsandbytes' NF4
+    trainer_settings: dict[str, object] = field(default_factory=dict)
+    imports: ClassVar[tuple[str, ...]] = ()
+    ours = False
+    can_share_weights = True
+    memory_share = 1.0  # of the job's `running_gb`
+
+    def load(self) -> None:
+        for module in self.imports:
+            importlib.import_module(module)
+
+    def gigabytes(self, job: Job) -> tuple[float, float]:
+        """About how much GPU memory this contender needs while it compiles, and while it runs."""
+        if not isinstance(job, Finetuning):
+            return job.compiling_gb, job.running_gb
+        extra, weights = job.activations_gb * self.keeps_activations(), job.architecture.gigabytes
+        saved = SMALLER_GB.get(self.base or "", 0) * weights
+        running = max(self.memory_share * job.running_gb + extra - saved, weights + 3)  # It is built in bf16.
+        return job.compiling_gb + extra if self.can_share_weights else running, running
+
+    def keeps_activations(self) -> bool:
+        return False
 
     def freeze(self, model: nn.Module) -> None:
         """Changes the base model's weights, before any adapters are added."""
+        if self.base is not None:
+            importlib.import_module("fp8pass").quantize_(model, self.base, progress=False)
 
     def prepare(self, model: Any, checkpointing: bool) -> None:
         if checkpointing:
             model.gradient_checkpointing_enable()
 
-    def layers(self) -> dict[str, int]:
-        """How many layers were converted, for the contenders that can say."""
+    def pretrained(self, job: Finetuning, build: Callable[[], nn.Module], saved: Callable[[], str], device: str) -> Any:
+        """The model that a trainer starts from. `build` makes it in bf16, and `saved` gives it as a folder."""
+        if self.base != NF4:
+            self.freeze(model := build())
+            return model
+        transformers = importlib.import_module("transformers")
+        config = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type=NF4, bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=DTYPE
+        )
+        load, places = transformers.AutoModelForCausalLM.from_pretrained, {"": 0 if device == "cuda" else device}
+        return load(saved(), dtype=DTYPE, quantization_config=config, device_map=places)
+
+    def with_adapters(self, model: nn.Module, rank: int) -> nn.Module:
+        return add_adapters(model, rank)
+
+    def prepare_trainer(self, trainer: "Trainer") -> None:
+        self.prepare(trainer.model, checkpointing=False)  # The trainer switches checkpointing on by itself.
+
+    def findings(self) -> Row:
+        """What the contender can say about the run that has ended."""
         return {}
 
 
-class WholeCompile(Eager):
+class WholeCompile(Contender):
     def prepare(self, model: Any, checkpointing: bool) -> None:
         super().prepare(model, checkpointing)
         model.compile()
 
 
-def _run_block(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _run_block(block: nn.Module, *args: object, **kwargs: object) -> object:
     return type(block).forward(block, *args, **kwargs)
 
 
-def _run_checkpointed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _run_checkpointed(block: nn.Module, *args: object, **kwargs: object) -> object:
     return checkpoint(partial(_run_block, block, **kwargs), *args, use_reentrant=False)
 
 
-class Tuned(Eager):
+@dataclass
+class Tuned(Contender):
     """The best of plain PyTorch: each block compiled, with any checkpoint inside, and so are the last norm and loss.
 
     Compiling the whole model is slower, because transformers then builds a dense causal mask.
     """
+
+    trainer_settings: dict[str, object] = field(default_factory=lambda: {"gradient_checkpointing": False})
+    imports = ("torch._inductor.compile_fx",)
 
     def prepare(self, model: Any, checkpointing: bool) -> None:
         # With `kernels` installed, transformers' attention sets a context variable and resets it. Dynamo would
@@ -68,11 +125,14 @@ class Tuned(Eager):
                 module.loss_function = torch.compile(module.loss_function, options=INDUCTOR_OPTIONS)
                 module.model.norm.compile(options=INDUCTOR_OPTIONS)
 
+    def prepare_trainer(self, trainer: "Trainer") -> None:
+        self.prepare(trainer.model, checkpointing=True)
+
 
 @dataclass
 class Torchao(Tuned):
-    recipe: str
-    imports: tuple[str, ...] = ("torchao.float8",)
+    recipe: str = "tensorwise"
+    imports = ("torchao.float8",)
 
     def prepare(self, model: Any, checkpointing: bool) -> None:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
@@ -85,8 +145,8 @@ class Torchao(Tuned):
         super().prepare(model, checkpointing)
 
 
-class Liger(Eager):
-    """What the Trainer's `use_liger_kernel=True` does. Its kernels need a GPU."""
+class Liger(Contender):
+    """What the Trainer's `use_liger_kernel=True` does. It compiles nothing, and its kernels need a GPU."""
 
     imports = ("liger_kernel.transformers",)
 
@@ -98,44 +158,89 @@ class Liger(Eager):
 
 
 @dataclass
-class Frozen(Eager):
+class Unsloth(Contender):
+    """Unsloth's loader and adapters, and the trainer as Unsloth patches it: with 8-bit Adam and no padding."""
+
+    checkpointing: bool = True
+    can_share_weights = False
+    memory_share = 0.8
+
+    def load(self) -> None:
+        os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+        self.loader = importlib.import_module("unsloth").FastLanguageModel
+        self.options = {} if self.checkpointing else {"use_gradient_checkpointing": False}
+        self.trainer_settings = {"dataset_num_proc": 1, "gradient_checkpointing": self.checkpointing}
+
+    def keeps_activations(self) -> bool:
+        return not self.checkpointing
+
+    def pretrained(self, job: Finetuning, build: Callable[[], nn.Module], saved: Callable[[], str], device: str) -> Any:
+        kind = {"load_in_4bit": self.base == NF4, "full_finetuning": job.rank is None, "max_seq_length": job.longest}
+        return self.loader.from_pretrained(saved(), dtype=DTYPE, fix_tokenizer=False, **kind, **self.options)[0]
+
+    def with_adapters(self, model: nn.Module, rank: int) -> nn.Module:
+        return self.loader.get_peft_model(model, r=rank, lora_alpha=2 * rank, **self.options)
+
+
+class Frozen(Contender):
     """`quantize_` and nothing else."""
 
-    recipe: str | None = None
+    imports = ("fp8pass",)
+    ours = True
 
-    def freeze(self, model: nn.Module) -> None:
-        if self.recipe is not None:
-            fp8pass.quantize_(model, self.recipe, progress=False)
+
+class StaticCache(Frozen):
+    """`generate()` with a static cache, which makes transformers compile the model and replay CUDA graphs."""
+
+    def prepare(self, model: Any, checkpointing: bool) -> None:
+        model.generation_config.cache_implementation = "static"
 
 
 @dataclass
 class Fp8pass(Frozen):
-    """`compile_`, after `quantize_` if there is a recipe."""
+    """`compile_`, after `quantize_` if the base is frozen."""
 
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, object] = field(default_factory=dict)
+
+    def keeps_activations(self) -> bool:
+        return bool(self.options.get("memory_budget"))
 
     def prepare(self, model: Any, checkpointing: bool) -> None:
         super().prepare(model, checkpointing)
-        self.backend = fp8pass.compile_(model, **self.options)
+        self.backend = importlib.import_module("fp8pass").compile_(model, **self.options)
 
-    def layers(self) -> dict[str, int]:
+    def prepare_trainer(self, trainer: "Trainer") -> None:
+        self.prepare(trainer, checkpointing=False)
+
+    def findings(self) -> Row:
         report = self.backend.report()
+        print(importlib.import_module("fp8pass").__file__, report, sep="\n")
         names = {decision.name for decision in report.decisions if "lora_" not in decision.name}
-        return {"converted": len(report.converted), "linears": len(names)}
+        skipped = getattr(report, "padding_skipped", None)  # Another checkout's report may lack it.
+        return {"converted": len(report.converted), "linears": len(names), "padding_skipped": skipped}
 
 
-CONTENDERS: dict[str, Eager] = {
-    "bf16": Eager(),
-    "tuned-bf16": Tuned(),
-    "torch.compile": WholeCompile(),
-    "liger": Liger(),
-    "torchao-tensorwise": Torchao("tensorwise"),
-    "torchao-rowwise": Torchao("rowwise"),
-    "fp8pass": Fp8pass(),
-    "fp8pass-no-logits": Fp8pass(options={"return_logits": False}),
-    "fp8pass-always": Fp8pass(options={"when": "always"}),
-    "fp8pass-regional": Fp8pass(options={"regional": True}),
-    "fp8pass-float8": Fp8pass("float8"),
-    "fp8pass-attention": Fp8pass("float8", {"attention": "fp8"}),
-    **{recipe: Frozen(recipe) for recipe in ("float8", "int8", "int4_wo")},
+_BUDGET: dict[str, object] = {"memory_budget": 0.9}
+CONTENDERS: dict[str, Contender] = {
+    "bf16": Contender("plain bf16"),
+    "tuned-bf16": Tuned("tuned bf16"),
+    "torch.compile": WholeCompile("`torch.compile(model)`"),
+    "liger": Liger("Liger, which runs eagerly"),
+    "torchao-tensorwise": Torchao("torchao, tensorwise"),
+    "torchao-rowwise": Torchao("torchao, row-wise", recipe="rowwise"),
+    "unsloth": Unsloth("Unsloth"),
+    "unsloth-no-checkpoints": Unsloth("Unsloth without checkpointing", checkpointing=False),
+    "unsloth-nf4": Unsloth("Unsloth on NF4", NF4),
+    "fp8pass": Fp8pass("`compile_`"),
+    "fp8pass-budget": Fp8pass("`compile_`, `memory_budget=0.9`", options=_BUDGET),
+    "fp8pass-no-logits": Fp8pass("`compile_`, `return_logits=False`", options={"return_logits": False}),
+    "fp8pass-always": Fp8pass('`compile_`, `when="always"`', options={"when": "always"}),
+    "fp8pass-float8": Fp8pass("`compile_` on `float8`", "float8"),
+    "fp8pass-float8-budget": Fp8pass("`compile_` on `float8`, `memory_budget=0.9`", "float8", options=_BUDGET),
+    "fp8pass-int4_wo": Fp8pass("`compile_` on `int4_wo`", "int4_wo"),
+    "fp8pass-nf4": Fp8pass("`compile_` on NF4", NF4),
+    "fp8pass-attention": Fp8pass('`compile_` on `float8`, `attention="fp8"`', "float8", options={"attention": "fp8"}),
+    **{recipe: Frozen(f"`{recipe}`, not compiled", recipe) for recipe in ("float8", "int8", "int4_wo")},
+    "static-bf16": StaticCache("bf16 with a static cache"),
+    "static-float8": StaticCache("`float8` with a static cache", "float8"),
 }

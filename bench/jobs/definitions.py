@@ -1,130 +1,171 @@
-"""The jobs: a model, its batches, what a step does with one, and who competes."""
+"""The jobs: a model, its batches, and who competes on it."""
 
-import importlib
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import torch
-from torch import Tensor, nn
 
-from bench.harness.workloads import DTYPE
-from bench.jobs import models
-from bench.jobs.blocks import block_lists
-from bench.jobs.models import Architecture, Batch, Size
+from bench.jobs import layers, models
+from bench.jobs.kinds import Backward, Finetuning, Generation, Inference, Job, Training
 
-
-@dataclass(frozen=True)
-class Job:
-    """Inference without gradients. A timed pass runs each of the batches once."""
-
-    architecture: Architecture
-    sizes: tuple[Size, ...]
-    contenders: tuple[str, ...]  # the first is the baseline
-    passes: int = 3  # in a round; every contender takes as many, so that their last losses can be compared
-    checkpointing: bool = False
-    trains = False
-
-    @property
-    def imports(self) -> tuple[str, ...]:
-        return (self.architecture.library,)
-
-    def adapt(self, model: nn.Module) -> nn.Module:
-        return model.train(self.trains)
-
-    def run(self, model: Any, batch: Batch) -> Tensor | None:
-        """Does a step's work apart from the optimizer's, and returns the loss if there is one."""
-        with torch.no_grad():
-            model(**batch)
-        return None
-
-    def tiny(self) -> "Job":
-        sizes = tuple(map(self.architecture.tiny_size, self.sizes))
-        return replace(self, architecture=self.architecture.tiny(), sizes=sizes, passes=1)
-
-
-@dataclass(frozen=True)
-class Prefill(Job):
-    """The logits of a prompt's last token. No key-value cache is kept."""
-
-    def run(self, model: Any, batch: Batch) -> None:
-        with torch.no_grad():
-            model(batch["input_ids"], use_cache=False, logits_to_keep=1)
-
-
-@dataclass(frozen=True)
-class Generation(Job):
-    passes: int = 1
-    new_tokens: int = 1
-    options: dict[str, Any] = field(default_factory=dict)
-
-    def run(self, model: Any, batch: Batch) -> None:
-        ids, count = batch["input_ids"], self.new_tokens
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        mask = torch.ones_like(ids)
-        model.generate(ids, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths, **self.options)
-
-
-@dataclass(frozen=True)
-class Training(Job):
-    """bf16 parameters under autocast, and fused AdamW."""
-
-    trains = True
-
-    def run(self, model: Any, batch: Batch) -> Tensor:
-        with torch.autocast(next(iter(batch.values())).device.type, DTYPE):
-            loss = self.architecture.loss(model, batch)
-        loss.backward()
-        return loss.detach()
-
-
-@dataclass(frozen=True)
-class Lora(Training):
-    """PEFT's adapters, in its default fp32, on every linear layer in the blocks."""
-
-    rank: int = 16
-    dropout: float = 0.0
-
-    @property
-    def imports(self) -> tuple[str, ...]:
-        return (*super().imports, "peft")
-
-    def adapt(self, model: nn.Module) -> nn.Module:
-        peft: Any = importlib.import_module("peft")
-        inside = {module for blocks in block_lists(model) for module in blocks.modules()}
-        names = [name for name, module in model.named_modules() if module in inside and isinstance(module, nn.Linear)]
-        config = peft.LoraConfig(
-            r=self.rank,
-            lora_alpha=2 * self.rank,
-            lora_dropout=self.dropout,
-            target_modules=names,
-            task_type="CAUSAL_LM" if isinstance(self.architecture, models.LanguageModel) else None,
-        )
-        return super().adapt(peft.get_peft_model(model, config))
-
-
-PEERS = ("torchao-tensorwise", "liger", "torch.compile")
 _PAIR = ("tuned-bf16", "fp8pass")
 _ON_BOTH_BASES = (*_PAIR, "fp8pass-float8")
 _WITH_ATTENTION = ("tuned-bf16", "fp8pass-float8", "fp8pass-attention")
-_PADDED_SIZES = ((8, 1000), (8, 613), (8, 1190), (8, 787))
+_AGAINST_UNSLOTH = ("unsloth", "fp8pass-float8")
+
+# The seeds give 7,900 real tokens in a step, which is 54% of the padded ones, and 3,600 for the small batches.
+_conversations = partial(Finetuning, rows=8, micro_batches=2, median=400, seed=193)
+_conversations_8b = partial(_conversations, architecture=models.LLAMA_8B, compiling_gb=11, running_gb=27)
+_full_rows = partial(Training, sizes=((4, 2048),), contenders=_PAIR, compiling_gb=9, running_gb=40)
+_lora_8b = partial(Training, architecture=models.LLAMA_8B, sizes=((2, 2048),), passes=1, checkpointing=True)
+_generate_8b = partial(
+    Generation,
+    architecture=models.LLAMA_8B,
+    sizes=((1, 256),),
+    contenders=("bf16", "fp8pass", "fp8pass-float8"),
+    running_gb=20,
+)
+
+
+def _blocks(title: str, blocks: layers.Blocks, *peers: str) -> Job:
+    return Backward(title=title, architecture=blocks, sizes=(blocks.size,), contenders=(*_PAIR, *peers), running_gb=20)
+
+
 JOBS: dict[str, Job] = {
-    "sft-1b": Training(models.LLAMA_1B, ((4, 2048),), (*_PAIR, "fp8pass-no-logits", *PEERS)),
-    "padded-1b": Training(replace(models.LLAMA_1B, padded=True), _PADDED_SIZES, _PAIR, passes=1),
-    "qwen3-1.7b": Training(models.QWEN3_1_7B, ((4, 2048),), _PAIR),
-    "qwen3-1.7b-4k": Training(models.QWEN3_1_7B, ((2, 2048),), _PAIR),
-    "phi-4-mini": Training(models.PHI_4_MINI, ((4, 2048),), _PAIR),
-    "mistral-7b": Training(models.MISTRAL_7B, ((4, 2048),), _PAIR),
-    "lora-8b": Lora(models.LLAMA_8B, ((2, 2048),), (*_ON_BOTH_BASES, "liger"), passes=1, checkpointing=True),
-    "lora-8b-r64": Lora(
-        models.LLAMA_8B, ((2, 2048),), _ON_BOTH_BASES, passes=1, checkpointing=True, rank=64, dropout=0.05
+    "trl-lora-8b": _conversations_8b(
+        title="LoRA on Llama-3-8B in TRL",
+        contenders=(*_AGAINST_UNSLOTH, "fp8pass-float8-budget", "unsloth-no-checkpoints", "fp8pass", "tuned-bf16"),
     ),
-    "lora-flux": Lora(models.FLUX, ((1, 4096, 512),), _ON_BOTH_BASES),
-    "moe": Training(models.QWEN3_30B_A3B, ((4, 4096),), _PAIR, passes=6),
-    "eager-8b": Generation(models.LLAMA_8B, ((8, 256),), ("bf16", "float8", "int8", "int4_wo"), new_tokens=8),
-    "generate-8b": Generation(
-        models.LLAMA_8B, ((1, 256),), ("bf16", "float8"), new_tokens=32, options={"cache_implementation": "static"}
+    "trl-qlora-8b": _conversations_8b(
+        title="QLoRA on Llama-3-8B in TRL", contenders=("unsloth-nf4", "fp8pass-int4_wo", "fp8pass-nf4")
     ),
-    "wan": Job(models.WAN_14B, ((21, 60, 104, 512),), _WITH_ATTENTION),
-    "flux": Job(models.FLUX, ((1, 4096, 512),), _WITH_ATTENTION, passes=6),
-    "prefill-8b": Prefill(models.LLAMA_8B, ((1, 32768),), _WITH_ATTENTION, passes=1),
+    "trl-1b": _conversations(
+        title="All weights of Llama-3.2-1B in TRL",
+        architecture=models.LLAMA_1B,
+        rank=None,
+        contenders=("unsloth", "fp8pass", "fp8pass-budget", "tuned-bf16"),
+        compiling_gb=17,
+        running_gb=18,
+        activations_gb=8,
+    ),
+    "trl-small-8b": _conversations_8b(
+        title="LoRA on Llama-3-8B in TRL, small batches",
+        rows=2,
+        micro_batches=4,
+        median=300,
+        seed=95,
+        contenders=_AGAINST_UNSLOTH,
+        compiling_gb=8,
+        running_gb=21,
+        activations_gb=8,
+    ),
+    "trl-lora-4b": _conversations(
+        title="LoRA on Qwen3-4B in TRL, long rows",
+        architecture=models.QWEN3_4B,
+        rows=4,
+        median=800,
+        longest=2048,
+        contenders=_AGAINST_UNSLOTH,
+        compiling_gb=9,
+        running_gb=17,
+        activations_gb=24,
+    ),
+    "sft-1b": _full_rows(
+        title="All weights of Llama-3.2-1B",
+        architecture=models.LLAMA_1B,
+        contenders=(*_PAIR, "fp8pass-no-logits", "torchao-tensorwise", "liger", "torch.compile"),
+        running_gb=28,
+    ),
+    "pretrain-1b": _full_rows(
+        title="Pretraining Llama-3.2-1B with fp32 weights",
+        architecture=replace(models.LLAMA_1B, dtype=torch.float32),
+        micro_batches=4,
+        passes=1,
+        compiling_gb=14,
+        running_gb=44,
+    ),
+    "padded-1b": _full_rows(
+        title="All weights of Llama-3.2-1B, padded rows",
+        architecture=replace(models.LLAMA_1B, padded=True),
+        sizes=((8, 1000), (8, 613), (8, 1190), (8, 787)),
+        passes=1,
+    ),
+    "qwen3-1.7b": _full_rows(title="All weights of Qwen3-1.7B", architecture=models.QWEN3_1_7B),
+    "qwen3-1.7b-4k": _full_rows(
+        title="All weights of Qwen3-1.7B, half the batch",
+        architecture=models.QWEN3_1_7B,
+        sizes=((2, 2048),),
+        running_gb=28,
+    ),
+    "phi-4-mini": _full_rows(title="Phi-4-mini, cut to 16 layers", architecture=models.PHI_4_MINI),
+    "mistral-7b": _full_rows(title="Mistral-7B, cut to 10 layers", architecture=models.MISTRAL_7B),
+    "gemma-4b": _full_rows(
+        title="Gemma-3-4B, cut to 12 layers",
+        architecture=models.GEMMA_3_4B,
+        sizes=((2, 4096),),
+        compiling_gb=14,
+        running_gb=42,
+    ),
+    "lora-8b": _lora_8b(title="LoRA on Llama-3-8B, full rows", rank=16, contenders=(*_ON_BOTH_BASES, "liger")),
+    "lora-8b-r64": _lora_8b(
+        title="LoRA on Llama-3-8B, rank 64 with dropout", rank=64, dropout=0.05, contenders=_ON_BOTH_BASES
+    ),
+    "lora-flux": Training(
+        title="LoRA on Flux, cut to 12 blocks",
+        architecture=models.FLUX,
+        sizes=((1, 4096, 512),),
+        rank=16,
+        contenders=_ON_BOTH_BASES,
+    ),
+    "moe": _full_rows(
+        title="Qwen3-30B-A3B, cut to 2 layers and 1,024 words",
+        architecture=models.QWEN3_30B_A3B,
+        sizes=((4, 4096),),
+        passes=6,
+    ),
+    "blocks-8b": _blocks("4 bare blocks of Llama-3-8B", layers.LLAMA_8B, "torchao-tensorwise", "torchao-rowwise"),
+    "blocks-1b": _blocks("4 bare blocks of Llama-3.2-1B", layers.LLAMA_1B, "torchao-tensorwise", "torchao-rowwise"),
+    "blocks-gpt2": _blocks("4 bare blocks of GPT-2", layers.GPT2, "torchao-tensorwise", "torchao-rowwise"),
+    "stacks-mixtral": replace(
+        _blocks("Lone expert stacks of Mixtral's size", layers.MIXTRAL_STACKS),
+        contenders=("tuned-bf16", "fp8pass-always"),
+        compiling_gb=14,
+    ),
+    "eager-8b": _generate_8b(
+        title="Llama-3-8B generating 8 tokens, not compiled",
+        sizes=((8, 256),),
+        new_tokens=8,
+        rounds=3,
+        contenders=("bf16", "float8", "int8", "int4_wo"),
+    ),
+    "generate-8b": _generate_8b(
+        title="Llama-3-8B generating, batch 1", contenders=("bf16", "fp8pass", "fp8pass-float8", "fp8pass-int4_wo")
+    ),
+    "generate-8b-sampled": _generate_8b(
+        title="Llama-3-8B sampling, batch 1", sampling={"temperature": 0.7, "top_p": 0.9}
+    ),
+    "generate-8b-64": _generate_8b(
+        title="Llama-3-8B generating, batch 64", sizes=((64, 256),), compiling_gb=12, running_gb=28
+    ),
+    "generate-4b": _generate_8b(title="Qwen3-4B generating, batch 8", architecture=models.QWEN3_4B, sizes=((8, 256),)),
+    "wan": Inference(
+        title="Wan 2.1 14B video, cut to 2 blocks",
+        architecture=models.WAN_14B,
+        sizes=((21, 60, 104, 512),),
+        contenders=_WITH_ATTENTION,
+    ),
+    "flux": Inference(
+        title="Flux image, cut to 12 blocks",
+        architecture=models.FLUX,
+        sizes=((1, 4096, 512),),
+        contenders=_WITH_ATTENTION,
+        passes=6,
+    ),
+    "prefill-8b": Inference(
+        title="Llama-3-8B reading a prompt of 32,768 tokens",
+        architecture=models.LLAMA_8B,
+        sizes=((1, 32768),),
+        contenders=_WITH_ATTENTION,
+        passes=1,
+    ),
 }

@@ -1,27 +1,41 @@
 """The published models' architectures with random weights, and random batches for them."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from bench.harness.workloads import DTYPE, creating_on
-
-Batch = dict[str, Any]
+DTYPE = torch.bfloat16
+Batch = dict[str, Tensor]
 Size = tuple[int, ...]
 
 
+@contextmanager
+def creating_on(device: str) -> Iterator[None]:
+    """New tensors are on the device, in DTYPE."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(DTYPE)
+    try:
+        with torch.device(device):
+            yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
 class Architecture(Protocol):
-    @property
-    def library(self) -> str: ...
+    imports: ClassVar[tuple[str, ...]]
 
     def build(self, device: str) -> nn.Module: ...
 
     def batch(self, size: Size, device: str) -> Batch: ...
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor: ...
+
+    def output(self, model: nn.Module, batch: Batch) -> Tensor: ...
 
     def tiny(self) -> "Architecture": ...
 
@@ -35,15 +49,26 @@ class LanguageModel:
     family: str
     config: dict[str, Any]
     padded: bool = False  # rows are 55 to 100% full, and come with an attention mask
-    library = "transformers"
+    dtype: torch.dtype = DTYPE
+    imports: ClassVar[tuple[str, ...]] = ("transformers.modeling_utils",)
+
+    @property
+    def name(self) -> str:
+        return "{}-{hidden_size}x{num_hidden_layers}".format(self.family, **self.config)
+
+    @property
+    def gigabytes(self) -> float:
+        """About how much its weights take."""
+        width, ffn, layers = (self.config[name] for name in ("hidden_size", "intermediate_size", "num_hidden_layers"))
+        return width * (layers * 3 * (width + ffn) + 2 * self.config["vocab_size"]) * self.dtype.itemsize / 1e9
 
     def build(self, device: str) -> nn.Module:
-        transformers: Any = importlib.import_module(self.library)
+        transformers = importlib.import_module("transformers")
         config = transformers.AutoConfig.for_model(self.family, max_position_embeddings=8192, **self.config)
         experts = {"experts_implementation": "grouped_mm"} if "num_experts" in self.config else {}
         with torch.device(device):
             return transformers.AutoModelForCausalLM.from_config(
-                config, dtype=DTYPE, attn_implementation="sdpa", **experts
+                config, dtype=self.dtype, attn_implementation="sdpa", **experts
             )
 
     def batch(self, size: Size, device: str) -> Batch:
@@ -58,8 +83,13 @@ class LanguageModel:
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return model(**batch, use_cache=False).loss
 
+    def output(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The logits of a prompt's last token. No key-value cache is kept."""
+        return model(batch["input_ids"], use_cache=False, logits_to_keep=1).logits
+
     def tiny(self) -> "LanguageModel":
         toy = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+        toy |= {"sliding_window": 8, "sliding_window_pattern": 2} if self.config.get("sliding_window") else {}
         toy |= _decoder(width=64, ffn=128, heads=2, kv_heads=1, layers=2, vocabulary=256, head_size=32)
         return replace(self, config={name: toy.get(name, value) for name, value in self.config.items()})
 
@@ -72,18 +102,26 @@ class DiffusionModel:
     """A transformer of diffusers, with a mean squared error as its loss."""
 
     config: dict[str, Any]
-    library = "diffusers"
+    imports: ClassVar[tuple[str, ...]] = ("diffusers.models.transformers",)
     class_name = ""
 
     def build(self, device: str) -> nn.Module:
-        constructor = getattr(importlib.import_module(self.library), self.class_name)
+        constructor = getattr(importlib.import_module("diffusers"), self.class_name)
         with creating_on(device):
-            return constructor(**self.config)
+            model = constructor(**self.config)
+        # With the default weights the gates are near zero, and the output shows nothing of what the blocks computed.
+        for name, parameter in model.named_parameters():
+            if "blocks." in name and name.endswith(("scale_shift_table", ".linear.bias")):
+                nn.init.normal_(parameter)
+        return model
+
+    def output(self, model: nn.Module, batch: Batch) -> Tensor:
+        return model(**batch).sample
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return nn.functional.mse_loss(model(**batch).sample.float(), batch["hidden_states"].float())
+        return nn.functional.mse_loss(self.output(model, batch).float(), batch["hidden_states"].float())
 
-    def tiny(self) -> Any:
+    def tiny(self) -> "DiffusionModel":
         toy = {"num_attention_heads": 1, "num_layers": 2, "num_single_layers": 2, "ffn_dim": 256}
         return replace(self, config={name: toy.get(name, value) for name, value in self.config.items()})
 
@@ -146,6 +184,9 @@ LLAMA_8B = LanguageModel("llama", _decoder(width=4096, ffn=14336, heads=32, kv_h
 QWEN3_1_7B = LanguageModel(
     "qwen3", _decoder(width=2048, ffn=6144, heads=16, kv_heads=8, layers=28, vocabulary=151936) | _TIED
 )
+QWEN3_4B = LanguageModel(
+    "qwen3", _decoder(width=2560, ffn=9728, heads=32, kv_heads=8, layers=36, vocabulary=151936) | _TIED
+)
 # The models below keep their widths and lose layers, so that their optimizer's state fits on one card.
 MISTRAL_7B = LanguageModel(
     "mistral",
@@ -156,6 +197,11 @@ PHI_4_MINI = LanguageModel(
     _decoder(width=3072, ffn=8192, heads=24, kv_heads=8, layers=16, vocabulary=200064)
     | _TIED
     | {"pad_token_id": 0, "eos_token_id": 2},
+)
+GEMMA_3_4B = LanguageModel(
+    "gemma3_text",
+    _decoder(width=2560, ffn=10240, heads=8, kv_heads=4, layers=12, vocabulary=262208, head_size=256)
+    | {"sliding_window": 1024, "sliding_window_pattern": 6},
 )
 QWEN3_30B_A3B = LanguageModel(
     "qwen3_moe",

@@ -1,65 +1,105 @@
 import time
-from functools import partial
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from bench.jobs import blocks, entrant, tables
-from bench.jobs.__main__ import main
+import fp8pass
+from bench.harness.errors import relative_error
+from bench.jobs import blocks, tables
+from bench.jobs.__main__ import entries, main
 from bench.jobs.contenders import CONTENDERS
 from bench.jobs.definitions import JOBS
-from bench.jobs.turns import Turns
+from bench.jobs.entrant import Settings, StepEntrant
+from bench.jobs.finetuning import TrainerEntrant
+from bench.jobs.kinds import Finetuning
 
-for library in ("transformers", "peft", "diffusers"):
+for library in ("transformers", "peft", "diffusers", "trl"):
     pytest.importorskip(library)
 
 
 @pytest.fixture
-def measure(monkeypatch):
-    """Runs an entrant's methods in this process."""
+def measure(monkeypatch, tmp_path):
+    """Runs an entrant in this process, and returns its row."""
     monkeypatch.setattr(blocks, "LARGE", 1000)
 
-    def measure(job, contender):
-        subject = entrant.Entrant(JOBS[job].tiny(), CONTENDERS[contender], "cpu")
-        for method in (subject.build, subject.adapt, subject.compile, subject.first_step):
-            method()
-        subject.time(rounds=1)
-        subject.release()
-        return {"job": job, "contender": contender, "baseline": "bf16", "run": "now", **subject.finish()[0]}
+    def measure(name, contender, **settings):
+        row, job = {}, JOBS[name].tiny()
+        seat = mock.Mock(clock=time.monotonic, report=row.update)
+        kind = TrainerEntrant if isinstance(job, Finetuning) else StepEntrant
+        torch._dynamo.utils.counters.clear()
+        (entry,) = entries(f"{name}:{contender}")
+        kind(job, entry.contender, Settings("cpu", tmp_path, **{"first_steps": 6} | settings), seat).run()
+        return row
 
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False):  # Tuned sets it
         yield measure
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_every_job_runs_and_those_that_train_change_their_weights(measure, job):
+def test_every_job_runs_and_either_trains_or_measures_its_error(measure, job):
     row = measure(job, "bf16")
-    assert row["step_ms"] > 0 and row["graphs"] == 0
-    if JOBS[job].trains:
+    assert len(row["rounds_ms"]) == JOBS[job].rounds and row["launches"] > 0 and row["graphs"] == 0
+    assert set(JOBS[job].contenders) <= set(CONTENDERS)
+    if not JOBS[job].trains:
+        assert row["error"] == 0
+    elif isinstance(JOBS[job], Finetuning):
+        new, *seen = row["losses"][-4:]
+        assert seen == pytest.approx([new] * 3, abs=0.03) and seen[-1] < new  # The same batches come again.
+    elif JOBS[job].optimizer(torch.nn.Linear(1, 1)):
         assert row["last_loss"] != row["first_loss"]
-        assert len(row["plain_matmul_flops"]) == len(JOBS[job].sizes)
+
+
+@pytest.mark.parametrize("job", ["generate-8b", "prefill-8b", "wan", "flux"])
+def test_an_inference_jobs_error_sees_rounding_and_a_spoiled_layer(job):
+    job = JOBS[job].tiny()
+    torch.manual_seed(0)
+    model, batch = job.architecture.build("cpu").eval(), job.architecture.batch(job.sizes[0], "cpu")
+    want = job.output(model, batch)
+    block = blocks.block_lists(model)[0][0]
+    layer = [layer for layer in block.modules() if isinstance(layer, torch.nn.Linear)][-1]
+    layer.weight.data.neg_()
+    spoiled = relative_error([job.output(model, batch)], [want])
+    layer.weight.data.neg_()
+    fp8pass.quantize_(model, "float8", progress=False)
+    assert 0.001 < relative_error([job.output(model, batch)], [want]) < spoiled / 2
 
 
 def test_the_published_models_have_their_sizes():
-    for job, billions in {"sft-1b": 1.24, "qwen3-1.7b": 1.72, "lora-8b": 8.03}.items():
+    for job, billions in {"sft-1b": 1.24, "qwen3-1.7b": 1.72, "lora-8b": 8.03, "trl-lora-4b": 4.02}.items():
         model = JOBS[job].architecture.build("meta")
         assert sum(parameter.numel() for parameter in model.parameters()) / 1e9 == pytest.approx(billions, abs=0.01)
+    assert JOBS["gemma-4b"].architecture.build("meta").config.layer_types.count("sliding_attention") == 10
 
 
-@pytest.mark.parametrize("job", ["sft-1b", "lora-8b"])
-def test_tuned_bf16_compiles_one_block_the_norm_and_the_loss(measure, monkeypatch, job):
+def test_conversations_fill_about_half_of_their_padded_batches():
+    job = JOBS["trl-lora-8b"]
+    rows = job.conversations(job.timed_steps, job.seed)
+    lengths = torch.tensor([len(row["input_ids"]) for row in rows]).view(-1, job.rows)
+    assert lengths.sum() / job.timed_steps == pytest.approx(7900, rel=0.01)
+    assert lengths.sum() / (job.rows * lengths.amax(1).sum()) == pytest.approx(0.55, abs=0.02)
+    assert all(row["labels"].count(-100) == len(row["labels"]) // 3 for row in rows)
+
+
+@pytest.mark.parametrize("job", ["sft-1b", "lora-8b", "gemma-4b", "trl-lora-8b"])
+def test_tuned_bf16_compiles_and_keeps_the_loss(measure, monkeypatch, job):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **settings: graph.forward)
+    torch.compiler.reset()
     tuned, eager = measure(job, "tuned-bf16"), measure(job, "bf16")
-    assert (tuned["graphs"], tuned["block_graphs"]) == (3, 1)
+    assert tuned["graphs"] == {"gemma-4b": 4, "trl-lora-8b": mock.ANY}.get(job, 3) and tuned["graphs"] > 0
     assert tuned["first_loss"] == eager["first_loss"]
 
 
-def test_matmul_work_is_counted_exactly(measure):
-    job = JOBS["sft-1b"].tiny()
-    model, (rows, length) = job.architecture.build("meta"), job.sizes[0]
-    weights = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, torch.nn.Linear))
-    assert measure("sft-1b", "bf16")["plain_matmul_flops"] == [pytest.approx(6 * rows * length * weights, rel=1e-3)]
+@pytest.mark.parametrize(("job", "layers"), [("trl-lora-8b", 14), ("stacks-mixtral", 2), ("blocks-gpt2", 8)])
+def test_keywords_reach_compile_and_profiles_are_written(graphs, measure, job, layers):
+    row = measure(job, "fp8pass+when=always", profile=True)
+    assert row["converted"] >= layers
+    assert "tottime" in row["host_profile"] and "Calls in a step" in row["kernel_profile"]
+
+
+def test_sharing_a_frozen_bases_weights_changes_no_loss(measure):
+    shared, apart = (measure("trl-lora-8b", "float8", shares_gpu=shares) for shares in (True, False))
+    assert shared["losses"] == apart["losses"] and shared["first_steps"] == 6
 
 
 def test_weights_are_shared_only_while_compiling():
@@ -72,28 +112,31 @@ def test_weights_are_shared_only_while_compiling():
 
 
 def test_a_row_is_compared_with_the_baseline_of_its_own_run():
-    common = {"job": "padded-1b", "baseline": "tuned-bf16", "run": "a", "peak_bytes": 8}
-    ours = {**common, "contender": "fp8pass", "step_ms": 2, "peak_bytes": 6, "plain_matmul_flops": [10, 50]}
-    baseline = {**common, "contender": "tuned-bf16", "step_ms": 3, "plain_matmul_flops": [100, 50]}
-    _, same_run, other_run = tables.compared([{**ours, "run": "b"}, ours, baseline])
-    assert (same_run["speedup"], same_run["memory"], same_run["fp8_shares"]) == (1.5, 0.75, "90%, 0%")
+    common = {"job": "trl-1b", "baseline": "unsloth", "run": "a", "peak_bytes": 8, "spread": 0}
+    ours = {**common, "contender": "fp8pass", "step_ms": 2, "peak_bytes": 6, "new_lengths_ms": 2.5, "first_steps": 20}
+    other_run, same_run, _ = tables.compared(
+        [{**ours, "run": "b"}, ours, {**common, "contender": "unsloth", "step_ms": 3}]
+    )
+    assert (same_run["speedup"], same_run["memory"], same_run["new_lengths"]) == (1.5, 0.75, 0.25)
     assert "speedup" not in other_run
 
 
-def test_an_entrant_that_fails_costs_only_its_own_row():
-    methods = dict.fromkeys(["load_libraries", "build", "adapt", "first_step", "warm_up", "time", "release"], int)
-    fine = partial(SimpleNamespace, **methods, finish=partial(tuple, [{"step_ms": 1}, []]))
-    entrants = {
-        ("job", "fine"): partial(fine, compile=partial(time.sleep, 0.2)),
-        ("job", "broken"): partial(fine, compile=partial(int, "compile")),
-    }
-    rows = {key[1]: row for key, row, _ in Turns(processes=2, rounds=1, timeout=120, profile=False).measure(entrants)}
-    assert rows["fine"]["step_ms"] == 1 and rows["fine"]["first_step_s"] >= 0.2
-    assert "failed in compile" in rows["broken"]["failure"]
+def test_keywords_are_read_as_python_values_or_else_as_strings():
+    (entry,) = entries("trl-1b:fp8pass-budget+skip_padding=False+when=always")
+    assert entry.contender.options == {"memory_budget": 0.9, "skip_padding": False, "when": "always"}
 
 
-@pytest.mark.parametrize(("text", "message"), [("sft", "unknown job 'sft'"), ("moe:ligr", "unknown contender 'ligr'")])
-def test_an_unknown_name_is_an_error(capsys, text, message):
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sft", "unknown job 'sft'"),
+        ("moe:ligr", "unknown contender 'ligr'"),
+        ("moe:unsloth", "only the jobs that use TRL's trainer"),
+        ("moe:liger+when=always", "is for contenders using compile_"),
+        ("moe:fp8pass@nowhere", "'nowhere' holds no fp8pass package"),
+    ],
+)
+def test_a_bad_entry_is_an_error(capsys, text, message):
     with pytest.raises(SystemExit):
         main([text])
     assert message in capsys.readouterr().err

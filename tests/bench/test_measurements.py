@@ -4,35 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.autograd import DeviceType
 
+from bench import convergence
 from bench.convergence import FULL, TINY, Run, Tokens, gap, load_tokenizer, tokenize
-from bench.harness.entrant import results, saved_bytes
+from bench.harness import profiling, timing
 from bench.harness.errors import relative_error
-from bench.harness.profiling import gpu_launches
-from bench.harness.timing import interleave, time_kernel
-from bench.harness.workloads import WORKLOADS
-from bench.sweep import TOKENS, WIDTHS, block_shape
+from bench.harness.timing import interleave
 from fp8pass.demo.llama import Llama
-
-
-@pytest.mark.parametrize(("name", "linears"), [("llama-8b", 14), ("gpt2", 8), ("hf-qwen-8b", 14)])
-def test_blocks_are_causal_and_the_same_in_every_build(name, linears):
-    pytest.importorskip("transformers")
-    first, second = (WORKLOADS[name].tiny().build("cpu") for _ in range(2))
-    got, want = results(first.twin()), results(second)
-    assert [len(tensors) for tensors in got.values()] == [1, 1, linears]
-    assert [relative_error(got[key], want[key]) for key in want] == [0, 0, 0]
-    with torch.no_grad():
-        second.inputs[0][:, -1] *= -1
-        changed = (second.forward() != want["output"][0]).any(dim=-1)
-    assert changed[:, -1].all() and not changed[:, :-1].any()
-
-
-def test_saved_bytes_counts_a_storage_once_and_no_parameters():
-    model = torch.nn.Linear(8, 8, bias=False)
-    x = torch.randn(4, 8, requires_grad=True)
-    assert saved_bytes(SimpleNamespace(model=model, forward=lambda: model(x) + model(x[:2]).sum())) == x.nbytes
 
 
 def test_relative_error_pools_the_tensors():
@@ -40,23 +18,22 @@ def test_relative_error_pools_the_tensors():
     assert relative_error([torch.tensor([3.0]), torch.tensor([5.0])], want) == pytest.approx(0.2)
 
 
-def test_kernels_are_classified_by_the_op_that_launched_them():
-    def op(name, kernel=None, parent=None):
-        kernels = [SimpleNamespace(name=kernel, duration=1.0)] if kernel else []
-        return SimpleNamespace(name=name, device_type=DeviceType.CPU, kernels=kernels, cpu_parent=parent)
+def test_kernels_are_classified_by_their_names():
+    want = {
+        "nvjet_tst": "matmul",
+        "fp8pass_adapted_matmul": "matmul",
+        "cudnn_generated_fort_native_sdpa_sm90": "attention",
+        "void flash_fwd_kernel<cutlass::bfloat16_t>": "attention",
+        "triton_poi_fused__scaled_dot_product_flash_attention_0": "other",
+        "fp8pass_rows": "other",
+    }
+    assert {name: profiling.category(name) for name in want} == want
 
-    def on_gpu(name, annotation=False):
-        time_range = SimpleNamespace(elapsed_us=lambda: 1.0)
-        return SimpleNamespace(
-            name=name, device_type=DeviceType.CUDA, is_user_annotation=annotation, time_range=time_range
-        )
 
-    fused = "triton_poi_fused__scaled_dot_product_flash_attention_0"
-    want = {"a": "matmul", "b": "attention", fused: "other", "nvjet_tst": "matmul", "fp8pass_rows": "other"}
-    attention = op("aten::_scaled_dot_product_cudnn_attention_backward")
-    events = [op("aten::_scaled_mm", "a"), op("aten::bmm", "b", attention), op(fused, fused)]
-    events += [*map(on_gpu, want), on_gpu("Optimizer.step", annotation=True)]
-    assert {name: category for name, category, _ in gpu_launches(events)} == want
+def test_the_gpu_is_busy_once_for_kernels_that_overlap_and_not_between_them():
+    launches = [profiling.Launch("k", start * 10**6, end * 10**6) for start, end in [(7, 8), (0, 3), (1, 2), (2, 5)]]
+    assert profiling.busy_ms(launches) == 6
+    assert profiling.by_kernel(launches, steps=2) == [{"name": "k", "category": "other", "calls": 2, "ms": 4}]
 
 
 def test_rounds_rotate_and_leave_out_failures():
@@ -66,17 +43,20 @@ def test_rounds_rotate_and_leave_out_failures():
     assert samples == {"a": [1.0] * 3, "b": []}
 
 
-def test_time_kernel_repeats_the_call():
-    calls = []
-    assert time_kernel(lambda: calls.append(1), repeats=5) >= 0
-    assert len(calls) > 5
+def test_a_steps_time_is_the_clocks_advance_divided_by_the_steps(monkeypatch):
+    ticks = []
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(ticks)))
+    assert timing.time_steps(lambda: ticks.append(3), steps=5) == 3
+    assert len(ticks) == 5
 
 
-def test_every_sweep_point_has_the_size_it_is_reported_with():
-    for width in WIDTHS:
-        for tokens in TOKENS:
-            shape = block_shape(width, tokens)
-            assert shape.tokens == tokens and shape.sequence <= 2048 and shape.head_size in (64, 128)
+def test_no_character_is_lost_between_the_tokenizers_chunks(monkeypatch):
+    def encode(chunks, add_special_tokens):
+        return [SimpleNamespace(ids=list(map(ord, chunk))) for chunk in chunks]
+
+    monkeypatch.setattr(convergence, "CHUNK_CHARACTERS", 4)
+    text = "aé€😀" * 5
+    assert "".join(map(chr, tokenize(text.encode(), SimpleNamespace(encode_batch_fast=encode)))) == text
 
 
 def test_the_convergence_run_is_large_enough():

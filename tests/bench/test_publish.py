@@ -1,16 +1,11 @@
-import re
 
 import pytest
 
 from bench.harness.rows import RESULTS, ROOT, environment, read_rows, write_rows
+from bench.jobs.definitions import JOBS
 
 publish = pytest.importorskip("bench.publish", reason="needs matplotlib")
 
-MODELS = [
-    {"workload": "toy", "contender": "bf16", "speedup": 1.0, "saved_bytes": 4e9},
-    {"workload": "toy", "contender": "fp8pass", "speedup": 2.0, "saved_bytes": 1e9},
-    {"workload": "toy", "contender": "torchao-rowwise", "failure": "Traceback"},
-]
 CONVERGENCE = [
     {"run": name, "seed": 0, "parameters": 1e6, "held_out_loss": 2.0, "curve": [[10, 3.0], [20, 2.0]]}
     for name in ("bf16", "fp8pass")
@@ -22,21 +17,24 @@ def marked(name):
 
 
 def test_publishing_fills_the_marked_tables_and_is_repeatable(tmp_path):
-    for name, rows in {"models": MODELS, "convergence": CONVERGENCE}.items():
+    recipes = [
+        {"contender": "clear", "speedup": 2.0, "spread": 0.2},
+        {"contender": "hidden", "speedup": 0.92, "spread": 0.18},
+        {"contender": "broken", "failure": "Traceback"},
+    ]
+    for name, rows in {"inference": recipes, "convergence": CONVERGENCE}.items():
         write_rows(tmp_path / f"{name}.jsonl", [{**row, **environment()} for row in rows])
     readme = tmp_path / "README.md"
-    readme.write_text(f"Before\n{marked('headline')}Between\n{marked('models')}{marked('sweep')}After\n")
-    outputs = [readme, tmp_path / "docs/img/speedup.svg", tmp_path / "docs/img/loss.svg"]
+    readme.write_text(f"Before\n{marked('inference')}Between\n{marked('head')}After\n")
 
     def run():
         assert publish.main(["--results", str(tmp_path), "--root", str(tmp_path)]) == 0
-        return [path.read_text(encoding="utf-8") for path in outputs]
+        return [path.read_text(encoding="utf-8") for path in (readme, tmp_path / publish.LOSS_PLOT)]
 
-    text, speedup, loss = first = run()
-    assert "| toy | 2.00x | - | - | - | 0.25x |" in text
-    assert "| toy | torchao-rowwise | failed |" in text
-    assert text.startswith("Before\n") and "\nBetween\n" in text and text.endswith(f"{marked('sweep')}After\n")
-    assert "2.00" in speedup and "held-out 2.0000" in loss
+    text, loss = first = run()
+    assert "| clear | - | - | 20.0% | 2.00x | - |" in text and "| broken | failed |" in text and "hidden" not in text
+    assert text.startswith("Before\n") and text.endswith(f"\nBetween\n{marked('head')}After\n")
+    assert "held-out 2.0000" in loss
     assert run() == first
 
 
@@ -52,27 +50,32 @@ def test_the_recipe_table_joins_accuracy_and_speed(tmp_path):
     assert "| int8 | 1.000 | 4.00x | 0.50x | 9.50 | 0.2500 |" in (tmp_path / "README.md").read_text(encoding="utf-8")
 
 
-def test_the_jobs_table_puts_each_peer_beside_our_row():
-    def row(job, contender, ms, commit="abc"):
-        measured = {"step_ms": ms, "peak_bytes": ms * 1e8, "plain_matmul_flops": [1]}
-        common = {"baseline": "tuned-bf16", "run": commit, **environment(), "commit": commit}
-        return {"job": job, "contender": contender, **measured, **common}
-
-    times = {"liger": 160, "fp8pass": 80, "tuned-bf16": 120, "torchao-tensorwise": 100}
-    rows = [row("sft-1b", *entry) for entry in times.items()]
-    rows += [row("wan", "tuned-bf16", 10, "def"), row("wan", "fp8pass-float8", 8, "def")]
-    text = publish.fill_tables(marked("jobs"), {"jobs": rows})
-    assert "| `sft-1b` | `compile_` | **1.50x** | 0.67x | 1.20x | 0.75x |\n\n" in text
-    assert "commit abc" in text and "commit def" not in text  # wan is not in this table
-    text = publish.fill_tables(marked("all_jobs"), {"jobs": rows})
-    assert re.search(r"commit abc, \S+ \(sft-1b\); .* commit def, \S+ \(wan\)", text)
-    assert "| `wan` | `compile_` on `float8` | 1.25x |" in publish.fill_tables(marked("inference_jobs"), {"jobs": rows})
+def job_row(job, contender, ms, run, spread=0.01):
+    measured = {"step_ms": ms, "spread": spread, "peak_bytes": ms * 1e8, "run": run, **environment(), "commit": run}
+    return {"job": job, "contender": contender, "baseline": JOBS[job].contenders[0], **measured}
 
 
-def test_the_committed_tables_are_those_of_the_committed_rows():
-    for name in publish.PAGES:
-        text = (ROOT / name).read_text(encoding="utf-8")
-        assert publish.fill_tables(text, publish.read_results(RESULTS)) == text, f"run bench.publish: {name} is stale"
+def test_the_headline_leads_with_trainers_and_shows_each_jobs_latest_clear_comparison():
+    rows = [
+        *(job_row("sft-1b", name, ms, "a") for name, ms in [("tuned-bf16", 120), ("fp8pass", 100)]),
+        *(job_row("sft-1b", name, ms, "b") for name, ms in [("tuned-bf16", 150), ("fp8pass", 100)]),
+        job_row("sft-1b", "fp8pass+when=always", 10, "b"),
+        job_row("sft-1b", "fp8pass", 10, "c"),  # Its run has no baseline.
+        job_row("sft-1b", "tuned-bf16", 110, "d", spread=0.2),
+        job_row("sft-1b", "fp8pass", 100, "d"),
+        *(job_row("trl-1b", name, ms, "e") for name, ms in [("unsloth", 200), ("fp8pass", 100)]),
+    ]
+    *_, first, second, _, caption, _, _ = publish.fill_tables(marked("headline"), {"jobs": rows}).splitlines()
+    assert first == "| All weights of Llama-3.2-1B in TRL | `compile_` | Unsloth | **2.00x** | 0.50x |"
+    assert second == "| All weights of Llama-3.2-1B | `compile_` | tuned bf16 | **1.50x** | 0.67x |"
+    assert caption.endswith("commits e, b</sub>")
+    assert "when=always" not in publish.fill_tables(marked("training_jobs"), {"jobs": rows})
+
+
+@pytest.mark.parametrize("page", publish.pages(ROOT), ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_committed_tables_are_those_of_the_committed_rows(page):
+    text = page.read_text(encoding="utf-8")
+    assert publish.fill_tables(text, publish.read_results(RESULTS)) == text, "run python -m bench.publish"
 
 
 def test_an_unknown_table_is_an_error():

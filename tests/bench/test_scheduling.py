@@ -1,45 +1,57 @@
-"""Real worker processes, serving objects from the standard library so that nothing is compiled."""
+"""Real worker processes, whose tasks import only the standard library so that they start quickly."""
 
-import ctypes
-import os
-import time
-from functools import partial
-from types import SimpleNamespace
+import threading
+from dataclasses import dataclass
 
-from bench.harness.scheduling import Job, ready_jobs
-from bench.harness.workers import Worker
-
-FINE = {"build": int, "compile": int, "first_step": int, "pid": os.getpid, "getenv": os.getenv}
+from bench.harness.turns import Memory, Task, Turns
 
 
-def subject(**methods):
-    return partial(SimpleNamespace, **{**FINE, **methods})
+@dataclass
+class Code:
+    """Arrives in the worker as a function of `seat`."""
+
+    expression: str
+
+    def __reduce__(self):
+        return eval, (f"lambda seat: {self.expression}",)
 
 
-def test_failing_workers_are_reported_and_the_others_go_on():
-    factories = {
-        "cannot-start": partial(int, "start"),
-        "raises": subject(compile=partial(int, "compile")),
-        "crashes": subject(first_step=partial(ctypes.string_at, 0)),
-        "fine": subject(),
-    }
-    jobs = [Job("first", factories, idle_bytes=0), Job("second", {"fine": subject()}, idle_bytes=0)]
-    failures, pids, caches = {}, set(), set()
-    for job, workers in ready_jobs(jobs, timeout=120, cold=True):
-        failures[job.name] = {name: worker.failure for name, worker in workers.items()}
-        pids.add(workers["fine"].call("pid"))
-        caches |= {workers["fine"].call("getenv", name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
-
-    assert "ValueError" in failures["first"]["cannot-start"]
-    assert "failed in compile: Traceback" in failures["first"]["raises"]
-    assert "Segmentation fault" in failures["first"]["crashes"]
-    assert failures["first"]["fine"] is None and failures["second"] == {"fine": None}
-    assert len(pids - {None, os.getpid()}) == 2
-    assert len(caches - {None}) == 4
+def rows(tasks, timeout=120):
+    return {task.name: row for task, row, _ in Turns(2, gigabytes=10, timeout=timeout).run(tasks)}
 
 
-def test_a_hung_worker_is_ended_with_its_stack():
-    worker = Worker("sleeper", subject(sleep=time.sleep), timeout=1)
-    assert worker.call("sleep", 600) is None
-    assert "Timeout" in worker.failure and "_attempt" in worker.failure
-    assert worker.call("pid") is None
+def test_a_task_that_fails_keeps_what_it_reported_and_the_others_go_on():
+    start = "seat.hold_memory(True), seat.be_alone(), seat.report({'reached': True})"
+    endings = {"raises": "int('x')", "crashes": "__import__('ctypes').string_at(0)", "fine": "None"}
+    found = rows([Task(name, Code(f"({start}, {ending})"), 8, 8) for name, ending in endings.items()])
+    assert all(row["reached"] for row in found.values()) and "failure" not in found["fine"]
+    assert "raises failed: Traceback" in found["raises"]["failure"] and "ValueError" in found["raises"]["failure"]
+    assert "Segmentation fault" in found["crashes"]["failure"]
+
+
+def test_a_hung_task_is_ended_with_its_stack():
+    failure = rows([Task("sleeper", Code("__import__('time').sleep(600)"))], timeout=4)["sleeper"]["failure"]
+    assert "silent for 4 s" in failure and "in <lambda>" in failure
+
+
+def test_a_task_gets_its_own_packages_and_caches_but_these_benchmarks(tmp_path):
+    for package in ("fp8pass", "bench"):
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").write_text("OTHER = True")
+    origins = "{name: hasattr(__import__(name), 'OTHER') for name in ('fp8pass', 'bench')}"
+    code = Code(f"seat.report({origins} | {{'cache': __import__('os').environ['TRITON_CACHE_DIR']}})")
+    found = rows([Task("other", code, packages=(tmp_path,), caches=tmp_path)])
+    assert found["other"] == {"fp8pass": True, "bench": False, "cache": str(tmp_path / "triton")}
+
+
+def test_a_task_enters_only_when_every_task_inside_could_still_run():
+    memory, large, small, late = Memory(10), Task("", id, 2, 8), Task("", id, 2, 3), Task("", id, 1, 1)
+    memory.hold(large, 2)
+    memory.hold(small, 2)
+    waiting = threading.Thread(target=memory.hold, args=(late, 1))
+    waiting.start()
+    waiting.join(0.1)
+    assert waiting.is_alive()  # There is room now, but then the large task could never grow.
+    memory.hold(large, 8)
+    memory.release(small)
+    waiting.join()

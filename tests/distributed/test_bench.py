@@ -10,9 +10,7 @@ from bench.harness import contenders, rows
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the commands themselves")
-@pytest.mark.parametrize(
-    ("command", "options"), [(experts, ["--no-stacks"]), (sharded, ["--engines", "fsdp2-fp8-gather"])]
-)
+@pytest.mark.parametrize(("command", "options"), [(experts, []), (sharded, ["--engines", "fsdp2-fp8-gather"])])
 def test_the_benchmarks_measure_fp8_against_bf16(graphs, monkeypatch, tmp_path, capsys, command, options):
     compile = torch.compile  # the baseline would take a C++ build
 
