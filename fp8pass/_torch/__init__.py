@@ -9,10 +9,13 @@ from __future__ import annotations
 import torch
 
 OLDEST, NEWEST_TESTED = (2, 11), (2, 16)
+# Every launch of our kernels passes these. Their speed and rounding rest on fused multiply-adds, and Triton 3.9 warns
+# that it will stop forming those by default.
+TRITON_OPTIONS = {"enable_fp_fusion": True}
 
 
 def torch_release() -> tuple[int, ...]:
-    """The major and minor version."""
+    """Return the major and minor version of torch."""
     return tuple(int(part) for part in str(torch.__version__).split(".")[:2])
 
 

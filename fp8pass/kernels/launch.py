@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
+from fp8pass._torch import TRITON_OPTIONS
+
 
 class Runtime(Protocol):
     """Tensors given to a launcher need only `shape`, `stride()`, `dtype` and `device`; sizes may be symbolic."""
@@ -14,7 +16,7 @@ class Runtime(Protocol):
     def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any: ...
 
     def descriptor(self, tensor: Any, block_shape: Sequence[int]) -> Any:
-        """A host-side TMA descriptor, to pass in `arguments` in the tensor's place.
+        """Return a host-side TMA descriptor, to pass in `arguments` in the tensor's place.
 
         The tensor's last stride must be 1, and its address and its other strides multiples of 16 bytes.
         """
@@ -26,10 +28,10 @@ class Runtime(Protocol):
 
 
 class _Eager:
-    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any:
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def descriptor(self, tensor: Any, block_shape: Sequence[int]) -> Any:
+    def descriptor(self, tensor: torch.Tensor, block_shape: Sequence[int]) -> Any:
         from triton.tools.tensor_descriptor import TensorDescriptor
 
         # Triton refuses to describe an empty tensor. The grid is then empty too, and nothing is launched.
@@ -42,7 +44,7 @@ class _Eager:
             first = next(iter(arguments.values()))
             options = {} if num_stages is None else {"num_stages": num_stages}
             with torch.cuda.device_of(getattr(first, "base", first)):
-                kernel[(grid,)](**arguments, num_warps=warps, **options)
+                kernel[(grid,)](**arguments, num_warps=warps, **options, **TRITON_OPTIONS)
 
 
 EAGER: Runtime = _Eager()

@@ -1,9 +1,13 @@
 """Attention's kernels compile without a GPU. With one, their memory accesses are checked, and so is the fallback."""
 
+import re
+import subprocess
+
 import pytest
 import torch
 
 import fp8pass
+from fp8pass._torch import TRITON_OPTIONS
 from fp8pass.kernels.attention import portable
 from fp8pass.kernels.attention.forward import attention
 from fp8pass.kernels.launch import EAGER
@@ -27,7 +31,7 @@ class AheadOfTime:
         from triton.experimental.gluon._runtime import GluonASTSource
 
         backend = triton.compiler.make_backend(self.target)
-        given = {**arguments, "num_warps": warps, "num_stages": num_stages}
+        given = {**arguments, "num_warps": warps, "num_stages": num_stages, **TRITON_OPTIONS}
         bind = triton.runtime.jit.create_function_from_signature(kernel.signature, kernel.params, backend)
         options, *description = kernel._pack_args(backend, given, *bind(**given))
         source = (GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource)(kernel, *description)
@@ -43,6 +47,38 @@ def test_the_kernels_compile_and_fit(capability, kernel, kilobytes):
     assert len(runtime.compiled) == 3 and all(c.metadata.shared <= kilobytes * 1024 for c in runtime.compiled)
     assert all(f".{types}" in runtime.compiled[2].asm["ptx"] for types in ("s32.s8.s8", "f32.e4m3.e4m3"))
     assert "e4m3x2" not in runtime.compiled[2].asm["ptx"], "ptxas gives a conversion's second reader an undefined half"
+
+
+def tile_loops(cubin):
+    """The machine instructions of each loop over tiles, less those that a tile without an outlier jumps over."""
+    text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True)
+    code = {int(address, 16): line for address, line in re.findall(r"/\*(\w{4,5})\*/\s+([^;]*);", text)}
+    jumps = {at: int(line.rpartition(" 0x")[2], 16) for at, line in code.items() if re.search(r"\bBRA\b", line)}
+    for end, start in jumps.items():
+        body = {at: code[at] for at in range(start, end + 1, 16)}
+        skipped = {
+            at
+            for source in jumps.keys() & body.keys()
+            if jumps[source] <= end
+            for at in range(source + 16, jumps[source])
+        }
+        lines = [line for at, line in body.items() if at not in skipped]
+        if sum("IGMMA" in line and "gsb0" in line for line in lines) == 1 and not any(
+            "EXIT" in line or "STG" in line for line in lines
+        ):
+            yield lines
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("width", "most_instructions"), [(64, 370), (128, 412)])
+def test_hoppers_loop_over_tiles_stays_short_and_in_registers(width, most_instructions, causal, tmp_path):
+    runtime, x = AheadOfTime(90), torch.empty(1, 8, 1024, width, dtype=torch.bfloat16)
+    attention(x, x, x, x, 0.1, causal, runtime=runtime, kernel=hopper.launch)
+    (cubin := tmp_path / "attention.cubin").write_bytes(runtime.compiled[2].asm["cubin"])
+    loops = list(tile_loops(cubin))
+    assert len(loops) == hopper.WARP_GROUPS[width]
+    for lines in loops:
+        assert len(lines) <= most_instructions and sum(bool(re.search(r"\b(LDL|STL)", line)) for line in lines) <= 10
 
 
 @pytest.mark.gpu

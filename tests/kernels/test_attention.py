@@ -69,3 +69,46 @@ def test_a_value_that_is_not_finite_reaches_the_result(operand, value, attend, k
     inputs[operand][0, 0, 2, 3] = value
     for result in (attend(*inputs, False), run(attention_reference, *inputs, False)):
         assert not result[0, 0, 2].isfinite().all()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+def test_one_bad_query_leaves_the_others_alone(value, attend, kernel_device):
+    q, k, v = THREE_TILES.inputs(kernel_device)
+    want = exact(q, k, v, False)[:, :, 1:]
+    q[0, 0, 0, 3] = value
+    for result in (attend(q, k, v, False), run(attention_reference, q, k, v, False)):
+        assert worst_row(result[:, :, 1:], want) < 0.1
+
+
+def test_a_key_that_is_not_finite_leaves_the_causal_results_of_earlier_tiles_alone(attend, kernel_device):
+    q, k, v = Case(1, 1, 1, 256, 256, 64, True).inputs(kernel_device)
+    want = exact(q, k, v, True)[:, :, : casts.TILE]
+    k[0, 0, 201, 3] = torch.nan  # one of the sampled keys
+    assert worst_row(attend(q, k, v, True)[:, :, : casts.TILE], want) < 0.1
+
+
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize(
+    ("tokens", "factor"), [([0], 100), ([101, 127], 100), ([3, 140, 290], 30), ([199], 1000)], ids=str
+)
+def test_large_keys_leave_the_other_keys_their_precision(tokens, factor, width, attend, kernel_device):
+    """Where a large key competes for a query, the query's own rounding decides, so those few rows are left out."""
+    q, k, v = Case(1, 1, 1, 300, 300, width, True).inputs(kernel_device)
+    k[:, :, tokens] *= factor
+    logits = (q.float() @ k.float().mT * width**-0.5)[0, 0, :, tokens]
+    hidden = torch.tensor(tokens, device=kernel_device) > torch.arange(300, device=kernel_device)[:, None]
+    rows = (hidden | (logits < -0.2 * factor)).all(1)
+    assert rows.sum() > 40
+    want = exact(q, k, v, True)
+    for result in (attend(q, k, v, True), run(attention_reference, q, k, v, True)):
+        assert worst_row(result[:, :, rows], want[:, :, rows]) < 0.1
+        assert (result - want).norm() < 0.1 * want.norm()
+
+
+def test_only_a_tile_with_an_outlier_takes_the_slower_path(kernel_device):
+    q, k, v = Case(1, 1, 1, 40, 1000, 64, False).inputs(kernel_device)
+    k[0, 0, 300] *= 100
+    got, want = casts.cast_tiles(q, k, v).scales, casts.cast_tiles_reference(q, k, v).scales
+    assert (got[:, 0] < 0).tolist() == [tile == 2 for tile in range(8)]
+    torch.testing.assert_close(got[:, :2], want[:, :2])
+    assert (got[:, 2:] - want[:, 2:]).abs().max() <= 1 and got.max() == casts.LARGEST_MULTIPLE

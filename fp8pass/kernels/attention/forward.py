@@ -47,7 +47,7 @@ def attention(
     runtime: Runtime = EAGER,
     kernel: Kernel = portable.launch,
 ) -> Tiles:
-    """The shapes are those of `attention_reference`. No tensor is empty, and each is contiguous along D."""
+    """Fill `out`. The shapes are those of `attention_reference`; no tensor is empty, and each is contiguous along D."""
     tiles = cast_tiles(q, k, v, runtime)
     kernel(kernel_arguments(q, tiles, out, k.shape[2], scale, causal), runtime)
     return tiles

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -23,19 +24,21 @@ from fp8pass.kernels.launch import Runtime, ceil_div
 # Triton 3.6 has the second name of each pair, and later versions have the first.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+# Triton 3.9 gives each matmul its own copy of an operand that is in registers, and 3.6 does not.
+COPIES_OPERANDS = gl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9))
 
-# By head size. With heads of 128 the registers hold only two groups.
+# The number of warp groups, by head size. With heads of 128 the registers hold only two groups.
 WARP_GROUPS = {64: 3, 128: 2}
 STAGES = 4  # a power of two
 
 
 @gluon.constexpr_function
-def result_layout(columns: int) -> Any:
+def result_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 32])
 
 
 @gluon.constexpr_function
-def shared_layout(columns: int) -> Any:
+def shared_layout(columns: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(swizzle_byte_width=columns, element_bitwidth=8, rank=2)
 
 
@@ -101,7 +104,7 @@ def by_row(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """A reduction over equal values that costs nothing."""
+    """Combine two equal values. A reduction with this function drops an axis and costs nothing."""
     return a
 
 
@@ -127,8 +130,14 @@ def add_tile(
     p, slot = steps.to_e4m3(as_operand(codes, D)), turn & (ring[0].shape[0] - 1)
     if mask is None:
         next_slot = wait_for_tile(ring, turn + 1)
-    product = start_matmul(as_operand(p, D), ring[1].index(slot), gl.float32)
-    row_sums = start_matmul(as_operand(p, 8), ring[4], gl.float32)
+    if COPIES_OPERANDS and D == 64:
+        # Three warp groups have no registers for two copies of `p` and the next logits, so one copy is freed first.
+        row_sums = start_matmul(as_operand(p, 8), ring[4], gl.float32)
+        product = start_matmul(as_operand(p, D), ring[1].index(slot), gl.float32)
+        row_sums = hopper.warpgroup_mma_wait(1, deps=[row_sums])
+    else:
+        product = start_matmul(as_operand(p, D), ring[1].index(slot), gl.float32)
+        row_sums = start_matmul(as_operand(p, 8), ring[4], gl.float32)
     if mask is None:
         pending = start_matmul(x, ring[0].index(next_slot), gl.int32)
     carry, result_carry, levels = steps.next_levels(levels, largest, exponent)
@@ -152,7 +161,7 @@ def attend(
     ROWS: gl.constexpr,
     OFFSET: gl.constexpr,
 ) -> None:
-    """Of each of the program's blocks of queries, compute the 64 from `OFFSET` on."""
+    """Compute the results of 64 queries, from `OFFSET` on, in each of the program's blocks of queries."""
     out, q, scales, smoothing, out_strides, q_strides, scale = operands
     blocks, queries, keys, heads = sizes
     TILE: gl.constexpr = ring[0].shape[1]
@@ -172,18 +181,21 @@ def attend(
         barrier()
         x_scale = gl.convert_layout(x_scale, gl.SliceLayout(1, LOGITS))
         sums = gl.zeros((64, D), gl.float32, result_layout(D)), gl.zeros_like(x_scale), steps.first_levels(x_scale)
-        tile_scales = scales + head // GROUP * ((keys + TILE - 1) // TILE) * 2
+        tile_scales = scales + (head // GROUP * ((keys + TILE - 1) // TILE)).to(gl.int64) * (2 + TILE)
         last = steps.count_tiles(first + OFFSET + 64, keys, CAUSAL, TILE) - 1  # the only one that may be masked
-        key_scale = gl.load(tile_scales)
+        key_scale, column = gl.load(tile_scales), gl.arange(0, TILE, gl.SliceLayout(0, LOGITS))
         pending = start_matmul(x_shared, ring[0].index(wait_for_tile(ring, turn)), gl.int32)
         logits = hopper.warpgroup_mma_wait(0, deps=[pending])
         for tile in range(last):
-            unit, exponent = x_scale * key_scale, gl.load(tile_scales + 2 * tile + 1)
-            key_scale = gl.load(tile_scales + 2 * tile + 2)  # a tile ahead, to hide the load
+            logits = steps.apply_multiples(logits, key_scale, tile_scales, column)
+            unit, exponent = x_scale * gl.abs(key_scale), gl.load(tile_scales + 1)
+            tile_scales += 2 + TILE
+            key_scale = gl.load(tile_scales)  # a tile ahead, to hide the load
             sums, logits = add_tile(x_shared, logits, unit, exponent, sums, ring, turn + tile, None)
-        column = last * TILE + gl.arange(0, TILE, gl.SliceLayout(0, LOGITS))
+        logits = steps.apply_multiples(logits, key_scale, tile_scales, column)
+        column += last * TILE
         mask = steps.visible(first + OFFSET + gl.arange(0, 64, gl.SliceLayout(1, LOGITS)), column, keys, CAUSAL)
-        unit, exponent = x_scale * key_scale, gl.load(tile_scales + 2 * last + 1)
+        unit, exponent = x_scale * gl.abs(key_scale), gl.load(tile_scales + 1)
         result, total, levels = add_tile(x_shared, logits, unit, exponent, sums, ring, turn + last, mask)[0]
         count = steps.count_tiles(first + ROWS, keys, CAUSAL, TILE)
         if last + 1 < count:  # a causal mask hides the block's last tile from this group
@@ -233,7 +245,7 @@ def fp8pass_attention_hopper(
     hopper.fence_async_shared()
     operands, sizes = (out, q, scales, smoothing, out_strides, q_strides, scale), (blocks, queries, keys, heads)
     ROWS: gl.constexpr = 64 * WARP_GROUPS
-    # After the functions come the warps and the registers of each but the first.
+    # The last two lists give the warps and the registers of each function but the first.
     if WARP_GROUPS == 2:
         gl.warp_specialize(
             [

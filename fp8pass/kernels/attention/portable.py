@@ -25,9 +25,11 @@ def add_tile(
     D: tl.constexpr = x.shape[1]
     result, total, levels = sums
     token, channel, start = tl.arange(0, TILE), tl.arange(0, D), tl.cast(tile, tl.int64) * (TILE * D)
-    unit, exponent = scale * tl.load(tiles[2] + 2 * tile), tl.load(tiles[2] + 2 * tile + 1)
+    tile_scales = tiles[2] + tl.cast(tile, tl.int64) * (2 + TILE)
+    key_scale, exponent = tl.load(tile_scales), tl.load(tile_scales + 1)
     k = tl.load(tiles[0] + start + (token[None, :] * D + channel[:, None]))
-    codes, largest = steps.unrounded_codes(tl.dot(x, k), mask, unit)
+    logits = steps.apply_multiples(tl.dot(x, k), key_scale, tile_scales, token)
+    codes, largest = steps.unrounded_codes(logits, mask, scale * tl.abs(key_scale))
     p = steps.to_e4m3(codes)
     carry, result_carry, levels = steps.next_levels(levels, largest, exponent)
     v = tl.load(tiles[1] + start + (channel[None, :] * TILE + token[:, None]))

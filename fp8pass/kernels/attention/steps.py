@@ -38,8 +38,8 @@ def attention_reference(
 ) -> None:
     (batch, heads, queries, width), (_, key_heads, keys, _) = q.shape, k.shape
     tiles, group = casts.cast_tiles_reference(q, k, v), heads // key_heads
-    data = tiles.keys.view(batch, key_heads, -1, width).float()
-    key_scale, exponent = tiles.scales.view(batch, key_heads, 1, -1, 2, 1).unbind(4)
+    data = (tiles.keys * tiles.scales[:, 2:].reshape(-1, 1)).view(batch, key_heads, -1, width)
+    key_scale, exponent = tiles.scales[:, :2].view(batch, key_heads, 1, -1, 2, 1).unbind(4)
     values = casts.values_in_token_order(tiles.values, width).float().view(batch, key_heads, -1, TILE, width)
     values = (values * exponent.squeeze(2).unsqueeze(3).exp2()).flatten(2, 3)
     factor = tiles.smoothing[:, 1].view(batch, key_heads, 1, 1, width) * (scale * LOG2_E)
@@ -54,7 +54,7 @@ def attention_reference(
         logits.masked_fill_((column > limit.repeat(group)[:, None]).view(-1, count, TILE), -math.inf)
         largest, unit = (
             logits.amax(4, keepdim=True),
-            query_scale.flatten(2, 3).unsqueeze(4) * key_scale[:, :, :, :count],
+            query_scale.flatten(2, 3).unsqueeze(4) * key_scale[:, :, :, :count].abs(),
         )
         codes = logits.sub_(largest).mul_(8 * unit).add_(126.5).nan_to_num_(0.0).clamp_(min=0).to(torch.uint8)
         level = largest * unit
@@ -76,7 +76,7 @@ def place(block: tl.tensor, queries: tl.tensor, GROUP: tl.constexpr, ROWS: tl.co
 
 @jit
 def count_tiles(end: tl.tensor, keys: tl.tensor, CAUSAL: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """How many tiles the queries before `end` attend to."""
+    """Return how many tiles the queries before `end` attend to."""
     if CAUSAL:
         return (tl.minimum(end, keys) + TILE - 1) // TILE
     else:
@@ -93,17 +93,25 @@ def visible(row: tl.tensor, column: tl.tensor, keys: tl.tensor, CAUSAL: tl.const
 
 @jit
 def quantize_queries(x: tl.tensor, factor: tl.tensor) -> tuple:
-    """`factor` holds the channels' factors and the softmax's scale, so each row's scale is positive."""
+    """Return the queries in int8 and their scales, which are positive since `factor` includes the softmax's scale."""
     smoothed = x.to(tl.float32) * factor[None, :]
     scale = int8_scale(tl.max(magnitude(smoothed), 1))
     return to_int8(smoothed * (1 / scale)[:, None]), scale
 
 
 @jit
+def apply_multiples(logits: tl.tensor, key_scale: tl.tensor, tile_scales: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Bring the logits of a tile that has an outlier key to the tile's one scale. See `Tiles.scales`."""
+    if key_scale < 0:
+        logits *= tl.load(tile_scales + 2 + column).to(tl.int32)[None, :]
+    return logits
+
+
+@jit
 def unrounded_codes(logits: tl.tensor, mask: tl.tensor, scale: tl.tensor) -> tuple:
     """Return the probabilities' codes in `operand_order`, times 2^-24, and the largest logit of each query."""
     if mask is not None:
-        logits = tl.where(mask, logits, -(1 << 22))
+        logits = tl.where(mask, logits, -0x7FFFFFFF)
     largest, slope = tl.max(logits, 1).to(tl.float32), scale * (8 / (1 << 24))
     codes = logits.to(tl.float32) * slope[:, None] + (126 / (1 << 24) - largest * slope)[:, None]
     if mask is not None:
