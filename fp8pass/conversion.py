@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,14 +23,14 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
-    """What F.linear would return for this input, under autocast too."""
+    """Return the dtype that F.linear would give for this input, under autocast too."""
     device = x.device.type
     autocast = device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocast else x.dtype
 
 
 class Fp8Linear(nn.Linear):
-    """What a converted layer becomes. A subclass of nn.Linear gets a class that derives from both."""
+    """The class of a converted layer. A subclass of nn.Linear gets a class that derives from both."""
 
     encoded_recipe: str
 
@@ -47,7 +47,7 @@ class Fp8Linear(nn.Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe.name}"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         original = next(kind for kind in type(self).__mro__ if not issubclass(kind, Fp8Linear))
         return _blank, (original,), self.__getstate__()
 
@@ -63,7 +63,7 @@ def _converted_class(original: type) -> type:
     return Fp8Linear if original is nn.Linear else type(f"Fp8{original.__name__}", (Fp8Linear, original), {})
 
 
-def _blank(original: type) -> Any:
+def _blank(original: type) -> object:
     return object.__new__(_converted_class(original))
 
 

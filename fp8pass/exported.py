@@ -18,7 +18,7 @@ from fp8pass.report import Report, warn
 
 
 class _StoredNamer:
-    """These graphs are compiled for one model, so the names in them can be trusted."""
+    """Names layers by the paths stored in a graph. These can be trusted, as the graph was traced for one model."""
 
     def __init__(self, gm: fx.GraphModule, model: nn.Module | None) -> None:
         self._structure = Structure(gm if model is None else model)
@@ -54,7 +54,7 @@ class _StoredNamer:
         return Owner(None, attribute), layer
 
     def identify_attention(self, node: fx.Node) -> tuple[Owner, Layer]:
-        """A plan can ask for attention."""
+        """Name a call of attention after its module. `rewrite` converts one only if a plan asks for that."""
         caller, _ = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("", ""))
         layer = Layer(layer_name(caller, SDPA_ATTRIBUTE), self._modules.get(caller), "attention")
         return Owner(None, SDPA_ATTRIBUTE), layer

@@ -1,4 +1,4 @@
-"""A short way from Inductor's wrapper to the driver, on torch 2.11.
+"""Launch the kernels of Inductor's wrapper with fewer Python calls, on torch 2.11.
 
 There every launch runs `CachingAutotuner.run`, which checks a dozen settings and installs an allocator, and then two
 more Python launchers. That takes as long as the launch itself, and a converted block launches twice as many kernels as
@@ -7,15 +7,12 @@ a plain one. torch 2.16 has a fast path of its own. The releases in between are 
 
 from __future__ import annotations
 
-import functools
 import logging
 import types
 from collections.abc import Callable
 from typing import Any
 
 from torch.autograd import profiler
-
-from fp8pass._torch import torch_release
 
 _log = logging.getLogger("fp8pass")
 
@@ -60,10 +57,10 @@ def _shortcut(kernel: Any, count: int) -> Callable[..., None] | None:
 
 
 class DirectKernel:
-    """Stands for a kernel in a generated module. Its first run tunes as usual, and the later ones go straight on.
+    """Stands for a kernel in a generated module. Its first run tunes as usual, and later ones skip the tuner.
 
-    Under the profiler or a debug mode they take the long way, which records them. The kernel itself is not changed,
-    since other graphs share it and the caches pickle it.
+    Under the profiler or a debug mode they use Inductor's launcher, which records them. The kernel itself is not
+    changed, since other graphs share it and the caches pickle it.
     """
 
     def __init__(self, kernel: Any) -> None:
@@ -98,25 +95,11 @@ class DirectKernel:
         self.run = run  # type: ignore[assignment]
 
 
-@functools.cache
-def install() -> None:
-    """From now on, each generated module that holds one of our kernels launches all of its kernels directly.
-
-    Every such module calls `async_compile.wait(globals())` as it loads, whether it is new or comes from a cache.
-    """
-    if torch_release() != (2, 11):
-        return
-    from torch._inductor.async_compile import AsyncCompile
+def shorten(scope: dict[str, Any]) -> None:
+    """If a generated module's globals hold one of our kernels, make all of its kernels launch directly."""
     from torch._inductor.codegen.multi_kernel import MultiKernelCall
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    wait = AsyncCompile.wait
-
-    @functools.wraps(wait)
-    def wait_and_shorten(self: Any, scope: dict[str, Any]) -> None:
-        wait(self, scope)
-        kernels = {name: value for name, value in scope.items() if type(value) in (CachingAutotuner, MultiKernelCall)}
-        if any(name.startswith("fp8pass_") for name in kernels):
-            scope.update({name: DirectKernel(kernel) for name, kernel in kernels.items()})
-
-    AsyncCompile.wait = wait_and_shorten
+    kernels = {name: value for name, value in scope.items() if type(value) in (CachingAutotuner, MultiKernelCall)}
+    if any(name.startswith("fp8pass_") for name in kernels):
+        scope.update({name: DirectKernel(kernel) for name, kernel in kernels.items()})

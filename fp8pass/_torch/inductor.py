@@ -10,17 +10,17 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fp8pass._torch import multi_kernel, static_launch
+from fp8pass._torch import multi_kernel, patches
 
 Pass = Callable[[fx.Graph], None]
 JOINT = "joint_custom_post_pass"
 POST_GRAD = "post_grad_custom_post_pass"
 EMULATE_CASTS = "emulate_precision_casts"
-STATIC_LAUNCH = static_launch.OPTION
+STATIC_LAUNCH = patches.STATIC_LAUNCH
 
 
 def settings_for(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
-    """The Inductor settings that torch.compile derives from `mode` and `options`, checked as it checks them."""
+    """Return the Inductor settings that torch.compile derives from `mode` and `options`, checked as it checks them."""
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
 
 
@@ -45,16 +45,8 @@ def enable_multi_kernel() -> None:
 
 
 def add_to_cache_keys(key: str) -> None:
-    """Make `key` part of every cache key of AOTAutograd and Inductor in this process, without changing a setting.
-
-    They hash a custom op's name and arguments but not its body or lowering (torch 2.11 to 2.16). They do hash each
-    device's custom pass, so this registers one for a device that no tensor is on.
-    """
-    from torch._inductor.codegen.common import custom_backend_passes
-    from torch._inductor.custom_graph_pass import CustomGraphPass
-
-    CustomGraphPass.register(_Passes)
-    custom_backend_passes["fp8pass"] = _Passes([], key)
+    """Make `key` part of the cache keys of AOTAutograd and Inductor, for the graphs that use one of our ops."""
+    patches.apply("cache keys", key)
 
 
 def reset_cuda_graphs() -> None:
@@ -65,14 +57,14 @@ def reset_cuda_graphs() -> None:
 class _Passes:
     """Inductor's CustomGraphPass interface: `uuid` is the cache key, and None turns the caches off."""
 
-    def __init__(self, passes: list[Any], key: Any) -> None:
+    def __init__(self, passes: list[Pass], key: str | None) -> None:
         self.passes, self.key = passes, key
 
     def __call__(self, graph: fx.Graph) -> None:
         for run in self.passes:
             run(graph)
 
-    def uuid(self) -> Any:
+    def uuid(self) -> str | None:
         return self.key
 
 
@@ -90,22 +82,21 @@ def add_passes(settings: dict[str, Any], stage: str, passes: Sequence[Pass], key
 
 
 def add_to_plain_compiles(run: Pass, key: str) -> None:
-    """Run a post-grad pass on every CUDA graph that is compiled without `add_passes`, and change no setting.
+    """Run a post-grad pass on each graph that uses our ops on a GPU and is compiled without `add_passes`.
 
-    It takes the place that Inductor has for a device's own pass (torch 2.11 to 2.16), if nobody else has taken that.
+    It runs after any pass of the user's or of another library. No setting changes for any other graph.
     """
     from torch._inductor import config
-    from torch._inductor.codegen.common import custom_backend_passes, init_backend_registration
-    from torch._inductor.custom_graph_pass import CustomGraphModulePass
+    from torch._inductor.utils import get_all_devices
 
-    def on_module(gm: Any) -> None:
-        if not isinstance(getattr(config, POST_GRAD), _Passes):
-            run(gm.graph)
+    def settings_for_graph(gm: fx.GraphModule) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        on_gpu = any(device.type == "cuda" for device in get_all_devices(gm))
+        if on_gpu and not isinstance(getattr(config, POST_GRAD), _Passes):
+            add_passes(settings, POST_GRAD, [run], key)
+        return settings
 
-    init_backend_registration()  # which would empty the place
-    CustomGraphModulePass.register(_Passes)
-    if custom_backend_passes.get("cuda") is None:
-        custom_backend_passes["cuda"] = _Passes([on_module], key)
+    patches.apply("plain compiles", settings_for_graph)
 
 
 def is_partitioned(graph: fx.Graph) -> bool:
@@ -127,7 +118,7 @@ def is_incoming_gradient(node: fx.Node) -> bool:
 
 
 def forward_outputs(joint_graph: fx.Graph) -> list[fx.Node]:
-    """The outputs of a joint graph that the forward computes: those that depend on no incoming gradient."""
+    """Return the outputs of a joint graph that the forward computes: those that depend on no incoming gradient."""
     backward: set[fx.Node] = set()
     for node in joint_graph.nodes:
         if is_incoming_gradient(node) or not backward.isdisjoint(node.all_input_nodes):
@@ -139,8 +130,8 @@ def is_checkpointed(node: fx.Node) -> bool:
     return node.meta.get("recompute") is not None
 
 
-def traced_from(node: fx.Node) -> Any:
-    """The function that Dynamo saw, of which an ATen node is a part."""
+def traced_from(node: fx.Node) -> object:
+    """Return the function in Dynamo's graph that was decomposed into this ATen node, or None."""
     return (node.meta.get("source_fn_stack") or [(None, None)])[-1][1]
 
 

@@ -23,7 +23,7 @@ _INLINED -= {"invoke_subgraph"}
 
 
 def is_safe(gm: fx.GraphModule, settings: dict[str, Any]) -> bool:
-    """Whether a graph may have it. In deterministic mode Inductor raises rather than time a reduction."""
+    """Return whether a graph may use multi-kernels. In deterministic mode Inductor raises rather than time them."""
     from torch._inductor import config
 
     if torch.are_deterministic_algorithms_enabled() or any(
@@ -39,7 +39,7 @@ def is_safe(gm: fx.GraphModule, settings: dict[str, Any]) -> bool:
 
 
 def for_graph(gm: fx.GraphModule, settings: dict[str, Any], wanted: bool) -> dict[str, Any]:
-    """Add it to one compile's settings if it is wanted, and take it out if it is unsafe. The user's own options win."""
+    """Return one compile's settings, with multi-kernels on if wanted and off if unsafe. The user's options win."""
     from torch._inductor import config
 
     if is_safe(gm, settings):
@@ -62,7 +62,7 @@ class _Process:
                 setattr(config, name, value)
 
     def withdraw_if_unsafe(self) -> None:
-        """Turn it off for good if the graph being lowered must not have it.
+        """Turn multi-kernels off for the rest of the process if the graph being lowered must not use them.
 
         Lowering one of our ops is our only part in a plain compile. Inductor reads the setting later, in codegen.
         """

@@ -1,7 +1,12 @@
-"""A flag that belongs to a thread, follows it into the threads that run its backward, and is guarded on when traced."""
+"""The flag behind `disabled()`. It belongs to a thread, and compiled code is guarded on it.
+
+A backward does not see the flag of the code that called `backward()`. Whatever it recomputes gets the flag that its
+forward had, which two patches in `patches.py` store on autograd's objects.
+"""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,11 +14,31 @@ import torch
 
 from fp8pass._torch import dynamo
 
-_KEY = "fp8pass.disabled"
+_ATTRIBUTE = "_fp8pass_disabled"
+# Dynamo skips a frame that names neither torch nor a tensor, so the functions below reach these through globals.
+_current_backward = torch._C._current_graph_task_id
+_current_node = torch._C._current_autograd_node  # type: ignore[attr-defined]
+
+
+class _State(threading.local):
+    setting = (False, -1)  # the flag, and the id of the backward in which it was set, or -1 outside any
+
+
+_STATE = _State()
 
 
 def _is_set() -> bool:
-    return torch._C._is_key_in_tls(_KEY) and torch._C._get_obj_in_tls(_KEY)
+    value, backward = _STATE.setting
+    return value if backward == _current_backward() else remembered_flag(_current_node())
+
+
+def remember_flag(owner: object) -> None:
+    if _is_set():
+        setattr(owner, _ATTRIBUTE, True)
+
+
+def remembered_flag(owner: object) -> bool:
+    return getattr(owner, _ATTRIBUTE, False)
 
 
 def guard_on_flag() -> None:
@@ -35,14 +60,22 @@ def flag() -> bool:
     return _read_while_tracing() if torch.compiler.is_dynamo_compiling() else _is_set()
 
 
+def _exchange(setting: tuple[bool, int]) -> tuple[bool, int]:
+    before, _STATE.setting = _STATE.setting, setting
+    return before
+
+
+# Dynamo breaks the graph at this call. If it traced the write, that would happen only after the graph had run.
+_exchange._torchdynamo_disable = True  # type: ignore[attr-defined]
+
+
 @contextmanager
 def flag_set(value: bool) -> Iterator[None]:
-    before = _is_set()
-    torch._C._stash_obj_in_tls(_KEY, value)
+    before = _exchange((value, _current_backward()))
     try:
         yield
     finally:
-        torch._C._stash_obj_in_tls(_KEY, before)
+        _exchange(before)
 
 
 def is_in_function_forward() -> bool:

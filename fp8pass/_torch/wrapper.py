@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch._ops import OpOverload
 from torch.fx.immutable_collections import immutable_list
 
-from fp8pass._torch import direct_launch, multi_kernel, packaging, static_launch
+from fp8pass._torch import TRITON_OPTIONS, multi_kernel, packaging, patches
 
-# While one of our launches is being lowered, this holds all that decides which of its arguments the kernel writes.
-_VARIANT: contextvars.ContextVar[Any] = contextvars.ContextVar("variant", default=None)
+if TYPE_CHECKING:
+    from triton.runtime import Autotuner, JITFunction
 
 
 class _Buffer:
@@ -31,7 +31,7 @@ class _Buffer:
         self.shape = tuple(convert_shape_to_symint(realized.get_size()))
         self._stride = tuple(convert_shape_to_symint(realized.get_stride()))
 
-    def stride(self) -> tuple[Any, ...]:
+    def stride(self) -> tuple[int | torch.SymInt, ...]:
         return self._stride
 
 
@@ -49,35 +49,12 @@ def _lowered(value: Any) -> Any:
 
 
 @functools.cache
-def _configured(kernel: Any, warps: int, stages: int | None) -> Any:
-    """Inductor takes launch options only from an autotuner. With one config it times nothing."""
+def _configured(kernel: JITFunction, warps: int, stages: int | None) -> Autotuner:
+    """Wrap a kernel in an autotuner, from which Inductor takes warps and stages. With one config it times nothing."""
     import triton
 
     options = {} if stages is None else {"num_stages": stages}
     return triton.autotune([triton.Config({}, num_warps=warps, **options)], key=[])(kernel)
-
-
-@functools.cache
-def _analyse_each_variant_once() -> None:
-    """Make Inductor remember which arguments our kernels write. Other kernels are analysed as before.
-
-    torch 2.11 to 2.16 compile a kernel to Triton's IR at every launch to find that out, and have no hook to tell them.
-    A block launches some forty of ours, which differ in a few ways only.
-    """
-    from torch._higher_order_ops import triton_kernel_wrap as wrap
-
-    name = "identify_accessed_tensors" if hasattr(wrap, "identify_accessed_tensors") else "identify_mutated_tensors"
-    analyse, known = getattr(wrap, name), {}
-
-    @functools.wraps(analyse)
-    def remembering(*args: Any, **kwargs: Any) -> Any:
-        if (variant := _VARIANT.get()) is None:
-            return analyse(*args, **kwargs)
-        if variant not in known:
-            known[variant] = analyse(*args, **kwargs)
-        return known[variant]
-
-    setattr(wrap, name, remembering)
 
 
 class _WrapperRuntime:
@@ -87,7 +64,7 @@ class _WrapperRuntime:
     fixes strides before Inductor has chosen them.
     """
 
-    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> _Buffer:
+    def empty(self, shape: Sequence[int | torch.SymInt], dtype: torch.dtype, device: torch.device) -> _Buffer:
         from torch._inductor import ir, lowering
 
         size = [_lowered(length) for length in shape]
@@ -106,30 +83,39 @@ class _WrapperRuntime:
         return _Descriptor(tensor, create(immutable_list(block_shape), *path))  # Inductor hashes the list
 
     def launch(
-        self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any], num_stages: int | None = None
+        self,
+        kernel: JITFunction,
+        grid: int | torch.SymInt,
+        warps: int,
+        arguments: dict[str, Any],
+        num_stages: int | None = None,
     ) -> None:
         from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
         from torch._inductor import ir, lowering
         from torch._inductor.virtualized import V
 
-        _analyse_each_variant_once()
         # torch 2.11 to 2.16 reuse a tensor's descriptor. A kernel that reads through an old one does not depend on the
         # kernel that has since written the tensor, which is then dropped as dead code.
         ir.TMADescriptor._CACHE.clear()
         descriptors = {name: value.metadata for name, value in arguments.items() if isinstance(value, _Descriptor)}
         constants = [arguments.get(parameter.name) for parameter in kernel.params if parameter.is_constexpr]
         tensors = tuple(name for name, value in arguments.items() if isinstance(value, _Buffer))
-        token = _VARIANT.set((kernel, tensors, *descriptors.items(), *constants))
+        # torch 2.11 takes no compile options here. It comes with Triton 3.6, where ours are the defaults.
+        options = (
+            TRITON_OPTIONS if "launch_kwargs" in inspect.signature(lowering.triton_kernel_wrap_).parameters else {}
+        )
+        token = patches.KERNEL_VARIANT.set((kernel, tensors, *descriptors.items(), *constants))
         try:
             lowering.triton_kernel_wrap_(
                 kernel_idx=kernel_side_table.add_kernel(_configured(kernel, warps, num_stages)),
                 constant_args_idx=kernel_side_table.add_constant_args({}),
                 grid=[(_lowered(grid), 1, 1)],
                 tma_descriptor_metadata=descriptors,
-                kwargs={name: _lowered(value) for name, value in arguments.items()},
+                kwargs={name: _lowered(value) for name, value in arguments.items()} | options,
+                **({"launch_kwargs": tuple(options)} if options else {}),
             )
         finally:
-            _VARIANT.reset(token)
+            patches.KERNEL_VARIANT.reset(token)
         if not V.graph.operations[-1].mutable_args:  # it would drop the launch as dead code
             raise RuntimeError(f"Inductor finds no argument that {kernel.__name__} writes")
 
@@ -150,11 +136,11 @@ def _lower(launcher: Callable[..., Any], args: Sequence[Any]) -> Any:
 
 
 @functools.cache
-def _warn_once(warn: Callable[[str], None]) -> Callable[[Any, Exception], None]:
-    """One change in torch breaks every op alike, so only the first failure is told."""
-    failures: list[Any] = []
+def _warn_once(warn: Callable[[str], None]) -> Callable[[OpOverload, Exception], None]:
+    """Return a function that warns of the first failure only, since one change in torch breaks every op alike."""
+    failures: list[OpOverload] = []
 
-    def tell(op: Any, error: Exception) -> None:
+    def tell(op: OpOverload, error: Exception) -> None:
         failures.append(op)
         if len(failures) == 1:
             cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
@@ -167,7 +153,7 @@ def _warn_once(warn: Callable[[str], None]) -> Callable[[Any, Exception], None]:
     return tell
 
 
-def launch_from_wrapper(op: Any, launcher: Callable[..., Any] | None, warn: Callable[[str], None]) -> None:
+def launch_from_wrapper(op: OpOverload, launcher: Callable[..., Any] | None, warn: Callable[[str], None]) -> None:
     """Teach Inductor to replace one of our ops on CUDA by the kernel launches of `launcher(*args, runtime)`.
 
     That takes private APIs. If they fail, or there is no launcher, the compiled code calls the op, as it would any
@@ -179,12 +165,11 @@ def launch_from_wrapper(op: Any, launcher: Callable[..., Any] | None, warn: Call
         _warn_once(warn)(op, error)
 
 
-def _register(op: Any, launcher: Callable[..., Any] | None, warn: Callable[[str], None]) -> None:
+def _register(op: OpOverload, launcher: Callable[..., Any] | None, warn: Callable[[str], None]) -> None:
     from torch._inductor import ir, lowering
     from torch.utils._pytree import tree_leaves
 
-    static_launch.repair()  # now, since a graph that comes from the cache is not lowered
-    direct_launch.install()
+    patches.apply("kernels")  # now, since a graph that comes from the cache is not lowered
     call_op = packaging.python_call(op)
 
     def lower(*args: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fp8pass._torch import inductor
+from fp8pass._torch import inductor, torch_release
 from fp8pass._torch.inductor import JOINT, POST_GRAD
 from fp8pass.ops.library import register_with_inductor, source_hash
 from fp8pass.ops.linear.frozen import FROZEN_LINEAR
@@ -18,14 +18,14 @@ from fp8pass.passes.joint.overwritten_inputs import snapshot_overwritten_inputs
 from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward
 from fp8pass.passes.joint.share_frozen import share_launches, share_quantizes
 from fp8pass.passes.joint.thin_products import keep_thin_products
+from fp8pass.passes.post_grad import cudnn_workaround
 from fp8pass.passes.post_grad.batch_launches import batch_launches
-from fp8pass.passes.post_grad.cudnn_workaround import copy_sliced_attention_gradients, separate_attention_plans
 from fp8pass.passes.post_grad.fuse_quantize import fuse_producers
 from fp8pass.report import log
 
 
 class Features(NamedTuple):
-    """What decides which passes a graph gets: the user's options, then what the graph holds."""
+    """The user's options and the facts about a graph that decide which passes it gets."""
 
     fuse: bool = True
     share: bool = True
@@ -41,6 +41,10 @@ class Pass(NamedTuple):
     applies: Callable[[Features], bool]
 
 
+def _needs_cudnn_workaround(features: Features) -> bool:
+    return torch_release() < cudnn_workaround.FIXED_IN
+
+
 PIPELINE = (
     Pass(JOINT, snapshot_overwritten_inputs, lambda has: True),
     Pass(JOINT, share_quantizes, lambda has: has.fuse and has.share),
@@ -50,8 +54,8 @@ PIPELINE = (
     Pass(JOINT, keep_thin_products, lambda has: has.fuse and has.checkpointed),
     Pass(JOINT, saved_activations.store_activations_in_fp8, lambda has: has.fp8_activations),
     Pass(JOINT, cast_weights_in_backward, lambda has: has.sharded),
-    Pass(POST_GRAD, copy_sliced_attention_gradients, lambda has: True),
-    Pass(POST_GRAD, separate_attention_plans, lambda has: True),
+    Pass(POST_GRAD, cudnn_workaround.copy_sliced_attention_gradients, _needs_cudnn_workaround),
+    Pass(POST_GRAD, cudnn_workaround.separate_attention_plans, _needs_cudnn_workaround),
     Pass(POST_GRAD, saved_activations.separate_quantizes, lambda has: has.fp8_activations),
     Pass(POST_GRAD, fuse_producers, lambda has: has.fuse),
     Pass(POST_GRAD, batch_launches, lambda has: has.fuse and has.batch),
@@ -86,7 +90,6 @@ def _for_frozen_inference(graph: fx.Graph) -> None:
     if not inductor.is_partitioned(graph) and any(inductor.traced_from(node) == FROZEN_LINEAR for node in graph.nodes):
         for run in (share_quantizes, share_launches, fuse_producers):
             _logged(run)(graph)
-        inductor.sort_topologically(graph)
 
 
 @functools.cache

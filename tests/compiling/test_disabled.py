@@ -1,4 +1,7 @@
+import contextlib
 import copy
+import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -77,12 +80,65 @@ def test_it_nests_ends_at_an_error_and_leaves_other_threads_alone():
     assert torch.equal(model(x), fp8) and not torch.equal(fp8, exact)
 
 
-def test_it_reaches_a_recomputation_on_autograds_own_thread(device):
-    model, x = Net().to(device), torch.randn(20, 32, device=device)
-    want = results(model, x)
-    convert(model)
-    with fp8pass.disabled():
-        assert_close(results(model, x, call=lambda x: checkpoint(model, x, use_reentrant=False)), want, 1e-6)
+class OtherLibrarysCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.function(x).backward(gradient)
+        return None, x.grad
+
+
+reentrant, plain = (functools.partial(checkpoint, use_reentrant=value) for value in (True, False))
+CHECKPOINTS = [
+    reentrant,
+    plain,
+    OtherLibrarysCheckpoint.apply,
+    lambda function, x: reentrant(functools.partial(plain, function), x),
+    lambda function, x: plain(functools.partial(reentrant, function), x),
+]
+
+
+def gradients(model, call, x, forward_disabled, backward_disabled):
+    model.zero_grad()
+    x = x.detach().requires_grad_()
+    with fp8pass.disabled() if forward_disabled else contextlib.nullcontext():
+        loss = call(x).square().sum()
+    with fp8pass.disabled() if backward_disabled else contextlib.nullcontext():
+        loss.backward()
+    return {"x": x.grad} | {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("route", ["compile_", "backend", "converted"])
+def test_a_recomputation_has_the_precision_of_its_forward(captured, route, device):
+    """On a GPU the backward runs on a thread of autograd's own."""
+    model, x = Net().to(device), torch.randn(32, 32, device=device)
+    exact = gradients(model, model, x, False, False)
+    call = ROUTES[route](model) if device == "cpu" else convert(model)
+    fp8 = gradients(model, call, x, False, False)
+    assert error(fp8["x"], exact["x"]) > QUANTIZED
+    for run, forward, backward in itertools.product(CHECKPOINTS, (False, True), (False, True)):
+        got = gradients(model, functools.partial(run, call), x, forward, backward)
+        assert_close(got, exact if forward else fp8, 1e-5)
+
+
+@pytest.mark.parametrize("run", CHECKPOINTS)
+def test_it_may_cover_only_the_end_of_a_checkpoint(run):
+    model, x = convert(Net()), torch.randn(20, 32)
+
+    def mixed(x):
+        x = x * model(x).mean()
+        with fp8pass.disabled():
+            return OtherLibrarysCheckpoint.apply(model, x)
+
+    want = gradients(model, mixed, x, False, False)
+    assert_close(gradients(model, functools.partial(run, mixed), x, False, True), want, 1e-5)
 
 
 def test_it_can_be_entered_in_compiled_code(captured):

@@ -1,18 +1,19 @@
-"""Inductor learns of our ops on every route, and its caches learn of our version."""
+"""Inductor learns of our ops on every route."""
 
 import io
 
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.utils import counters
 from torch._inductor import lowering
-from torch._inductor.codegen.common import custom_backend_passes
+from torch._inductor.codegen.common import custom_backend_passes, init_backend_registration
+from torch._inductor.custom_graph_pass import CustomGraphModulePass
 
 import fp8pass
-from fp8pass._torch import NEWEST_TESTED, inductor
+from fp8pass._torch import NEWEST_TESTED
 from fp8pass.cli import main
 from fp8pass.ops import library
+from tests.frozen.test_plain_compile import mlp
 from tests.harness import fp8_warnings
 
 
@@ -35,22 +36,6 @@ def test_an_op_that_is_defined_late_is_not_left_out():
     assert op in lowering.lowerings
 
 
-def test_code_cached_by_another_version_is_not_served(monkeypatch, tmp_path):
-    library.register_with_inductor()
-    assert custom_backend_passes["fp8pass"].uuid() == library.source_hash()
-    monkeypatch.setitem(custom_backend_passes, "fp8pass", None)
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-
-    def hits(version):
-        inductor.add_to_cache_keys(version)
-        torch.compiler.reset()
-        counters.clear()
-        torch.compile(lambda x: x @ x)(torch.ones(8, 8))
-        return counters["inductor"]["fxgraph_cache_hit"], counters["aot_autograd"]["autograd_cache_hit"]
-
-    assert [hits("old"), hits("old"), hits("new")] == [(0, 0), (1, 1), (0, 0)]
-
-
 @pytest.mark.parametrize("ahead", [0, 1])
 def test_a_torch_newer_than_the_tested_ones_gets_a_warning(monkeypatch, capsys, ahead):
     version = f"{NEWEST_TESTED[0]}.{NEWEST_TESTED[1] + ahead}.1+cu130"
@@ -59,3 +44,22 @@ def test_a_torch_newer_than_the_tested_ones_gets_a_warning(monkeypatch, capsys, 
         library._first_use_of_inductor.__wrapped__()
     assert len(messages) == ahead and all(version in message for message in messages)
     assert main(["doctor"]) == 0 and ("tested up to" in capsys.readouterr().out) == bool(ahead)
+
+
+@torch.no_grad()
+def test_frozen_layers_are_fused_beside_another_librarys_passes(fake_cuda, monkeypatch):
+    class Theirs(CustomGraphModulePass):
+        def __call__(self, gm):
+            seen.append("device")
+
+        def uuid(self):
+            return "theirs"
+
+    seen, fake_cuda.build = [], False
+    init_backend_registration()
+    monkeypatch.setitem(custom_backend_passes, "cuda", Theirs())
+    model, x = mlp()
+    options = {"post_grad_custom_post_pass": lambda graph: seen.append("custom")}
+    torch.compile(model, backend=fake_cuda.inductor, fullgraph=True, options=options)(x)
+    assert fake_cuda.launches("forward") == {"quantize_norm": 1, "quantize_pointwise": 1, "packed_matmul": 2}
+    assert seen[:2] == ["custom", "device"]

@@ -11,7 +11,7 @@ from torch._inductor.async_compile import AsyncCompile, shutdown_compile_workers
 from torch._inductor.compile_worker.subproc_pool import SubprocPool
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from fp8pass._torch import static_launch, torch_release
+from fp8pass._torch import patches, torch_release
 from tests.harness import assert_fp8, compile_and_run
 
 
@@ -31,10 +31,10 @@ def test_a_compile_worker_is_told_to_launch_our_kernels_statically(monkeypatch, 
     pool.pickler = types.SimpleNamespace(dumps=send)
     monkeypatch.setattr(AsyncCompile, "process_pool", staticmethod(lambda: pool))
     monkeypatch.setattr(AsyncCompile, "use_process_pool", staticmethod(lambda: True))
-    static_launch.repair()
-    with config.patch({static_launch.OPTION: True}), pytest.raises(Sent) as sent:
+    patches.apply("kernels")
+    with config.patch({patches.STATIC_LAUNCH: True}), pytest.raises(Sent) as sent:
         AsyncCompile().triton(name, f"# {name} {source}")
-    assert sent.value.args[0].get(static_launch.OPTION, False) == (static or torch_release() >= (2, 16))
+    assert sent.value.args[0].get(patches.STATIC_LAUNCH, False) == (static or torch_release() >= (2, 16))
 
 
 @pytest.mark.gpu

@@ -53,12 +53,14 @@ def test_the_dropout_keeps_its_value_and_changes_its_bits(dropout):
 
 @pytest.mark.parametrize("fuse", [True, False])
 @pytest.mark.parametrize("run", [copy_sliced_attention_gradients, separate_attention_plans])
-def test_the_backend_runs_each_pass_both_ways(graphs, run, fuse, monkeypatch):
+@pytest.mark.parametrize(("release", "runs"), [((2, 15), 2), ((2, 16), 0)])
+def test_the_backend_runs_each_pass_both_ways_until_torch_is_fixed(graphs, run, fuse, release, runs, monkeypatch):
     seen = []
+    monkeypatch.setattr(pipeline, "torch_release", lambda: release)
     table = [p._replace(run=seen.append) if p.run is run else p for p in pipeline.PIPELINE]
     monkeypatch.setattr(pipeline, "PIPELINE", table)
     compile_and_run(Net(), torch.randn(4, 32), fuse=fuse)
-    assert len(seen) == 2
+    assert len(seen) == runs
 
 
 @pytest.mark.gpu

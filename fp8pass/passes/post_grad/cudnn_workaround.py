@@ -3,8 +3,9 @@
 torch 2.11 caches that op's plan by the strides of q, k and v, and not by those of the gradient (`MHAParams` in
 aten/src/ATen/native/cudnn/MHA.cpp). A second gradient with other strides is then read as if it had the first one's.
 Flux, for one, gives it a slice of a wider matrix in its single blocks and a dense tensor in its double ones. So our
-graphs give all gradients one layout, and share no plan with eager code, whose gradients may have another. This can go
-once the oldest supported torch has the gradient's strides in that cache's key.
+graphs give all gradients one layout, and share no plan with eager code, whose gradients may have another.
+
+https://github.com/pytorch/pytorch/pull/191576 adds the gradient's strides to the key, and torch 2.16 has that change.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ from torch import Tensor, fx
 from fp8pass._torch.tensors import CUDNN_ATTENTION, CUDNN_ATTENTION_BACKWARD, call, fake_value, statically_known_true
 from fp8pass.passes.editing import aten
 
-# Between (batch, heads, tokens, features) and the order in which an output projection leaves its input's gradient.
+FIXED_IN = (2, 16)
+# The permutation between (batch, heads, tokens, features) and the order in which an output projection leaves
+# its input's gradient.
 _SWAP = [0, 2, 1, 3]
 _DROPOUT_POSITIONS = {CUDNN_ATTENTION: 5, CUDNN_ATTENTION_BACKWARD: 13}
 
@@ -53,9 +56,10 @@ def _with_other_bits(probability: float) -> float:
 
 
 def separate_attention_plans(graph: fx.Graph) -> None:
-    """The cache's key is compared byte by byte, and the dropout probability is the only part that is free to change.
+    """Keep our graphs from sharing a cached plan with eager code, by changing a bit of the dropout probability.
 
-    The forward gets the same probability, so that both draw the same mask.
+    The cache's key is compared byte by byte, and that is its only part that is free to change. The forward gets
+    the same probability, so that both draw the same mask.
     """
     node: Any
     for op, position in _DROPOUT_POSITIONS.items():
