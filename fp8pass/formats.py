@@ -10,8 +10,13 @@ import torch
 _DTYPES = {(4, 3): torch.float8_e4m3fn, (5, 2): torch.float8_e5m2, (0, 7): torch.int8, (0, 3): torch.uint8}
 PER_ROW, PER_COLUMN, PER_TENSOR = (1, None), (None, 1), (None, None)
 BLOCK = 128  # the only block that FP8 tensor cores have a kernel for
+ALIGNMENT = 16  # an FP8 matmul takes widths that are multiples of this
 
 Kernel = Literal["fp8", "fp8_block", "int8"]
+
+
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 def require(owner: str, name: str, value: object, kind: type) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 ALIGNMENT = 16  # Triton compiles a kernel for pointers that are multiples of this, or that are not
+_MOST_PREPARED = 4096  # each length of prompt adds a few
+PREPARED: dict[tuple[Any, ...], Any] = {}  # every recording of the process
 
 
 def is_real(x: Tensor) -> bool:
@@ -113,3 +115,31 @@ class Recording:
         for run, grid, function, metadata, arguments in self._launches:
             run(grid, 1, 1, stream, function, metadata, None, None, None, *arguments(values))
         return buffers[: self._results]
+
+
+def prepared(key: tuple[Any, ...], prepare: Callable[..., Any], *args: Any) -> Any:
+    """Return `prepare(*args)`, which runs once for each key. Its result must keep no tensor alive."""
+    try:
+        return PREPARED[key]
+    except KeyError:
+        if len(PREPARED) >= _MOST_PREPARED:
+            PREPARED.clear()
+    PREPARED[key] = prepare(*args)
+    return PREPARED[key]
+
+
+def _record(record: Callable[..., Recording], tensors: Sequence[Tensor | None], options: tuple[Any, ...]) -> Recording:
+    """A recording tells its tensors apart by identity, and a caller may pass one tensor as several operands."""
+    return record([None if tensor is None else tensor.detach() for tensor in tensors], *options)
+
+
+def run(record: Callable[..., Recording], tensors: Sequence[Tensor | None], *options: Hashable) -> list[Tensor] | None:
+    """Replay `record(tensors, *options)`, which is called once for each layout of the tensors.
+
+    The tensors must be real, and on the current GPU. If one is not aligned, nothing runs and the result is None.
+    """
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    if any(address % ALIGNMENT for address in addresses):
+        return None
+    layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
+    return prepared((record, options, *layouts), _record, record, tensors, options)(addresses, tensors)

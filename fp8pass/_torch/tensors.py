@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+Op = torch._ops.OpOverload
+Size = Any  # an int, or a torch.SymInt, for which torch declares no arithmetic
 SCALED_MM = torch.ops.aten._scaled_mm.default
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 GROUPED_MM_SPELLINGS = (torch._grouped_mm, torch.ops.aten._grouped_mm, GROUPED_MM)
@@ -29,10 +32,6 @@ def scaled_mm(
 
 def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     return torch._grouped_mm(a, b, offsets)
-
-
-def scaled_grouped_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, offsets: Tensor, fast: bool) -> Tensor:
-    return torch._scaled_grouped_mm(a, b, a_scale, b_scale, offsets, out_dtype=torch.bfloat16, use_fast_accum=fast)
 
 
 def outside_tracing() -> AbstractContextManager[Any]:
@@ -67,6 +66,11 @@ def static_size(size: Any) -> int | None:
 def size_hint(size: Any) -> Any:
     """The value of a size in the call being compiled; None if it depends on data. Adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def count_rows(tensor: Any) -> Size:
+    """Return how many rows a tensor has once all its axes but the last are flattened."""
+    return math.prod(tensor.shape[:-1])
 
 
 def fake_value(node: Any) -> Any:

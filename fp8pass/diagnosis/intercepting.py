@@ -19,7 +19,7 @@ from fp8pass.frozen.weights import freeze
 from fp8pass.kernels import reference
 from fp8pass.ops import support
 from fp8pass.ops.attention import ATTENTION, SDPA, Arguments, memory_order, why_unsupported
-from fp8pass.ops.experts.stacks import GROUPED_LINEAR, why_no_experts, why_not_grouped
+from fp8pass.ops.experts.stacks import GROUPED_LINEAR, why_not_grouped
 from fp8pass.ops.library import encode_recipe
 from fp8pass.ops.linear.frozen import FROZEN_LINEAR
 from fp8pass.ops.linear.trained import LINEAR
@@ -56,7 +56,7 @@ class Call(NamedTuple):
         """Through the op that would run. A device that would fall back to plain arithmetic borrows the CPU."""
         device, encoded = self.x.device, encode_recipe(recipe)
         if support.describe(device).why_not(recipe) or (
-            self.offsets is not None and not frozen and why_no_experts(support.describe(device))
+            self.offsets is not None and not frozen and support.describe(device).why_no_grouped_matmul
         ):
             moved = Call(*(field.cpu() if isinstance(field, Tensor) else field for field in self))  # type: ignore[arg-type]
             return moved.quantized(recipe, frozen).to(device)

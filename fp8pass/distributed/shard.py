@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from fp8pass._torch.distributed import GatheredWeight, TaggedTensor, is_dtensor, local_part
 from fp8pass.distributed.quantizing import quantize_each
+from fp8pass.formats import ALIGNMENT
 from fp8pass.kernels.launch import ceil_div
-from fp8pass.kernels.transpose_cast import ALIGNMENT
 
 
 class UnshardedWeight(NamedTuple):

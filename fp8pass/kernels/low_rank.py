@@ -183,11 +183,10 @@ def project(
     scales: Sequence[float],
     shared_memory: int,
     runtime: Runtime = EAGER,
-    tile: Tile | None = None,
 ) -> Any:
     rows, adapters = matrices[0].shape[0], len(scales)
     ranks = _ranks_at_once(matrices, adapters, rank)
-    tile = tile or choose_project_tile(ranks, packed.dtype, shared_memory)
+    tile = choose_project_tile(ranks, packed.dtype, shared_memory)
     out = runtime.empty((adapters, rows, rank), packed.dtype, packed.device)
     arguments = {"out": out, **slots("x", matrices), "packed": packed, "M": rows, "START": start}
     arguments |= slots("N", _widths(matrices)) | slots("SCALE", [float(scale) for scale in scales])
@@ -301,11 +300,10 @@ def adapter_grads(
     dtype: torch.dtype,
     shared_memory: int,
     runtime: Runtime = EAGER,
-    tile: Tile | None = None,
 ) -> Any:
     adapters, padded, k, widths = len(grads), padded_rank(rank), _widths(inputs)[0], _widths(grads)
     ranks = _ranks_at_once(inputs, adapters, padded)
-    tile = tile or choose_grads_tile(ranks, thin.dtype, k + sum(widths), shared_memory)
+    tile = choose_grads_tile(ranks, thin.dtype, k + sum(widths), shared_memory)
     out = runtime.empty((grads_size(inputs, grads, rank),), dtype, thin.device)
     arguments = {"out": out, **slots("x", inputs), **slots("g", grads), "thin": thin, "d_thin": d_thin}
     arguments |= {"M": thin.shape[1], "K": k, **slots("N", widths, 0), "ADAPTERS": adapters, "TRUE_RANK": rank}

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp8pass.formats import is_fp8
 from fp8pass.kernels._scaling import cast_reference, exact_scale_reference, largest, scale_reference, top_exponent
 from fp8pass.kernels.codegen.emit import TRITON_TYPES, Segment, Writer, all_of, converted, describe_inputs
-from fp8pass.kernels.codegen.program import Output, Program, evaluate, input_step, is_fp8
+from fp8pass.kernels.codegen.program import Output, Program, evaluate, input_step
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div, next_power_of_two
 
 # A multiprocessor has 65536 registers. Rows of more values than this are read twice, the second time from L2.

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from fp8pass._torch.tensors import size_hint
+from fp8pass.formats import ALIGNMENT
 from fp8pass.kernels._scaling import cast_reference
 from fp8pass.kernels.codegen.emit import Writer, all_of, converted, describe_inputs
 from fp8pass.kernels.codegen.program import Output, Program, Step, evaluate, input_step
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
-
-ALIGNMENT = 16
 
 
 class TransposeTile(NamedTuple):

@@ -18,8 +18,8 @@ from fp8pass._torch import replay, tensors
 from fp8pass.kernels.attention import forward, portable
 from fp8pass.kernels.attention.steps import attention_reference
 from fp8pass.ops import support
-from fp8pass.ops.library import LIBRARY
-from fp8pass.report import first_line, warn
+from fp8pass.ops.library import define
+from fp8pass.report import warn
 
 SDPA = (
     F.scaled_dot_product_attention,
@@ -27,8 +27,6 @@ SDPA = (
     torch.ops.aten.scaled_dot_product_attention.default,
 )
 HEAD_SIZES = (64, 128)
-_RECORDINGS: dict[tuple[Any, ...], replay.Recording] = {}
-_MOST_RECORDINGS = 256  # each length of prompt adds one
 
 
 class Arguments(NamedTuple):
@@ -77,49 +75,45 @@ def memory_order(result: Tensor) -> list[int]:
     return sorted(range(4), key=lambda axis: -tensors.size_hint(result.stride(axis)))
 
 
+def _record(operands: Sequence[Tensor], kernel: forward.Kernel, scale: float, causal: bool) -> replay.Recording:
+    q, k, v, out = operands
+    return replay.Recording(
+        lambda runtime: list(forward.attention(q, k, v, out, scale, causal, runtime, kernel=kernel)), operands
+    )
+
+
 def _launch(kernel: forward.Kernel, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, causal: bool) -> None:
     """Repeat an earlier call's launches where that is possible, which takes the host far less time."""
-    operands = (q, k, v, out)
-    addresses = [x.data_ptr() for x in operands]
-    if q.get_device() != torch.cuda.current_device() or any(address % replay.ALIGNMENT for address in addresses):
-        forward.attention(*operands, scale, causal, kernel=kernel)
-        return
-    key = (kernel, q.get_device(), q.shape, k.shape, scale, causal, *((x.dtype, x.stride()) for x in operands))
-    if (recording := _RECORDINGS.get(key)) is None:
-        if len(_RECORDINGS) >= _MOST_RECORDINGS:
-            _RECORDINGS.clear()
-        # A recording tells its tensors apart by identity, and a model may pass one tensor as several operands.
-        distinct = (q.detach(), k.detach(), v.detach(), out)
-        launcher = functools.partial(forward.attention, *distinct, scale, causal, kernel=kernel)
-        recording = _RECORDINGS[key] = replay.Recording(lambda runtime: list(launcher(runtime)), distinct)
-    recording(addresses)
+    on_current_gpu = q.get_device() == torch.cuda.current_device()
+    if not on_current_gpu or replay.run(_record, (q, k, v, out), kernel, scale, causal) is None:
+        forward.attention(q, k, v, out, scale, causal, kernel=kernel)
+
+
+def _hopper_kernel_works(device: torch.device, dtype: torch.dtype, width: int, group: int, causal: bool) -> bool:
+    from fp8pass.kernels.attention import hopper
+
+    random = torch.Generator(device).manual_seed(0)
+    shapes = [(1, heads, 700, width) for heads in (group, 1, 1, group)]
+    q, k, v, out = (torch.randn(shape, generator=random, device=device, dtype=dtype) for shape in shapes)
+    _launch(hopper.launch, q, k, v, out, 0.1, causal)
+    want = F.scaled_dot_product_attention(q, k.expand_as(q), v.expand_as(q), is_causal=causal, scale=0.1)
+    return support.rows_agree(out, want, 0.2)
 
 
 @functools.cache
 def choose_kernel(device: torch.device, dtype: torch.dtype, width: int, group: int, causal: bool) -> forward.Kernel:
     """Gluon is experimental, so its kernel is used only once this Triton has built it and it has computed a sample."""
-    if support.describe(device).capability[0] != 9:
+    if not support.describe(device).is_hopper:
         return portable.launch
-    try:
-        from fp8pass.kernels.attention import hopper
+    if failure := support.probe(_hopper_kernel_works)(device, dtype, width, group, causal):
+        warn(
+            f"the attention kernel for Hopper fails with this version of Triton ({failure}). A slower one with the "
+            "same arithmetic is used instead. Upgrade fp8pass, or report this"
+        )
+        return portable.launch
+    from fp8pass.kernels.attention import hopper
 
-        random = torch.Generator(device).manual_seed(0)
-        shapes = [(1, heads, 700, width) for heads in (group, 1, 1, group)]
-        q, k, v, out = (torch.randn(shape, generator=random, device=device, dtype=dtype) for shape in shapes)
-        _launch(hopper.launch, q, k, v, out, 0.1, causal)
-        want = F.scaled_dot_product_attention(q, k.expand_as(q), v.expand_as(q), is_causal=causal, scale=0.1).float()
-        if ((out - want).norm(dim=3) < 0.2 * want.norm(dim=3)).all():
-            return hopper.launch
-        failure = "it returns wrong values"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Triton's errors have no common base class
-        failure = f"{type(error).__name__}: {first_line(error)}"
-    warn(
-        f"the attention kernel for Hopper fails with this version of Triton ({failure}). A slower one with the same "
-        "arithmetic is used instead. Upgrade fp8pass, or report this"
-    )
-    return portable.launch
+    return hopper.launch
 
 
 def _on_cpu(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, causal: bool) -> None:
@@ -158,16 +152,15 @@ def _attention(
     return ATTEND(q.to(dtype), k.to(dtype), v.to(dtype), scale, causal, order)
 
 
-LIBRARY.define(
+ATTEND = define(
     "attend(Tensor q, Tensor k, Tensor v, float scale, bool causal, int[] order) -> Tensor",
-    tags=(torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag),
+    functools.partial(_run, _on_cpu),
+    None,
+    _allocate,
+    torch.Tag.needs_fixed_stride_order,
+    cuda=functools.partial(_run, _on_cuda),
 )
-LIBRARY.impl("attend", functools.partial(_run, _on_cpu), "CPU")
-LIBRARY.impl("attend", functools.partial(_run, _on_cuda), "CUDA")
-torch.library.register_fake("fp8pass::attend", _allocate, lib=LIBRARY)
-ATTEND = torch.ops.fp8pass.attend.default
-LIBRARY.define(
-    "attention(Tensor q, Tensor k, Tensor v, float? scale, bool causal, ScalarType dtype, int[] order) -> Tensor"
+ATTENTION = define(
+    "attention(Tensor q, Tensor k, Tensor v, float? scale, bool causal, ScalarType dtype, int[] order) -> Tensor",
+    _attention,
 )
-LIBRARY.impl("attention", _attention, "CompositeImplicitAutograd")
-ATTENTION = torch.ops.fp8pass.attention.default

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from fp8pass._torch import encoding
+from fp8pass._torch.tensors import Op
 from fp8pass.kernels.codegen.batch import Batch
 from fp8pass.kernels.launch import EAGER, Runtime
 from fp8pass.ops.library import define, launcher_of
@@ -16,24 +17,13 @@ from fp8pass.ops.library import define, launcher_of
 
 def encode_calls(nodes: Sequence[Any]) -> tuple[str, list[fx.Node]]:
     """Return the arguments of a batch that stands for some nodes: their calls as text, and their inputs."""
-    positions: dict[fx.Node, int] = {}
-
-    def encode(value: Any) -> dict[str, Any]:
-        if isinstance(value, fx.Node):
-            return {"input": positions.setdefault(value, len(positions))}
-        return {"dtype": str(value).removeprefix("torch.")}
-
-    calls = [(node.target.name().partition("::")[2], node.args) for node in nodes]
-    return json.dumps(calls, default=encode, separators=(",", ":")), list(positions)
+    calls = [[node.target.name().partition("::")[2], *node.args] for node in nodes]
+    return encoding.encode(calls, lambda value: isinstance(value, fx.Node))[:2]
 
 
-def decode_calls(calls: str, inputs: Sequence[Any]) -> list[tuple[Any, list[Any]]]:
+def decode_calls(calls: str, inputs: Sequence[Any]) -> list[tuple[Op, list[Any]]]:
     """Return each call's op and arguments."""
-
-    def decode(value: dict[str, Any]) -> Any:
-        return inputs[value["input"]] if "input" in value else getattr(torch, value["dtype"])
-
-    return [(getattr(torch.ops.fp8pass, name).default, args) for name, args in json.loads(calls, object_hook=decode)]
+    return [(getattr(torch.ops.fp8pass, name).default, args) for name, *args in encoding.decode(calls, inputs)]
 
 
 def _results(calls: str, inputs: Sequence[Any], bind: Callable[[Any], Callable[..., Any]] = lambda op: op) -> list[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp8pass.ops.library import LIBRARY
+from fp8pass.ops.library import define
 
 
 def _allocate(x: Tensor) -> Tensor:
@@ -13,7 +13,6 @@ def _allocate(x: Tensor) -> Tensor:
     return x.new_empty_strided(x.shape, x.stride())
 
 
-LIBRARY.define("snapshot(Tensor x) -> Tensor", tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-LIBRARY.impl("snapshot", lambda x: _allocate(x).copy_(x), "CompositeExplicitAutograd")
-torch.library.register_fake("fp8pass::snapshot", _allocate, lib=LIBRARY)
-SNAPSHOT = torch.ops.fp8pass.snapshot.default
+SNAPSHOT = define(
+    "snapshot(Tensor x) -> Tensor", lambda x: _allocate(x).copy_(x), None, _allocate, torch.Tag.needs_exact_strides
+)

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp8pass._torch.tensors import UNSAFE_VIEW, fake_value, static_size, statically_known_true
+from fp8pass._torch.tensors import UNSAFE_VIEW, count_rows, fake_value, static_size, statically_known_true
 from fp8pass.kernels.codegen.emit import TRITON_TYPES
-from fp8pass.kernels.codegen.program import Output, Program, Step, count_rows
+from fp8pass.kernels.codegen.program import Output, Program, Step
 from fp8pass.kernels.quantize_rows import WIDEST_ROW_SUM
 
 aten, prims = torch.ops.aten, torch.ops.prims

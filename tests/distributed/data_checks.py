@@ -180,6 +180,6 @@ def sharded_experts(device, graphs, folder):
     compiled = torch.compile(shard(model, mesh, mp_policy=BF16), backend=backend)
     case.check(model, compiled)
     assert backend.report().converted == ["blocks.0.experts.gate_up", "blocks.0.experts.down"]
-    assert graphs.backward["fp8pass.grouped_matmul"] == 4 * graphs.count
+    assert graphs.backward["fp8pass.expert_matmul"] == graphs.backward["fp8pass.expert_wgrad"] == 2 * graphs.count
     case.check_collectives(compiled, plain, 3)
     case.check_nothing_is_kept(compiled)

@@ -48,10 +48,10 @@ def fill_gaps():
     from fp8pass.kernels import _scaling, cast_strided
     from fp8pass.kernels.attention import steps
     from fp8pass.kernels.experts import gates, matmul
-    from fp8pass.kernels.matmul import unpack
+    from fp8pass.kernels.matmul import prologue, unpack
 
     _scaling.reciprocal = gates.reciprocal = matmul.reciprocal = lambda x: 1.0 / x
-    _scaling.nearest_integer = cast_strided.nearest_integer = lambda x: tl.tensor(
+    _scaling.nearest_integer = prologue.nearest_integer = cast_strided.nearest_integer = lambda x: tl.tensor(
         interpreter.TensorHandle(np.rint(np.nan_to_num(x.handle.data)), tl.float32), x.type
     )
 

@@ -7,7 +7,8 @@ import torch
 
 from fp8pass.kernels import low_rank
 from fp8pass.kernels.launch import EAGER
-from fp8pass.kernels.matmul.adapted import NARROW, WIDE, Weight, adapted_matmul, adapted_matmul_reference
+from fp8pass.kernels.matmul.adapted import Weight, adapted_matmul, adapted_matmul_reference
+from fp8pass.kernels.matmul.configs import NARROW, WIDE
 from tests.harness import error
 from tests.kernels.cases import BF16, E4M3
 
@@ -31,7 +32,7 @@ def matmul_operands(device, rows, k, widths, adapters, rank, dtype, thin_dtype, 
         ]
         thin = torch.randn(adapters, rows, rank, dtype=thin_dtype)
         packed = torch.randn(48 + adapters // len(widths) * rank * sum(widths), dtype=thin_dtype)
-        return torch.randn(rows, k).to(E4M3), scale(rows), weights, thin, packed, 48, dtype, 132
+        return torch.randn(rows, k).to(E4M3), scale(rows), weights, thin, packed, 48, dtype
 
 
 def launch_thin_kernels(device, rank, dtype, memory, *runtime, widest=10_000):

@@ -3,7 +3,8 @@ import torch
 
 from fp8pass import E5M2, Cast, Matmul, get_recipe
 from fp8pass.formats import E4M3
-from fp8pass.kernels.matmul import decode
+from fp8pass.kernels.matmul import decode, prologue
+from fp8pass.kernels.matmul.configs import choose_decode_config
 from fp8pass.recipes import FROZEN
 from tests.harness import error
 from tests.kernels.cases import BF16, F32, stored_weight
@@ -19,11 +20,15 @@ def operands(name, rows, width, device):
     return stored_weight(step.rhs, 70, width, device), x, torch.randn(70).to(x), calibration, step, dtype
 
 
+def in_one_launch(weight, x, *rest, **runtime):
+    return decode.decode_linear(weight, x, *rest, choose_decode_config(len(x), x.itemsize, weight.format), **runtime)
+
+
 @pytest.mark.parametrize("name", FROZEN)
 @pytest.mark.parametrize(("rows", "width"), [(1, 1024), (19, 301)])
 def test_one_launch_computes_every_frozen_recipe(kernel_device, name, rows, width):
     arguments = operands(name, rows, width, kernel_device)
-    got, want = decode.decode_linear(*arguments), decode.decode_linear_reference(*arguments)
+    got, want = in_one_launch(*arguments), decode.decode_linear_reference(*arguments)
     assert got.dtype == want.dtype and error(got, want) < (5e-3 if got.dtype == BF16 else 1e-3)
 
 
@@ -31,13 +36,13 @@ def test_one_launch_computes_every_frozen_recipe(kernel_device, name, rows, widt
 def test_a_zero_row_gives_the_bias_and_a_poisoned_row_spoils_only_itself(kernel_device, name):
     weight, x, bias, *rest = operands(name, 4, 200, kernel_device)
     x[1], x[2, 3], x[3, 199] = 0, torch.nan, torch.inf
-    got = decode.decode_linear(weight, x, bias, *rest)
+    got = in_one_launch(weight, x, bias, *rest)
     assert torch.equal(got[1], bias) and got.isfinite().all(1).tolist() == [True, True, False, False]
 
 
 def test_casts_that_the_kernel_lacks_are_declined():
     others = [get_recipe("float8", input_format=E5M2).forward, Matmul(Cast(E4M3), Cast(E4M3), fast_accumulation=True)]
-    assert [decode.input_scaling(step) for step in others] == [None, None]
+    assert [prologue.input_scaling(step) for step in others] == [None, None]
 
 
 def test_splits_add_up(kernel_device):

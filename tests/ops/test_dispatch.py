@@ -16,7 +16,7 @@ from fp8pass.cost.cards import named_gpu
 from fp8pass.frozen import weights
 from fp8pass.kernels import reference
 from fp8pass.ops import support
-from fp8pass.ops.matmul import dispatch
+from fp8pass.ops.matmul import plan
 from fp8pass.recipes import FROZEN, SIMULATED, TRAINING
 from tests.harness import Module, assert_close, compile_and_run, eager_fp8, error, fp8_warnings, results
 
@@ -102,7 +102,7 @@ def test_a_frozen_layer_computes_what_its_recipe_says(device, name, tokens):
         assert error(stored, rounded(weight, step.rhs)) < 1e-3
     else:  # scales in bf16 move the grid a little, and must cost no accuracy
         assert 0.97 < error(stored, weight) / error(rounded(weight, step.rhs), weight) < 1.02
-    assert KERNELS[name][tokens > dispatch.FEW_TOKENS] in ran
+    assert KERNELS[name][tokens > plan.FEW_TOKENS] in ran
     assert error(y, rounded(x, step.lhs) @ stored.t() + layer.bias) < 2e-3
     assert error(x.grad, grad.double() @ stored) < 1e-3 and torch.allclose(layer.bias.grad, grad.sum(0), atol=1e-4)
 

@@ -3,16 +3,12 @@ import math
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
-from fp8pass.kernels import expert_wgrad
-from fp8pass.ops.experts import grouped_matmul
-from fp8pass.ops.experts import stacks as linear_experts
+from fp8pass.kernels.experts import matmul, wgrad
+from fp8pass.ops import support
 from fp8pass.ops.experts.stacks import GROUPED_LINEAR
 from fp8pass.ops.library import encode_recipe
-from fp8pass.ops.matmul import dispatch
-from fp8pass.ops.quantize import quantize
-from fp8pass.recipes import RECIPES, ROW, ROWWISE_FP8_WGRAD
+from fp8pass.recipes import RECIPES, ROWWISE_FP8_WGRAD
 from tests.experts import on_each_device
 from tests.harness import ONE_MATMUL, QUANTIZED, error
 
@@ -59,53 +55,35 @@ def test_experts_do_not_share_a_scale_or_an_overflow(device):
     assert got[2][4].isnan().all() and got[2][[0, 1, 2, 3, 5]].isfinite().all()
 
 
-@pytest.mark.parametrize(("rows", "by_rows"), [(1, True), (50, True), (50, False)])
-def test_the_operands_meet_the_rules_of_the_cuda_kernel(monkeypatch, rows, by_rows):
-    """torch checks layouts and scales on fake CUDA tensors as it does on real ones."""
-    monkeypatch.setattr(dispatch, "GROUPED_MATMUL", grouped_matmul.grouped_matmul)
-    recipe = ROWWISE_FP8_WGRAD
-    with FakeTensorMode():
-        shapes = (rows, 64), (rows, 48), (6, 48, 64) if by_rows else (6, 64, 48)
-        x, grad, stack = (torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes)
-        stack, offsets = stack.mT if by_rows else stack, torch.empty(6, dtype=torch.int32, device="cuda")
-        (y, x_scale, scale), g = linear_experts.forward(x, stack, offsets, recipe.forward), quantize([grad], ROW)
-        assert (
-            y.shape == grad.shape
-            and linear_experts.grad_input(g, stack, scale, offsets, recipe.grad_input).shape == x.shape
-        )
-        d_stack = linear_experts.grad_weight(g, x, x_scale, offsets, recipe.grad_weight, stack)
-        assert (d_stack.shape, d_stack.stride()) == (stack.shape, stack.stride())
-
-
-@pytest.mark.parametrize("capability", [89, 90])
-def test_the_kernels_compile_and_move_sixteen_bytes_at_a_time(capability):
-    pytest.importorskip("triton")
-    from tests.kernels.test_builds import AheadOfTime
-
-    runtime, scale = AheadOfTime(capability), torch.ones(300, 1)
-    spans = expert_wgrad.plan_groups(scale, scale, torch.tensor(ENDS, dtype=torch.int32), 48, 64, runtime)[4]
-    for dtype in (torch.bfloat16, torch.float8_e4m3fn):
-        expert_wgrad.transpose_groups(torch.empty(300, 144, dtype=dtype), scale, spans, runtime)
-        assert "ld.global.v4" in runtime.compiled.asm["ptx"] and "st.global.v4" in runtime.compiled.asm["ptx"]
-    assert len(runtime.cubins) == 2
+@on_each_device
+def test_rows_that_no_expert_takes_give_zeros(device):
+    x, stack, grad = operands(device, 320)
+    offsets = torch.tensor(ENDS, dtype=torch.int32, device=device)
+    y = GROUPED_LINEAR(x.requires_grad_(), stack, offsets, encode_recipe(ROWWISE_FP8_WGRAD))
+    (d_input,) = torch.autograd.grad(y, x, grad)
+    assert y[:300].any(1).all() and not y[300:].any() and not d_input[300:].any()
 
 
 @on_each_device
-def test_the_probe_passes(device):
-    assert linear_experts.probe(torch.empty(0, device=device).device) is None
+def test_the_probe_passes(device, monkeypatch):
+    if device == "cpu":
+        use_references(monkeypatch)
+    assert support.probe_expert_matmuls.__wrapped__(torch.empty(0, device=device).device) is None
 
 
-@pytest.mark.parametrize("broken", range(3))
-def test_the_probe_notices_a_wrong_matmul_and_a_failing_one(monkeypatch, broken):
-    calls, probe, cpu = itertools.count(), linear_experts.probe.__wrapped__, torch.device("cpu")
+def use_references(monkeypatch):
+    monkeypatch.setattr(matmul, "expert_matmul", matmul.expert_matmul_reference)
+    monkeypatch.setattr(wgrad, "expert_wgrad", wgrad.expert_wgrad_reference)
 
-    def mix_up_scales(a, b, a_scale, b_scale, *rest):
-        b_scale = b_scale.flip(0) if next(calls) == broken else b_scale
-        return grouped_matmul.GROUPED_MATMUL(a, b, a_scale, b_scale, *rest)
+
+@pytest.mark.parametrize(("module", "name"), [(matmul, "expert_matmul"), (wgrad, "expert_wgrad")])
+def test_the_probe_notices_a_wrong_matmul_and_a_failing_one(monkeypatch, module, name):
+    use_references(monkeypatch)
+    right = getattr(module, name)
 
     def fail(*args):
         raise RuntimeError("no kernel image\nand a trace")
 
-    for replacement, reason in ((mix_up_scales, "it returns wrong values"), (fail, "no kernel image")):
-        monkeypatch.setattr(dispatch, "GROUPED_MATMUL", replacement)
-        assert probe(cpu) == reason
+    for wrong, reason in ((lambda *args: right(*args).flip(-1), "it returns wrong values"), (fail, "no kernel image")):
+        monkeypatch.setattr(module, name, wrong)
+        assert support.probe_expert_matmuls.__wrapped__(torch.device("cpu")) == reason

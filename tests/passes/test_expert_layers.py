@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 import fp8pass
 from fp8pass.cost.cards import named_gpu, rates_of
 from fp8pass.cost.linears import Work, break_even
-from fp8pass.ops.experts import primitives
 from fp8pass.recipes import ROWWISE_FP8_WGRAD
 from tests.experts import FAMILIES, Mixture, Routed, family, on_each_device, routed_batch
 from tests.harness import Module, assert_fp8, error, results
@@ -162,7 +161,7 @@ def test_the_error_is_that_of_lone_stacks(uncompiled, monkeypatch):
     model, batch = Routed(width=128, hidden=64).bfloat16(), routed_batch(256, width=128)
     want, whole = results(model, *batch), rewritten(model, *batch)
     torch.compiler.reset()
-    monkeypatch.setattr(primitives, "why_no_kernels", lambda device: "they return wrong values")
+    monkeypatch.setattr("fp8pass.passes.pre_grad.experts.match_layer", lambda *sites: None)
     apart = rewritten(model, *batch)
     assert (uncompiled.after[LAYER], uncompiled.after[ALONE]) == (1, 2)
     for name in want:

@@ -11,12 +11,13 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import fp8pass
 from fp8pass.cost import cards, linears
 from fp8pass.cost.cards import Rates
-from fp8pass.ops.experts import stacks as linear_experts
+from fp8pass.ops import support
 from fp8pass.recipes import ROWWISE_FP8_WGRAD
 from tests.experts import Experts, Mixture, on_each_device
 from tests.harness import Module, assert_fp8, fp8_warnings, results
 
-STACKS, MATMUL = ["experts.gate_up", "experts.down"], "fp8pass.grouped_matmul"
+STACKS, MATMUL = ["experts.gate_up", "experts.down"], "fp8pass.expert_matmul"
+WGRAD = "fp8pass.expert_wgrad"
 H100 = Rates(flops=780e12, bandwidth=3.35e12)
 
 
@@ -40,7 +41,7 @@ def test_one_graph_takes_any_routing_and_token_count(graphs):
     report = backend.report()
     assert report.converted == STACKS and "router" in report.skipped["router"]
     assert report.decisions[-1].shape == "any x 48 x 32 (4 experts)"
-    assert (graphs.count, graphs.forward[MATMUL], graphs.backward[MATMUL]) == (1, 2, 4)
+    assert (graphs.count, graphs.forward[MATMUL], graphs.backward[MATMUL], graphs.backward[WGRAD]) == (1, 2, 2, 2)
     assert not graphs.after["_grouped_mm"] and not (graphs.forward + graphs.backward)["_local_scalar_dense"]
     assert graphs.kernels("forward") and graphs.kernels("backward")  # the activation is quantized where it is made
 
@@ -50,7 +51,7 @@ def test_compiled_experts_never_wait_for_the_device(graphs, device):
     model, x, backend = fixed(device), tokens(300, device), fp8pass.fp8_backend("", when="always")
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     assert_fp8(results(model, x, call=compiled), results(model, x))
-    assert backend.report().converted == STACKS and graphs.backward[MATMUL] == 4
+    assert backend.report().converted == STACKS and graphs.backward[MATMUL] == graphs.backward[WGRAD] == 2
     if device == "cuda":
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -77,7 +78,7 @@ def test_a_selective_checkpoint_that_saves_grouped_matmuls_still_does(graphs, sa
     want = results(model, x)
     model.function = lambda m, x: checkpoint(experts, m, x, use_reentrant=False, context_fn=contexts)
     assert_fp8(results(model, x, call=torch.compile(model, backend=fp8pass.fp8_backend(""))), want)
-    assert graphs.backward[MATMUL] == matmuls
+    assert graphs.backward[MATMUL] + graphs.backward[WGRAD] == matmuls
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,7 @@ def test_a_selective_checkpoint_that_saves_grouped_matmuls_still_does(graphs, sa
 def test_experts_that_are_left_alone_have_a_reason_and_their_own_results(graphs, monkeypatch, case, reason):
     monkeypatch.setattr(cards, "rates_of", lambda device: H100 if case == "small" else None)
     if case == "failing kernel":
-        monkeypatch.setattr(linear_experts, "why_no_experts", lambda device: "it returns wrong values")
+        monkeypatch.setitem(vars(support.CPU), "why_no_grouped_matmul", "it returns wrong values")
     model, x = fixed(hidden=24 if case == "ragged" else 48), tokens(200)
     backend = fp8pass.fp8_backend("down", recipe=case if "recipe" in reason else "rowwise")
     with torch.no_grad():

@@ -11,7 +11,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fp8pass
-from fp8pass.ops.library import QUANTIZE_ROWS
+from fp8pass.ops.quantize import QUANTIZE_ROWS
 from fp8pass.passes.post_grad.fuse_quantize import fuse_producers
 from fp8pass.passes.producers import Producers
 from tests.harness import Module, assert_fp8, compile_and_run, count_ops

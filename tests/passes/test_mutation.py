@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import fp8pass
-from fp8pass.ops.library import QUANTIZE_ROWS
+from fp8pass.ops.quantize import QUANTIZE_ROWS
 from fp8pass.passes.post_grad.fuse_quantize import fuse_producers
 from tests.harness import Module, assert_close, assert_fp8, count_ops, results
 

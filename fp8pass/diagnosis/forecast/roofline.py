@@ -18,15 +18,16 @@ from fp8pass.cost import attention, linears
 from fp8pass.cost.cards import Rates
 from fp8pass.diagnosis.forecast.lowering import base_of, is_view
 from fp8pass.diagnosis.sandbox import tensors_in
-from fp8pass.kernels.codegen.program import is_fp8
-from fp8pass.kernels.expert_wgrad import TOKEN_BLOCK
+from fp8pass.formats import is_fp8
+from fp8pass.kernels.experts.wgrad import HEIGHT
 from fp8pass.ops.attention import ATTEND
 from fp8pass.ops.experts.primitives import EXPERT_MATMUL, EXPERT_WGRAD
 from fp8pass.ops.head.softmax_gradient import SOFTMAX_GRADIENT, chunk_tokens
-from fp8pass.ops.library import FUSED_ROWS, PACKED_MATMUL, PackedMatmulArgs
-from fp8pass.ops.matmul.block_matmul import BLOCK_MATMUL
-from fp8pass.ops.matmul.dispatch import DECODED_TOKENS, FEW_TOKENS, MATMUL_OPS
-from fp8pass.ops.matmul.scaled_mm import RESCALE
+from fp8pass.ops.matmul.dispatch import MATMUL_OPS
+from fp8pass.ops.matmul.packed import PACKED_MATMUL, PackedMatmulArgs
+from fp8pass.ops.matmul.plan import DECODED_TOKENS, FEW_TOKENS
+from fp8pass.ops.matmul.scaled_mm import BLOCK_MATMUL, RESCALE
+from fp8pass.ops.quantize import FUSED_ROWS
 
 # cuDNN's attention on an H200 reaches 0.60 of the matmul rate with heads of 128, and 0.42 with heads of 64. Its
 # backward takes 3.1 times as long as its forward with either.
@@ -94,7 +95,7 @@ def _matmul(node: Any, card: Rates) -> Time:
     operations = 2 * math.prod(left.shape[:-1]) * columns * (left.shape[-1] + ramp)
     rate = linears.RATES[kernel] if kernel else 1
     if "grouped" in _name(node):
-        rate = linears.GROUPED_SHARE * (linears.GROUPED_RATE if kernel else 1)
+        rate = linears.GROUPED_SHARE
     arithmetic = operations / (card.flops * rate)
     overlap = _UNPACKING_OVERLAP if node.target == PACKED_MATMUL else _CUBLAS_OVERLAP
     if node.target == PACKED_MATMUL and (unpacking := _unpacking(node, kernel)):
@@ -109,10 +110,10 @@ def _expert_matmul(node: Any, card: Rates) -> Time:
     """Buffers have room for one more tile for each expert, of which half is used on average."""
     result, tiled = fake_value(node), fake_value(node.args[0 if node.target == EXPERT_WGRAD else 2])
     if node.target == EXPERT_WGRAD:
-        k = tiled.numel() / result.shape[1] / len(result) - TOKEN_BLOCK / 2
+        k = tiled.numel() / result.shape[1] / len(result) - HEIGHT / 2
         values = result.numel()
     else:
-        k, values = tiled.shape[-1], (len(result) - len(tiled) * TOKEN_BLOCK / 2) * result.shape[1]
+        k, values = tiled.shape[-1], (len(result) - len(tiled) * HEIGHT / 2) * result.shape[1]
     rate = card.flops * linears.GROUPED_SHARE * linears.EXPERT_LAYER_RATE
     traffic = (_operand_bytes(node) + count_bytes(result)) / (card.bandwidth * _STREAMING_SHARE)
     seconds = max(2 * values * (k + linears.HALF_RATE_K_FP8) / rate, traffic)

@@ -16,9 +16,9 @@ from fp8pass.diagnosis.forecast import roofline
 from fp8pass.diagnosis.forecast.lowering import Lowered, Subgraph, base_of, lower, segments
 from fp8pass.kernels.codegen.program import decode
 from fp8pass.ops.head.softmax_gradient import SOFTMAX_GRADIENT
-from fp8pass.ops.library import FUSED_ROWS, QUANTIZE_ROWS, QUANTIZE_ROWS_EXACT
-from fp8pass.ops.linear.low_rank import PACK_ADAPTERS
+from fp8pass.ops.matmul.low_rank import PACK_ADAPTERS
 from fp8pass.ops.matmul.scaled_mm import RESCALE
+from fp8pass.ops.quantize import FUSED_ROWS, QUANTIZE_ROWS, QUANTIZE_ROWS_EXACT
 from fp8pass.passes.editing import copy_graph
 from fp8pass.passes.post_grad.batch_launches import batch_launches
 from fp8pass.passes.producers import aten

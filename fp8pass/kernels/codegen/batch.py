@@ -47,23 +47,31 @@ def _identity(value: Any) -> Any:
 
 
 class Batch:
-    """A Runtime that holds launches back, and makes one of all those that have the same number of warps.
+    """A Runtime that holds launches back, and makes one of all those that have the same numbers of warps and stages.
 
     The kernels must come from `build_kernel`, must not ask for the size of the grid, and must not read each other's
     results.
     """
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self.empty = runtime, runtime.empty
-        self._launches: dict[int, list[_Launch]] = {}
+        self._runtime = runtime
+        self._launches: dict[tuple[int, int | None], list[_Launch]] = {}
 
-    def launch(self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any]) -> None:
-        self._launches.setdefault(warps, []).append(_Launch(kernel, grid, arguments))
+    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any:
+        return self._runtime.empty(shape, dtype, device)
+
+    def descriptor(self, tensor: Any, block_shape: Sequence[int]) -> Any:
+        return self._runtime.descriptor(tensor, block_shape)
+
+    def launch(
+        self, kernel: Any, grid: Any, warps: int, arguments: dict[str, Any], num_stages: int | None = None
+    ) -> None:
+        self._launches.setdefault((warps, num_stages), []).append(_Launch(kernel, grid, arguments))
 
     def flush(self) -> None:
-        for warps, launches in self._launches.items():
+        for (warps, stages), launches in self._launches.items():
             kernel, grid, arguments = launches[0] if len(launches) == 1 else _merged(launches)
-            self._runtime.launch(kernel, grid, warps, arguments)
+            self._runtime.launch(kernel, grid, warps, arguments, **({} if stages is None else {"num_stages": stages}))
         self._launches.clear()
 
 

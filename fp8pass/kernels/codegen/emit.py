@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8pass._torch.tensors import statically_known_true
+from fp8pass._torch.tensors import count_rows, statically_known_true
+from fp8pass.formats import is_fp8
 from fp8pass.kernels import _scaling
 from fp8pass.kernels._triton import jit
-from fp8pass.kernels.codegen.program import LOADS, OPERATIONS, Program, Step, count_rows, is_fp8
+from fp8pass.kernels.codegen.program import LOADS, OPERATIONS, Program, Step
 
 TRITON_TYPES = {
     torch.float32: "tl.float32",

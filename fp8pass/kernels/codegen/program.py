@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import functools
 import json
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+from fp8pass._torch.tensors import count_rows
+from fp8pass.formats import is_fp8  # noqa: F401
 
 
 class Operation(NamedTuple):
@@ -106,14 +108,6 @@ def decode(text: str) -> Program:
 
 def input_step(tensor: Any) -> Step:
     return Step("input", (), int(tensor.shape[-1]), tensor.dtype)
-
-
-def count_rows(tensor: Any) -> Any:
-    return math.prod(tensor.shape[:-1])
-
-
-def is_fp8(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 def evaluate(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:

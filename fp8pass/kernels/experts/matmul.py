@@ -247,7 +247,6 @@ def expert_matmul(
     blocked: bool,
     processors: int,
     runtime: Runtime = EAGER,
-    tile: Tile | None = None,
 ) -> Any:
     """Return bf16 rows as the Plan lays them out, with arbitrary values in its padding.
 
@@ -255,7 +254,7 @@ def expert_matmul(
     """
     (experts, parts, length, k), (tiles, height) = map(int, w.shape), (pairs.shape[0], int(pairs.shape[1]))
     n, activation = parts * length, Gate(*gate)
-    tile = tile or choose_tile(height, tiles, blocked)
+    tile = choose_tile(height, tiles, blocked)
     out = runtime.empty(result_shape(w, pairs, gate), torch.bfloat16, a.device)
     tma_a = tile.tma and not chosen
     tma_w = tile.tma and not activation.interleaved  # parting the columns after the matmul instead is slower

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp8pass.kernels._scaling import cast_reference, inf_to_nan
@@ -66,7 +67,7 @@ def transpose_tiles_reference(
     pairs: Tensor,
     chosen: int,
 ) -> Tensor:
-    values = x.float()[pairs.clamp(min=0) // chosen] if chosen else x.float().unflatten(0, pairs.shape)
+    values = F.pad(x.float(), (0, 0, 0, 1))[pairs // chosen] if chosen else x.float().unflatten(0, pairs.shape)
     values = torch.where(pairs[..., None] >= 0, values * factor[..., None], 0.0)
     return cast_reference(values, _E4M3).mT.contiguous().flatten(0, 1)
 

@@ -15,26 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8pass._torch.tensors import size_hint, statically_known_true
+from fp8pass._torch.tensors import statically_known_true
 from fp8pass.kernels._triton import jit, tl
-from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
+from fp8pass.kernels.launch import EAGER, Runtime
 from fp8pass.kernels.low_rank import find_columns, pick, slots
+from fp8pass.kernels.matmul.configs import NARROW, WIDE, MatmulConfig, count_tiles  # noqa: F401
 
-CAPABILITY = 9  # the tiles are fitted to Hopper
-FEWEST_ROWS = 128
-_BLOCK_K = 128
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    stages: int
-    band: int = 8  # this many tiles of rows run together, so that they share the weights in L2
-
-
-WIDE, NARROW = Tile(128, 256, 8, 4), Tile(128, 128, 4, 3)
-_NARROW_TIME = 0.56  # of a wide tile's: on an H100, 4096 x 4096 x 28672 takes 915 us against 815
+_BAND = 8  # this many tiles of rows run together, so that they share the weights in L2
 
 
 class Weight(NamedTuple):
@@ -57,7 +44,7 @@ def adapted_matmul_reference(
     packed: Tensor,
     start: int,
     dtype: torch.dtype,
-    processors: int,
+    tile: MatmulConfig | None = None,
 ) -> list[Tensor]:
     """Return `a @ weight.T + bias + sum(thin[i] @ P_i)` for each weight.
 
@@ -156,16 +143,6 @@ def fp8pass_adapted_matmul(
     tl.store(out, total.to(out0.dtype.element_ty), mask=(top + row[:, None] < M) & (column[None, :] < N))
 
 
-def count_tiles(tile: Tile, rows: Any, widths: Sequence[int]) -> Any:
-    return ceil_div(rows, tile.rows) * sum(ceil_div(width, tile.columns) for width in widths)
-
-
-def choose_tile(rows: int, widths: Sequence[int], processors: int) -> Tile:
-    """The wide tile does more in a second, but the narrow one may leave fewer multiprocessors idle at the end."""
-    wide, narrow = (ceil_div(count_tiles(tile, rows, widths), processors) for tile in (WIDE, NARROW))
-    return WIDE if wide <= narrow * _NARROW_TIME else NARROW
-
-
 def adapted_matmul(
     a: Any,
     a_scale: Any,
@@ -174,15 +151,14 @@ def adapted_matmul(
     packed: Any,
     start: int,
     dtype: torch.dtype,
-    processors: int,
     runtime: Runtime = EAGER,
-    tile: Tile | None = None,
+    *,
+    tile: MatmulConfig,
 ) -> list[Any]:
-    """Every operand is contiguous, and every width a multiple of 16. `processors` counts the card's multiprocessors."""
+    """Every operand is contiguous, and every width a multiple of 16."""
     rows, k, rank = a.shape[0], int(a.shape[1]), int(thin.shape[2])
     data, scales, biases = zip(*weights, strict=True)
     widths = [int(matrix.shape[0]) for matrix in data]
-    tile = tile or choose_tile(size_hint(rows), widths, processors)
     results = [runtime.empty((rows, width), dtype, a.device) for width in widths]
     unread = next((bias for bias in biases if bias is not None), a_scale)
     arguments = {
@@ -205,10 +181,10 @@ def adapted_matmul(
         "TERMS": int(thin.shape[0]) // len(weights),
         "RANK": rank,
         "RANK_STEP": min(rank, 128 // packed.dtype.itemsize),
-        "ROWS": tile.rows,
-        "COLUMNS": tile.columns,
-        "BAND": tile.band,
-        "BLOCK_K": _BLOCK_K,
+        "ROWS": tile.tokens,
+        "COLUMNS": tile.outputs,
+        "BAND": _BAND,
+        "BLOCK_K": tile.block_k,
         "STAGES": tile.stages,
     }
     runtime.launch(fp8pass_adapted_matmul, count_tiles(tile, rows, widths), tile.warps, arguments)

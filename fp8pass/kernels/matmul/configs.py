@@ -1,14 +1,16 @@
-"""How the matmul of `packed` divides its work. Fitted to a sweep of Llama-8B's shapes on an H200.
+"""The tiles of our dense matmuls, fitted to sweeps of Llama-8B's shapes on an H100 and an H200.
 
-Every tile fits the 99 KB of shared memory of a consumer card.
+Every tile of `packed` fits the 99 KB of shared memory of a consumer card.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from fp8pass._torch.tensors import Size
 from fp8pass.kernels.launch import ceil_div, next_power_of_two
 
 _MULTIPROCESSORS = 132  # of a Hopper card
@@ -42,6 +44,21 @@ _INT4_TILES = (
 )
 
 
+# For `adapted`, which runs only on Hopper.
+WIDE, NARROW = MatmulConfig(128, 256, 128, 8, 4), MatmulConfig(128, 128, 128, 4, 3)
+_NARROW_TIME = 0.56  # of a wide tile's: on an H100, 4096 x 4096 x 28672 takes 915 us against 815
+
+
+def count_tiles(tile: MatmulConfig, rows: Size, widths: Sequence[int]) -> Size:
+    return ceil_div(rows, tile.tokens) * sum(ceil_div(width, tile.outputs) for width in widths)
+
+
+def choose_adapted_config(rows: int, widths: Sequence[int], processors: int) -> MatmulConfig:
+    """The wide tile does more in a second, but the narrow one may leave fewer multiprocessors idle at the end."""
+    wide, narrow = (ceil_div(count_tiles(tile, rows, widths), processors) for tile in (WIDE, NARROW))
+    return WIDE if wide <= narrow * _NARROW_TIME else NARROW
+
+
 def choose_config(tokens: int, dtype: torch.dtype, format: str) -> MatmulConfig:
     """`tokens` is a power of two from 8 to 128. For an 8-bit input, 128 stands for any number."""
     if dtype.itemsize == 1:
@@ -51,14 +68,14 @@ def choose_config(tokens: int, dtype: torch.dtype, format: str) -> MatmulConfig:
     return tile._replace(block_k=tile.block_k * 2 // dtype.itemsize)
 
 
-def count_splits(tile: MatmulConfig, outputs: int, block_k: int) -> int:
-    """For a single tile of tokens. Powers of two load the multiprocessors most evenly."""
-    most = min(tile.resident * _MULTIPROCESSORS // ceil_div(outputs, tile.outputs), block_k // (2 * tile.block_k))
+def count_splits(tile: MatmulConfig, outputs: int, width: int) -> int:
+    """Return how many partial sums suit one tile of tokens. Powers of two load the multiprocessors most evenly."""
+    most = min(tile.resident * _MULTIPROCESSORS // ceil_div(outputs, tile.outputs), width // (2 * tile.block_k))
     return 1 << (max(1, min(most, MOST_SPLITS)).bit_length() - 1)
 
 
 def choose_decode_config(rows: int, itemsize: int, format: str) -> MatmulConfig:
-    """Return the tile of `decode`'s kernel, for inputs and results of at most `itemsize` bytes a value.
+    """Return the tile of a matmul with a prologue, whose input and result have at most `itemsize` bytes a value.
 
     Of nine tiles tried on an H100 with Llama-8B's shapes, these were fastest or within a tenth of it. With 8 tokens
     the FP8 one takes 11, 12, 27 and 37 us for the key, query, gate and down projections, and bf16 8, 16, 43 and 45.

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8pass.formats import E4M3, E5M2, INT4, INT8
+from fp8pass.formats import E4M3, E5M2, INT4, INT8, Matmul
 from fp8pass.kernels import reference
 from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
 from fp8pass.kernels.matmul.configs import MatmulConfig, choose_config
+from fp8pass.kernels.matmul.prologue import cast_input, constants, find_scales, load_input
 from fp8pass.kernels.matmul.unpack import load_weights
 
 _FORMATS = {str(format): format for format in (E4M3, E5M2, INT8, INT4)}
@@ -110,21 +111,35 @@ def fp8pass_packed_matmul(
     BIAS: tl.constexpr,
     OUTLIERS: tl.constexpr,
     SIBLINGS: tl.constexpr,
+    SCALING: tl.constexpr,
+    LARGEST: tl.constexpr,
+    REACH: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    FIXED: tl.constexpr,
+    LIVE: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = x.dtype.element_ty
+    PROLOGUE: tl.constexpr = SCALING != "given"  # `x_scale` then holds the calibration, if there is any
+    # With these scalings the input is rounded and widened again, since the weight's scales change along the sum.
+    WIDE: tl.constexpr = SCALING == "none" or (SCALING == "strips" or SCALING == "asymmetric")
+    FLOAT: tl.constexpr = out.dtype.element_ty
+    NARROW: tl.constexpr = tl.float8e4nv if FORMAT == "e4m3" else tl.int8
+    DTYPE: tl.constexpr = (FLOAT if WIDE else NARROW) if PROLOGUE else x.dtype.element_ty
     SUM: tl.constexpr = tl.int32 if tl.int8 == DTYPE else tl.float32
     SCALED: tl.constexpr = GROUP != 0 or OFFSET
-    # Programs that run together share bands of eight token tiles, which stay in L2.
     split, tile = tl.program_id(0) % splits, tl.program_id(0) // splits
-    per_band = 8 * tl.cdiv(outputs, OUTPUTS)
-    first = tile // per_band * 8
-    height = tl.minimum(tl.cdiv(rows, TOKENS) - first, 8)
-    token = (first + tile % per_band % height).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    leftmost = (tile % per_band // height).to(tl.int64) * OUTPUTS
+    if PROLOGUE:
+        token, leftmost = tl.arange(0, TOKENS), tile.to(tl.int64) * OUTPUTS
+        scales = find_scales(x, x_scale, rows, width, SCALING, LARGEST, REACH, THRESHOLD, FIXED, LIVE, TOKENS)
+    else:  # programs that run together share bands of eight token tiles, which stay in L2
+        per_band = 8 * tl.cdiv(outputs, OUTPUTS)
+        first = tile // per_band * 8
+        height = tl.minimum(tl.cdiv(rows, TOKENS) - first, 8)
+        token = (first + tile % per_band % height).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+        leftmost = (tile % per_band // height).to(tl.int64) * OUTPUTS
     output = leftmost + tl.arange(0, OUTPUTS)
     m, n = tl.minimum(token, rows - 1), tl.minimum(output, outputs - 1)[:, None]
     if SIBLINGS:
@@ -135,18 +150,28 @@ def fp8pass_packed_matmul(
     first_scale = n * 0 if BLOCK_ROWS == 0 else n // BLOCK_ROWS * row_scales
 
     # The result is computed transposed: only a tensor core's left operand can come from registers.
-    total = tl.zeros((OUTPUTS, TOKENS), SUM)
+    total, outlier_total = tl.zeros((OUTPUTS, TOKENS), SUM), tl.zeros((OUTPUTS, TOKENS), tl.float32)
     steps = tl.cdiv(width, BLOCK_K)
     for step in tl.range(steps * split // splits, steps * (split + 1) // splits, num_stages=STAGES):
         k = (step * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
-        values = tl.load(x + token[:, None] * width + k, mask=(token[:, None] < rows) & (k < width), other=0.0)
+        row, live = x + token[:, None] * width, token[:, None] < rows
+        if PROLOGUE:
+            values, outliers = load_input(row, x_scale, k, live, width, THRESHOLD, FIXED)
+            values = cast_input(values, k < width, scales, SCALING, LARGEST, REACH, DTYPE)
+        else:
+            values = tl.load(row + k, mask=live & (k < width), other=0.0)
         weights = load_weights(
             data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, row_scales,
             FORMAT, GROUP, SCALED, OFFSET, DTYPE, BLOCK_K, HAS_FP8,
         )  # fmt: skip
         total = tl.dot(weights, tl.trans(values), total, out_dtype=SUM)
+        if THRESHOLD > 0:
+            outlier_total = tl.dot(weights.to(FLOAT), tl.trans(outliers.to(FLOAT)), outlier_total)
     result = total.to(tl.float32)
-    if X_SCALE:
+    if PROLOGUE:
+        if not WIDE:
+            result = result * tl.trans(scales[0]) + outlier_total
+    elif X_SCALE:
         result *= tl.load(x_scale + m)[None, :]
     if OUTLIERS:
         found = tl.where(split == 0, tl.load(count), 0)
@@ -162,7 +187,7 @@ def fp8pass_packed_matmul(
         result += tl.where(split == 0, tl.load(bias + n).to(tl.float32), 0.0)
     address = out + (split.to(tl.int64) * rows + token[:, None]) * outputs + output[None, :]
     inside = (token[:, None] < rows) & (output[None, :] < outputs)
-    tl.store(address, tl.trans(result.to(out.dtype.element_ty)), mask=inside)
+    tl.store(address, tl.trans(result.to(FLOAT)), mask=inside)
 
 
 @jit
@@ -201,7 +226,10 @@ def has_e4m3(device: torch.device) -> bool:
 
 
 def _pointers(weight: PackedWeight) -> dict[str, Any]:
-    """The data stands in for what a variant never reads. A scale would cost the host a dtype view at each launch."""
+    """Triton needs a pointer for every argument, so `data` is passed when there is no offset. It is not read.
+
+    Passing the scale there instead would cost the host a dtype view at each launch.
+    """
     return {
         "data": weight.data,
         "scale": weight.scale,
@@ -209,7 +237,7 @@ def _pointers(weight: PackedWeight) -> dict[str, Any]:
     }
 
 
-def weight_arguments(weight: PackedWeight, width: Any) -> dict[str, Any]:
+def _weight_arguments(weight: PackedWeight, width: Any) -> dict[str, Any]:
     return {
         **_pointers(weight),
         "outputs": weight.data.shape[0],
@@ -227,7 +255,7 @@ def weight_arguments(weight: PackedWeight, width: Any) -> dict[str, Any]:
 def dequantize(weight: PackedWeight, width: int, dtype: torch.dtype, runtime: Runtime = EAGER) -> Any:
     outputs, rows, block_k = weight.data.shape[0], 8, 512
     out = runtime.empty((outputs, width), dtype, weight.data.device)
-    arguments = {"out": out, **weight_arguments(weight, width), "OUTPUTS": rows, "BLOCK_K": block_k}
+    arguments = {"out": out, **_weight_arguments(weight, width), "OUTPUTS": rows, "BLOCK_K": block_k}
     runtime.launch(fp8pass_widen, ceil_div(outputs, rows) * ceil_div(width, block_k), 4, arguments)
     return out
 
@@ -242,7 +270,6 @@ def packed_matmul(
     tokens: int,
     splits: int,
     runtime: Runtime = EAGER,
-    tile: MatmulConfig | None = None,
     siblings: Sequence[Sibling] = (),
 ) -> Any:
     """`splits` partial sums of x @ weight.T + bias. x is a float matrix, or 8-bit with a column of scales.
@@ -250,7 +277,37 @@ def packed_matmul(
     `outliers` is empty, or holds the unquantized x, the indices of the columns left out of x, and their count.
     The results of `siblings` follow on the right. Every weight but the last must then fill its tiles.
     """
-    tile = tile or choose_config(tokens, x.dtype, weight.format)
+    outputs = weight.data.shape[0] + sum(other.data.shape[0] for other, _ in siblings)
+    out = runtime.empty((splits, x.shape[0], outputs), dtype, x.device)
+    launch(
+        runtime,
+        choose_config(tokens, x.dtype, weight.format),
+        out,
+        weight,
+        x,
+        x_scale,
+        bias,
+        outliers,
+        splits,
+        siblings,
+    )
+    return out
+
+
+def launch(
+    runtime: Runtime,
+    tile: MatmulConfig,
+    out: Any,
+    weight: PackedWeight,
+    x: Any,
+    x_scale: Any,
+    bias: Any,
+    outliers: Sequence[Any] = (),
+    splits: int = 1,
+    siblings: Sequence[Sibling] = (),
+    quantizing: Matmul | None = None,
+) -> None:
+    """Fill `out` as `packed_matmul` describes. With `quantizing`, the kernel casts `x` for that matmul itself."""
     (rows, width), outputs = x.shape, weight.data.shape[0]
     others: dict[str, Any] = {}
     unread = weight if siblings else weight._replace(scale=weight.data, offset=None)  # siblings' types must agree
@@ -259,7 +316,6 @@ def packed_matmul(
         pointers = {**_pointers(other), "bias": x if other_bias is None else other_bias, "start": outputs}
         others |= {f"{name}{index + 1}": value for name, value in pointers.items()}
         outputs += other.data.shape[0] if index < len(siblings) else 0
-    out = runtime.empty((splits, rows, outputs), dtype, x.device)
     arguments = {
         "out": out,
         "x": x,
@@ -268,13 +324,14 @@ def packed_matmul(
         **dict(zip(("unquantized", "columns", "count"), outliers or (x, x, x), strict=True)),
         "splits": splits,
         "rows": rows,
-        **weight_arguments(weight, width),
+        **_weight_arguments(weight, width),
         **others,
         "outputs": outputs,
         "X_SCALE": x_scale is not None,
         "BIAS": bias is not None,
         "OUTLIERS": bool(outliers),
         "SIBLINGS": bool(siblings),
+        **constants(quantizing, 1 if quantizing and rows == 1 else tile.tokens),
         "TOKENS": tile.tokens,
         "OUTPUTS": tile.outputs,
         "BLOCK_K": tile.block_k,
@@ -282,4 +339,3 @@ def packed_matmul(
     }
     grid = splits * ceil_div(rows, tile.tokens) * ceil_div(outputs, tile.outputs)
     runtime.launch(fp8pass_packed_matmul, grid, tile.warps, arguments)
-    return out

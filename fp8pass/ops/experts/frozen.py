@@ -1,19 +1,18 @@
 """A layer of gated experts whose weights are stored in FP8. Gradients reach its tokens, routing weights and biases.
 
-Both matmuls of either direction read the stored bytes. As in ops/linear/frozen_gradient.py, the backward folds
+Both matmuls of either direction read the stored bytes. As in ops/linear/grad_input.py, the backward folds
 a weight's row scales into the gradient and only transposes the bytes.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8pass._torch.replay import ALIGNMENT, Recording, runs_eagerly
+from fp8pass._torch import replay
 from fp8pass._torch.tensors import static_size
 from fp8pass.formats import BLOCK, E4M3
 from fp8pass.kernels.experts import inference
@@ -23,13 +22,12 @@ from fp8pass.ops import support
 from fp8pass.ops.autograd import first_order_only
 from fp8pass.ops.experts import primitives
 from fp8pass.ops.experts.routed import Routed, add_bias
-from fp8pass.ops.library import LIBRARY, QUANTIZE_ROWS_EXACT, QUANTIZE_STRIPS
-from fp8pass.ops.matmul import dispatch
+from fp8pass.ops.library import define
+from fp8pass.ops.matmul.plan import at_most
+from fp8pass.ops.quantize import QUANTIZE_ROWS_EXACT, QUANTIZE_STRIPS
 from fp8pass.recipes import FROZEN, Recipe
 
 _SHORT, _MEDIUM, _TALL = 16, 64, 128  # the heights of a tile
-_MOST_PREPARED = 1024
-_PREPARED: dict[tuple[Any, ...], Recording] = {}
 
 
 def why_not_frozen(recipe: Recipe, experts: int, width: int, hidden: int) -> str | None:
@@ -43,7 +41,7 @@ def why_not_frozen(recipe: Recipe, experts: int, width: int, hidden: int) -> str
 
 def _height(pairs: Any, experts: int) -> int:
     """Few pairs for each expert leave the layer bound by reading weights, which short tiles do best."""
-    if dispatch.at_most(pairs, _SHORT * experts):
+    if at_most(pairs, _SHORT * experts):
         return _SHORT
     count = static_size(pairs)
     return _MEDIUM if count is not None and count <= _MEDIUM * experts else _TALL
@@ -114,19 +112,12 @@ def _inference_operands(
     return [x, choices.flatten(), None if weights is None else weights.flatten(), *stacks, *options]
 
 
-def _replay(tensors: Sequence[Any], experts: int, gate: Sequence[float], blocked: bool, height: int) -> Tensor | None:
-    """Run the launches as prepared for this shape, since the host sets the pace up to thousands of tokens."""
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    if any(address % ALIGNMENT for address in addresses):
-        return None
-    key = (experts, *gate, blocked, *(t if t is None else (t.shape, t.dtype, t.get_device()) for t in tensors))
-    if key not in _PREPARED:
-        if len(_PREPARED) >= _MOST_PREPARED:
-            _PREPARED.clear()
-        operands = _inference_operands(tensors, experts, gate, blocked, height)
-        launcher = functools.partial(inference.run_experts, *operands)
-        _PREPARED[key] = Recording(lambda runtime: [launcher(runtime)], operands[: len(tensors)])
-    return _PREPARED[key](addresses, tensors)[0]
+def _record(
+    tensors: Sequence[Any], experts: int, gate: Sequence[float], blocked: bool, height: int
+) -> replay.Recording:
+    """Eager calls replay their launches, since the host sets the pace up to thousands of tokens."""
+    operands = _inference_operands(tensors, experts, gate, blocked, height)
+    return replay.Recording(lambda runtime: [inference.run_experts(*operands, runtime)], operands[: len(tensors)])
 
 
 def _frozen_experts(
@@ -148,22 +139,21 @@ def _frozen_experts(
     tensors: list[Any] = [None if tensor is None else tensor.contiguous() for tensor in given]
     height = _height(choices.numel(), experts)
     if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in given)):
-        result = _replay(tensors, experts, gate, blocked, height) if runs_eagerly(x) else None
-        if result is None:
-            result = primitives.RUN_EXPERTS(*_inference_operands(tensors, experts, gate, blocked, height))
-        return result
+        options = (experts, tuple(gate), blocked, height)
+        if replay.runs_eagerly(x) and (results := replay.run(_record, tensors, *options)):
+            return results[0]
+        return primitives.RUN_EXPERTS(*_inference_operands(tensors, *options))
     chosen, choices = int(choices.shape[1]), tensors[1].flatten()
     weights = None if weights is None else tensors[2].flatten()
     stored = (*_stacked(up, up_scale, experts, blocked), *_stacked(down, down_scale, experts, blocked))
     with torch.autocast(x.device.type, enabled=False):
-        routed = Routed._make([*primitives.ROUTE(choices, experts, height), chosen])
+        routed = Routed.of(choices, experts, height, chosen)
         result = _FrozenExperts.apply(tensors[0], weights, tensors[5], routed, gate, *stored)
         return add_bias(result, choices, weights, down_bias, chosen)
 
 
-LIBRARY.define(
+FROZEN_EXPERTS = define(
     "frozen_experts(Tensor x, Tensor choices, Tensor? weights, Tensor up, Tensor up_scale, Tensor? up_bias, "
-    "Tensor down, Tensor down_scale, Tensor? down_bias, int experts, float[] gate, bool blocked, str source) -> Tensor"
+    "Tensor down, Tensor down_scale, Tensor? down_bias, int experts, float[] gate, bool blocked, str source) -> Tensor",
+    _frozen_experts,
 )
-LIBRARY.impl("frozen_experts", _frozen_experts, "CompositeImplicitAutograd")
-FROZEN_EXPERTS = torch.ops.fp8pass.frozen_experts.default

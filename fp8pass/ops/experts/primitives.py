@@ -1,29 +1,21 @@
-"""The kernels of kernels/experts as torch ops, and where they can run."""
+"""The kernels of kernels/experts as torch ops, and the sizes that they take."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8pass._torch.tensors import outside_tracing
-from fp8pass.formats import E4M3
+from fp8pass._torch.tensors import Op
+from fp8pass.formats import ALIGNMENT, E4M3
 from fp8pass.kernels.experts import inference, matmul, routing, rows, transposes, wgrad
-from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
 from fp8pass.ops.library import define
-from fp8pass.report import first_line
-
-_HOPPER = 9
 
 
-def _define(schema: str, module: Any, fake: Callable[..., Any]) -> Any:
-    """The module has a launcher under the op's name, less any `experts_`, and its reference beside it."""
-    name = schema.partition("(")[0].removeprefix("experts_")
-    reference, launcher = getattr(module, f"{name}_reference"), getattr(module, name)
+def _define(schema: str, reference: Callable[..., Any], launcher: Callable[..., Any], fake: Callable[..., Any]) -> Op:
     return define(schema, reference, launcher, fake, torch.Tag.needs_contiguous_strides)
 
 
@@ -33,98 +25,77 @@ def _each(like: Tensor, specs: Iterable[tuple[Any, torch.dtype]]) -> list[Tensor
 
 ROUTE = _define(
     "experts_route(Tensor choices, int experts, int height) -> Tensor[]",
-    routing,
+    routing.route_reference,
+    routing.route,
     lambda choices, *sizes: [
         choices.new_empty(shape, dtype=torch.int32) for shape in routing.plan_shapes(choices.shape[0], *sizes)
     ],
 )
 COMBINE = _define(
     "experts_combine(Tensor y, Tensor rows, Tensor? weights, int chosen, ScalarType dtype) -> Tensor",
-    routing,
+    routing.combine_reference,
+    routing.combine,
     lambda y, places, weights, chosen, dtype: y.new_empty((places.shape[0] // chosen, y.shape[1]), dtype=dtype),
 )
 EXPERT_MATMUL = _define(
     "expert_matmul(Tensor a, Tensor a_scale, Tensor w, Tensor? w_scale, Tensor? bias, Tensor pairs, Tensor owners, "
     "Tensor ends, int chosen, float[] gate, bool blocked, int processors) -> Tensor",
-    matmul,
+    matmul.expert_matmul_reference,
+    matmul.expert_matmul,
     lambda a, _, w, *rest: a.new_empty(matmul.result_shape(w, rest[2], rest[6]), dtype=torch.bfloat16),
 )
 ACTIVATE = _define(
     "experts_activate(Tensor h, Tensor? weights, Tensor pairs, float[] gate, int scaling) -> Tensor[]",
-    rows,
+    rows.activate_reference,
+    rows.activate,
     lambda h, weights, pairs, gate, scaling: _each(h, rows.row_specs(pairs, h.shape[1] // 2, scaling, False)),
 )
 ACTIVATE_BACKWARD = _define(
     "experts_activate_backward(Tensor h, Tensor grad, Tensor? weights, Tensor? folded, Tensor pairs, Tensor owners, "
     "float[] gate, int scaling) -> Tensor[]",
-    rows,
+    rows.activate_backward_reference,
+    rows.activate_backward,
     lambda h, *rest: _each(h, rows.row_specs(rest[3], h.shape[1], rest[-1], True)),
 )
 SPREAD = _define(
     "experts_spread(Tensor x, Tensor folded, Tensor pairs, Tensor owners, int chosen) -> Tensor[]",
-    rows,
+    rows.spread_reference,
+    rows.spread,
     lambda x, folded, pairs, *_: _each(x, rows.row_specs(pairs, x.shape[1], rows.POWER_OF_TWO, False)),
 )
 TRANSPOSE_STACK = _define(
     "transpose_stack(Tensor stack, Tensor? factor) -> Tensor",
-    transposes,
+    transposes.transpose_stack_reference,
+    transposes.transpose_stack,
     lambda stack, factor: stack.new_empty((stack.shape[0], stack.shape[2], stack.shape[1]), dtype=E4M3.dtype),
 )
 TRANSPOSE_TILES = _define(
     "transpose_tiles(Tensor x, Tensor factor, Tensor pairs, int chosen) -> Tensor",
-    transposes,
+    transposes.transpose_tiles_reference,
+    transposes.transpose_tiles,
     lambda x, factor, pairs, chosen: x.new_empty((pairs.shape[0] * x.shape[1], pairs.shape[1])),
 )
 BALANCE_EXPERTS = _define(
     "balance_experts(Tensor token_scale, Tensor row_scale, Tensor pairs, Tensor ends, int chosen) -> Tensor[]",
-    wgrad,
+    wgrad.balance_experts_reference,
+    wgrad.balance_experts,
     lambda scale, _, pairs, ends, chosen: [scale.new_empty(shape) for shape in wgrad.balanced_shapes(pairs, ends)],
 )
 EXPERT_WGRAD = _define(
     "expert_wgrad(Tensor a, Tensor b, Tensor scales, Tensor ends, int m, int n, ScalarType dtype, int processors) "
     "-> Tensor",
-    wgrad,
+    wgrad.expert_wgrad_reference,
+    wgrad.expert_wgrad,
     lambda a, b, scales, ends, m, n, dtype, _: a.new_empty((ends.shape[0], m, n), dtype=dtype),
 )
 RUN_EXPERTS = _define(
     "run_experts(Tensor x, Tensor choices, Tensor? weights, Tensor up, Tensor up_scale, Tensor? up_bias, Tensor down, "
     "Tensor down_scale, Tensor? down_bias, int chosen, float[] gate, int height, ScalarType dtype, int processors) "
     "-> Tensor",
-    inference,
+    inference.run_experts_reference,
+    inference.run_experts,
     lambda x, *rest: x.new_empty((x.shape[0], rest[5].shape[2]), dtype=rest[-2]),
 )
-
-
-def _sample(device: torch.device) -> list[Tensor]:
-    """Both matmuls, with an empty expert and ragged tiles. Two programs each take several tiles."""
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device="cpu").to(E4M3.dtype).to(device)
-
-    choices = torch.arange(400, device="cpu") % 3 // 2 * 2
-    places, pairs, owners, ends = (t.to(device) for t in routing.route_reference(choices, 3, wgrad.HEIGHT))
-    ones = torch.ones(3, 272, dtype=torch.float32, device=device)
-    operands = (draw(200, 272), ones.new_ones(200, 1), draw(3, 1, 272, 272), ones, None, pairs, owners, ends)
-    tiles = [draw(len(owners) * 272, wgrad.HEIGHT) for _ in range(2)]
-    d_stack = EXPERT_WGRAD(*tiles, ones.new_ones(3, 2), ends, 272, 272, torch.bfloat16, 2)
-    return [EXPERT_MATMUL(*operands, 2, [], False, 2)[places], d_stack]
-
-
-@functools.cache
-def probe(device: torch.device) -> str | None:
-    """How the matmuls fail on a device, if they do. They depend on how the installed Triton pipelines loops."""
-    try:
-        with outside_tracing():
-            for got, want in zip(_sample(device), _sample(torch.device("cpu")), strict=True):
-                error = (got.cpu().float() - want.float()).norm(dim=-1)
-                if not bool((error <= 0.02 * want.float().norm(dim=-1)).all()):
-                    return "they return wrong values"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:  # Triton's errors have no other base
-        return first_line(failure)
-    return None
 
 
 def why_not_sizes(experts: int, width: int, hidden: int, multiple: int = ALIGNMENT) -> str | None:
@@ -137,9 +108,4 @@ def why_not_sizes(experts: int, width: int, hidden: int, multiple: int = ALIGNME
 
 
 def why_no_kernels(device: support.Device) -> str | None:
-    if device.type == "cpu" or device.why_no_fp8:
-        return device.why_no_fp8
-    if device.capability[0] != _HOPPER:
-        return f"the experts' kernels are for Hopper (compute capability 9), not for {device.name}"
-    failure = device.local and probe(device.local)
-    return f"the experts' kernels fail on {device.name} ({failure})" if failure else None
+    return device.why_no_grouped_matmul

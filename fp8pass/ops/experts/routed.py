@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8pass.kernels.experts.rows import UNQUANTIZED
 from fp8pass.ops import support
-from fp8pass.ops.experts.primitives import ACTIVATE_BACKWARD, COMBINE, EXPERT_MATMUL
+from fp8pass.ops.experts.primitives import ACTIVATE_BACKWARD, COMBINE, EXPERT_MATMUL, ROUTE
 
 
 class Routed(NamedTuple):
@@ -21,6 +21,11 @@ class Routed(NamedTuple):
     owners: Tensor
     ends: Tensor
     chosen: int
+
+    @classmethod
+    def of(cls, choices: Tensor, experts: int, height: int, chosen: int) -> Routed:
+        """Sort a flat vector of choices into tiles of `height` rows."""
+        return cls._make([*ROUTE(choices, experts, height), chosen])
 
     @property
     def processors(self) -> int:

@@ -1,137 +1,123 @@
-"""Forward and backward of a stack of experts, each a linear layer on its own run of the input's rows."""
+"""Trained stacks of experts: their casts and weight gradients, and the ops for a stack that is converted alone.
+
+A stack is (experts, in, out). A lone stack is run as a layer in which each row has chosen one expert.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fp8pass._torch.tensors import grouped_mm, outside_tracing, statically_known_true
-from fp8pass.formats import Matmul
-from fp8pass.kernels._scaling import cast_reference
-from fp8pass.kernels.transpose_cast import ALIGNMENT
+from fp8pass._torch.tensors import grouped_mm, statically_known_true
+from fp8pass.formats import ALIGNMENT, E4M3
+from fp8pass.kernels._scaling import cast_reference, scale_reference
+from fp8pass.kernels.experts.routing import MOST_EXPERTS
+from fp8pass.kernels.experts.wgrad import HEIGHT
 from fp8pass.ops import support
 from fp8pass.ops.autograd import backward_recipe
-from fp8pass.ops.experts.grouped_matmul import MOST_EXPERTS, PLAN_GROUPS, TRANSPOSE_GROUPS
-from fp8pass.ops.library import LIBRARY, decode_recipe
-from fp8pass.ops.matmul.dispatch import matmul
-from fp8pass.ops.quantize import Quantized, quantize, transpose
-from fp8pass.recipes import ROW, ROWWISE_FP8_WGRAD, TENSOR, Recipe
-from fp8pass.report import first_line
+from fp8pass.ops.experts import primitives
+from fp8pass.ops.experts.routed import Routed, choices_from_offsets
+from fp8pass.ops.library import decode_recipe, define
+from fp8pass.ops.quantize import quantize
+from fp8pass.recipes import ROW, ROWWISE_FP8_WGRAD, Recipe
 
 
-def _stored_by_rows(stack: Tensor) -> bool:
-    """A stack is (experts, in, out), which is usually a view of (experts, out, in)."""
+def stored_by_rows(stack: Tensor) -> bool:
+    """Whether a stack is a view of (experts, out, in), as it usually is."""
     return statically_known_true(stack.stride(1) == 1)
 
 
-def forward(x: Tensor, stack: Tensor, offsets: Tensor, step: Matmul) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and the scales of the tokens and of each expert's output channels."""
+def cast_for_forward(stack: Tensor) -> tuple[Tensor, Tensor]:
+    """Return (experts, out, in) in e4m3, and a scale for each output channel."""
     experts, inputs, outputs = map(int, stack.shape)
-    x_q, w_q = quantize([x], ROW), quantize([stack.mT.contiguous().view(experts * outputs, inputs)], ROW)
-    data, scale = w_q.data.view(experts, outputs, inputs), w_q.scale.view(experts, outputs)
-    return matmul(x_q, Quantized(data, scale), step, torch.bfloat16, offsets=offsets), x_q.scale, scale
+    if stored_by_rows(stack):
+        data, scale, _ = quantize([stack.mT.reshape(experts * outputs, inputs)], ROW)
+        return data.view(experts, outputs, inputs), scale.view(experts, outputs)
+    scale = scale_reference(stack.abs().amax(1), E4M3.dtype)
+    return primitives.TRANSPOSE_STACK(stack.contiguous(), scale.reciprocal()), scale
 
 
-def grad_input(g: Quantized, stack: Tensor, scale: Tensor, offsets: Tensor, step: Matmul) -> Tensor:
-    """The weights are cast again, with one scale for each expert, so that no FP8 copy of them is kept."""
-    experts, inputs, outputs = map(int, stack.shape)
+def cast_for_backward(stack: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Return (experts, in, out) in e4m3, and a scale for each expert."""
     common = scale.amax(1, keepdim=True)
-    if _stored_by_rows(stack):
-        factor = common.reciprocal().expand(experts, outputs).reshape(-1, 1)
-        data = transpose([stack.mT.reshape(experts * outputs, inputs)], factor, TENSOR)
-        data = data.view(inputs, experts, outputs).transpose(0, 1)
-    else:
-        data = cast_reference(stack.float() * common.reciprocal()[:, None], g.data.dtype).contiguous()
-    column = common.expand(experts, inputs).contiguous()
-    return matmul(g, Quantized(data, column), step, torch.bfloat16, offsets=offsets)
+    if stored_by_rows(stack):
+        return primitives.TRANSPOSE_STACK(stack.mT.contiguous(), common.reciprocal()), common
+    return cast_reference(stack.float() * common.reciprocal()[:, None], E4M3.dtype).contiguous(), common
 
 
-def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, offsets: Tensor, step: Matmul, like: Tensor) -> Tensor:
-    """X.T @ G for each expert, from G's FP8 rows and X's row scales, laid out like the stack `like`."""
-    _, inputs, outputs = map(int, like.shape)
-    g_factor, x_factor, first, second, spans, ends = PLAN_GROUPS(g.scale, x_scale, offsets, outputs, inputs)
-    g_t = Quantized(TRANSPOSE_GROUPS(g.data, g_factor, spans), first)
-    x_t = Quantized(TRANSPOSE_GROUPS(x.contiguous(), x_factor, spans), second)
-    if _stored_by_rows(like):
-        return matmul(g_t, x_t, step, torch.bfloat16, offsets=ends).mT
-    return matmul(x_t, g_t, step, torch.bfloat16, offsets=ends)
+def fp8_outer(
+    routed: Routed,
+    tokens: Sequence[Tensor],
+    rows: Sequence[Tensor],
+    tokens_first: bool,
+    dtype: torch.dtype,
+    gather: bool = False,
+) -> Tensor:
+    """Return `tokens.T @ rows` for each expert, or its transpose. Each operand is data and scale.
+
+    `rows` is laid out by the routing, or with `gather` has a row for each pair.
+    """
+    pairs, chosen = routed.pairs, routed.chosen
+    row_scale = F.pad(rows[1], (0, 0, 0, 1))[pairs.flatten()] if gather else rows[1]  # padding, at -1, reads the zero
+    for_tokens, for_rows, scales = primitives.BALANCE_EXPERTS(tokens[1], row_scale, pairs, routed.ends, chosen)
+    operands = [
+        (primitives.TRANSPOSE_TILES(tokens[0], for_tokens, pairs, chosen), int(tokens[0].shape[1])),
+        (primitives.TRANSPOSE_TILES(rows[0], for_rows, pairs, int(gather)), int(rows[0].shape[1])),
+    ]
+    (a, m), (b, n) = operands if tokens_first else operands[::-1]
+    return primitives.EXPERT_WGRAD(a, b, scales, routed.ends, m, n, dtype, routed.processors)
 
 
-class _ExpertLinears(torch.autograd.Function):
+class _LoneStack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, x: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
-        result, x_scale, scale = forward(x, stack, offsets, recipe.forward)
+        experts = int(stack.shape[0])
+        routed = Routed.of(choices_from_offsets(x, offsets, experts), experts, HEIGHT, chosen=1)
+        x_q, (data, scale) = quantize([x], ROW)[:2], cast_for_forward(stack)
         ctx.recipe = recipe
-        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, x_scale, stack, scale, offsets)
-        return result.to(x.dtype)
+        ctx.save_for_backward(
+            *((x, *x_q) if ctx.needs_input_grad[2] else [None] * 3), stack, scale, offsets, *routed[:4]
+        )
+        return routed.combine(routed.matmul(x_q, data, scale, gather=True), x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, x_scale, stack, scale, offsets), (_, needs_input, needs_weight, _) = ctx.saved_tensors, ctx.needs_input_grad
-        quantized = functools.cache(lambda: quantize([grad], ROW))
+        x, x_data, x_scale, stack, scale, offsets, *layout = ctx.saved_tensors
+        (_, needs_input, needs_weight, _), routed = ctx.needs_input_grad, Routed._make([*layout, 1])
+        quantized = functools.cache(lambda: quantize([grad], ROW)[:2])
         narrowed = functools.cache(lambda: grad.bfloat16().contiguous())  # compiled grouped matmuls take only bf16
-        recipe, d_input, d_stack = backward_recipe(ctx.recipe), None, None
+        recipe, by_rows, d_input, d_stack = backward_recipe(ctx.recipe), stored_by_rows(stack), None, None
         with torch.autocast(grad.device.type, enabled=False):
-            if needs_input and (step := recipe.grad_input):
-                d_input = grad_input(quantized(), stack, scale, offsets, step)
+            if needs_input and recipe.grad_input:
+                d_input = routed.combine(
+                    routed.matmul(quantized(), *cast_for_backward(stack, scale), gather=True), grad.dtype
+                )
             elif needs_input:
-                d_input = grouped_mm(narrowed(), stack.mT.bfloat16(), offsets)
-            if needs_weight and (step := recipe.grad_weight):
-                d_stack = grad_weight(quantized(), x, x_scale, offsets, step, stack)
-            elif needs_weight and _stored_by_rows(stack):
-                d_stack = grouped_mm(narrowed().t(), x.bfloat16(), offsets).mT
-            elif needs_weight:
-                d_stack = grouped_mm(x.bfloat16().t(), narrowed(), offsets)
-        return None, *(None if found is None else found.to(grad.dtype) for found in (d_input, d_stack)), None
-
-
-def _sample(device: torch.device | str) -> list[Tensor]:
-    """All three matmuls, with an empty expert, uneven ones, unlike scales and rows that no expert takes."""
-    generator, recipe = torch.Generator().manual_seed(0), ROWWISE_FP8_WGRAD
-    assert recipe.grad_input and recipe.grad_weight
-
-    def draw(*shape: int) -> Tensor:
-        values = torch.randn(shape, generator=generator, device="cpu")
-        return (values * 2 ** torch.randint(4, (*shape[:-1], 1), generator=generator, device="cpu")).bfloat16()
-
-    x, grad = draw(200, 48).to(device), draw(200, 80).to(device)
-    stack = torch.stack([draw(80, 48) * 4**expert for expert in range(4)]).to(device).mT
-    offsets = torch.tensor([3, 3, 150, 191], dtype=torch.int32, device=device)
-    (result, x_scale, scale), g = forward(x, stack, offsets, recipe.forward), quantize([grad], ROW)
-    d_input = grad_input(g, stack, scale, offsets, recipe.grad_input)
-    return [result[:191], d_input[:191], grad_weight(g, x, x_scale, offsets, recipe.grad_weight, stack)]
-
-
-@functools.cache
-def probe(device: torch.device) -> str | None:
-    """How the kernels fail on a device, if they do, judged against the CPU's values."""
-    try:
-        with outside_tracing(), torch.autocast(device.type, enabled=False):
-            for got, want in zip(_sample(device), _sample("cpu"), strict=True):
-                error = (got.cpu().float() - want.float()).norm(dim=-1)
-                if not bool((error <= 0.03 * want.float().norm(dim=-1)).all()):
-                    return "it returns wrong values"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:  # Triton's errors have no other base
-        return first_line(failure)
-    return None
+                d_input = grouped_mm(narrowed(), stack.mT.bfloat16(), offsets).to(grad.dtype)
+            if needs_weight:
+                if recipe.grad_weight:
+                    d_stack = fp8_outer(routed, (x_data, x_scale), quantized(), not by_rows, stack.dtype, gather=True)
+                else:
+                    first, second = (narrowed(), x.bfloat16()) if by_rows else (x.bfloat16(), narrowed())
+                    d_stack = grouped_mm(first.t(), second, offsets).to(stack.dtype)
+                d_stack = d_stack.mT if by_rows else d_stack  # laid out as the stack is, so accumulating copies nothing
+        return None, d_input, d_stack, None
 
 
 def why_no_experts(device: support.Device) -> str | None:
-    if device.why_no_grouped_matmul or device.local is None:
-        return device.why_no_grouped_matmul
-    return device.failure("grouped", probe(device.local))
+    return device.why_no_grouped_matmul
 
 
 def why_not_grouped(stack: Tensor, recipe: Recipe, device: support.Device | None = None) -> str | None:
-    """Why a stack of experts cannot run under a recipe, if it cannot. `device` may name another card."""
+    """Return why a lone stack cannot run under a recipe, if it cannot. `device` may name another card."""
     experts, inputs, outputs = map(int, stack.shape)
-    casts = [(recipe.forward, (ROW, ROW)), (recipe.grad_input, (ROW, TENSOR)), (recipe.grad_weight, (ROW, ROW))]
-    if any(step is not None and (step.simulated or (step.lhs, step.rhs) != pair) for step, pair in casts):
+    ours, theirs = ROWWISE_FP8_WGRAD.along_rows(), recipe.along_rows()
+    if any(theirs[role] not in (None, ours[role]) for role in ours):
         return (
             f"grouped matmuls take only row-wise e4m3, not the recipe {recipe.name!r}; "
             "give the experts 'rowwise_fp8_wgrad' or 'rowwise' in a {regex: recipe} dict"
@@ -140,7 +126,7 @@ def why_not_grouped(stack: Tensor, recipe: Recipe, device: support.Device | None
         return f"its experts are {inputs} x {outputs}, and a grouped FP8 matmul needs multiples of {ALIGNMENT}"
     if not 0 < experts <= MOST_EXPERTS:
         return f"it has {experts} experts, and a grouped FP8 matmul takes from 1 to {MOST_EXPERTS}"
-    return why_no_experts(device or support.describe(stack.device))
+    return (device or support.describe(stack.device)).why_no_grouped_matmul
 
 
 def _grouped_linear(x: Tensor, stack: Tensor, offsets: Tensor, recipe: str) -> Tensor:
@@ -149,7 +135,7 @@ def _grouped_linear(x: Tensor, stack: Tensor, offsets: Tensor, recipe: str) -> T
     if statically_known_true(x.shape[0] == 0) or why_not_grouped(stack, decoded):
         return grouped_mm(x, stack, offsets)
     with torch.autocast(x.device.type, enabled=False):
-        return _ExpertLinears.apply(decoded, x, stack, offsets.int().contiguous())
+        return _LoneStack.apply(decoded, x, stack, offsets.int().contiguous())
 
 
 def _batched_linear(x: Tensor, stack: Tensor, dtype: torch.dtype, recipe: str) -> Tensor:
@@ -160,9 +146,7 @@ def _batched_linear(x: Tensor, stack: Tensor, dtype: torch.dtype, recipe: str) -
     return _grouped_linear(x.flatten(0, 1).to(dtype), stack, offsets, recipe).unflatten(0, x.shape[:2])
 
 
-LIBRARY.define("grouped_linear(Tensor x, Tensor stack, Tensor offsets, str recipe) -> Tensor")
-LIBRARY.impl("grouped_linear", _grouped_linear, "CompositeImplicitAutograd")
-GROUPED_LINEAR = torch.ops.fp8pass.grouped_linear.default
-LIBRARY.define("batched_linear(Tensor x, Tensor stack, ScalarType dtype, str recipe) -> Tensor")
-LIBRARY.impl("batched_linear", _batched_linear, "CompositeImplicitAutograd")
-BATCHED_LINEAR = torch.ops.fp8pass.batched_linear.default
+GROUPED_LINEAR = define("grouped_linear(Tensor x, Tensor stack, Tensor offsets, str recipe) -> Tensor", _grouped_linear)
+BATCHED_LINEAR = define(
+    "batched_linear(Tensor x, Tensor stack, ScalarType dtype, str recipe) -> Tensor", _batched_linear
+)

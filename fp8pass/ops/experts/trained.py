@@ -14,60 +14,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8pass._torch.tensors import grouped_mm, statically_known_true
-from fp8pass.formats import E4M3
-from fp8pass.kernels._scaling import cast_reference, scale_reference
+from fp8pass._torch.tensors import grouped_mm
 from fp8pass.kernels.experts.rows import POWER_OF_TWO, UNQUANTIZED
 from fp8pass.kernels.experts.wgrad import HEIGHT
 from fp8pass.ops.autograd import first_order_only
 from fp8pass.ops.experts import primitives
 from fp8pass.ops.experts.routed import Routed, add_bias, choices_from_offsets
-from fp8pass.ops.library import LIBRARY, decode_recipe
+from fp8pass.ops.experts.stacks import cast_for_backward, cast_for_forward, fp8_outer, stored_by_rows
+from fp8pass.ops.library import decode_recipe, define
 from fp8pass.ops.quantize import quantize
 from fp8pass.recipes import ROW, ROWWISE, ROWWISE_FP8_WGRAD
 
 RECIPES = (ROWWISE_FP8_WGRAD, ROWWISE)
 
 
-def _stored_by_rows(stack: Tensor) -> bool:
-    """A stack is (experts, in, out), which is usually a view of (experts, out, in)."""
-    return statically_known_true(stack.stride(1) == 1)
-
-
-def _for_forward(stack: Tensor) -> tuple[Tensor, Tensor]:
-    """Return (experts, out, in) in e4m3, and a scale for each output channel."""
-    experts, inputs, outputs = map(int, stack.shape)
-    if _stored_by_rows(stack):
-        data, scale, _ = quantize([stack.mT.reshape(experts * outputs, inputs)], ROW)
-        return data.view(experts, outputs, inputs), scale.view(experts, outputs)
-    scale = scale_reference(stack.abs().amax(1), E4M3.dtype)
-    return primitives.TRANSPOSE_STACK(stack.contiguous(), scale.reciprocal()), scale
-
-
-def _for_backward(stack: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Return (experts, in, out) in e4m3, and a scale for each expert."""
-    common = scale.amax(1, keepdim=True)
-    if _stored_by_rows(stack):
-        return primitives.TRANSPOSE_STACK(stack.mT.contiguous(), common.reciprocal()), common
-    return cast_reference(stack.float() * common.reciprocal()[:, None], E4M3.dtype).contiguous(), common
-
-
-def _fp8_outer(
-    routed: Routed, tokens: Sequence[Tensor], rows: Sequence[Tensor], tokens_first: bool, dtype: torch.dtype
-) -> Tensor:
-    """Return `tokens.T @ rows` for each expert, or its transpose. Each operand is data and scale."""
-    pairs, chosen = routed.pairs, routed.chosen
-    for_tokens, for_rows, scales = primitives.BALANCE_EXPERTS(tokens[1], rows[1], pairs, routed.ends, chosen)
-    operands = [
-        (primitives.TRANSPOSE_TILES(tokens[0], for_tokens, pairs, chosen), int(tokens[0].shape[1])),
-        (primitives.TRANSPOSE_TILES(rows[0], for_rows, pairs, 0), int(rows[0].shape[1])),
-    ]
-    (a, m), (b, n) = operands if tokens_first else operands[::-1]
-    return primitives.EXPERT_WGRAD(a, b, scales, routed.ends, m, n, dtype, routed.processors)
-
-
 def _bf16_outer(routed: Routed, tokens: Tensor, rows: Tensor, tokens_first: bool, dtype: torch.dtype) -> Tensor:
-    """The same from unquantized operands. `rows` has zeros for padding."""
+    """Return what `fp8_outer` does, from unquantized operands. `rows` has zeros for padding."""
     gathered = routed.without_padding(tokens.bfloat16()[routed.pairs.flatten().clamp(min=0) // routed.chosen])
     a, b = (gathered, rows) if tokens_first else (rows, gathered)
     return grouped_mm(a.t(), b, routed.ends * HEIGHT).to(dtype)
@@ -75,8 +37,8 @@ def _bf16_outer(routed: Routed, tokens: Tensor, rows: Tensor, tokens_first: bool
 
 def _grad_stack(routed: Routed, tokens: Any, rows: Any, stack: Tensor, reads_tokens: bool) -> Tensor:
     """The result is laid out as the stack is stored, so that accumulating it copies nothing."""
-    outer: Any = _bf16_outer if isinstance(tokens, Tensor) else _fp8_outer
-    by_rows = _stored_by_rows(stack)
+    outer: Any = _bf16_outer if isinstance(tokens, Tensor) else fp8_outer
+    by_rows = stored_by_rows(stack)
     result = outer(routed, tokens, rows, reads_tokens != by_rows, stack.dtype)
     return result.mT if by_rows else result
 
@@ -95,15 +57,15 @@ class _Experts(torch.autograd.Function):
         dtype: torch.dtype,
         fp8_wgrad: bool,
     ) -> Tensor:
-        x_q, (up_q, up_scale) = quantize([x], ROW)[:2], _for_forward(up)
+        x_q, (up_q, up_scale) = quantize([x], ROW)[:2], cast_for_forward(up)
         h = routed.matmul(x_q, up_q, up_scale, bias, gather=True)
         a_q, (down_q, down_scale) = (
             primitives.ACTIVATE(h, weights, routed.pairs, gate, POWER_OF_TWO),
-            _for_forward(down),
+            cast_for_forward(down),
         )
         y = routed.matmul(a_q, down_q, down_scale, gather=False)
         ctx.chosen, ctx.gate, ctx.fp8_wgrad = routed.chosen, gate, fp8_wgrad
-        ctx.save_for_backward(x, weights, up, down, bias, h, up_scale, down_scale, *x_q, *a_q, *routed[:4])
+        ctx.savecast_for_backward(x, weights, up, down, bias, h, up_scale, down_scale, *x_q, *a_q, *routed[:4])
         return routed.combine(y, dtype)
 
     @staticmethod
@@ -120,7 +82,7 @@ class _Experts(torch.autograd.Function):
             elif needs_down:
                 a = routed.without_padding(primitives.ACTIVATE(h, weights, routed.pairs, ctx.gate, UNQUANTIZED)[0])
                 d_down = _grad_stack(routed, grad, a, down, reads_tokens=False)
-            d_a = routed.matmul(g_q, *_for_backward(down, down_scale), gather=True)
+            d_a = routed.matmul(g_q, *cast_for_backward(down, down_scale), gather=True)
             plan = (routed.pairs, routed.owners)
             *d_h, by_row = primitives.ACTIVATE_BACKWARD(h, d_a, weights, None, *plan, ctx.gate, POWER_OF_TWO)
             unquantized = functools.cache(lambda: routed.unquantized_gradient(h, d_a, weights, ctx.gate))
@@ -129,7 +91,7 @@ class _Experts(torch.autograd.Function):
             if needs_bias:
                 d_bias = routed.sum_by_expert(unquantized()).to(bias.dtype)
             if needs_x:
-                d_x = routed.combine(routed.matmul(d_h, *_for_backward(up, up_scale), gather=False), x.dtype)
+                d_x = routed.combine(routed.matmul(d_h, *cast_for_backward(up, up_scale), gather=False), x.dtype)
             if needs_up:
                 tokens, rows = (x_q, d_h) if ctx.fp8_wgrad else (x, unquantized())
                 d_up = _grad_stack(routed, tokens, rows, up, reads_tokens=True)
@@ -156,14 +118,13 @@ def _experts(
         choices = choices_from_offsets(tokens, offsets, experts) if choices is None else choices.contiguous()
         weights = None if weights is None else weights.flatten().contiguous()
         up_bias = None if up_bias is None else up_bias.contiguous()
-        routed = Routed._make([*primitives.ROUTE(choices, experts, HEIGHT), chosen])
+        routed = Routed.of(choices, experts, HEIGHT, chosen)
         result = _Experts.apply(tokens, weights, up, down, up_bias, routed, gate, dtype, fp8_wgrad)
         return add_bias(result, choices, weights, down_bias, chosen).view(*x.shape[:-1], down.shape[2])
 
 
-LIBRARY.define(
+EXPERTS = define(
     "experts(Tensor x, Tensor? choices, Tensor? offsets, Tensor? weights, Tensor up, Tensor? up_bias, Tensor down, "
-    "Tensor? down_bias, int chosen, float[] gate, ScalarType dtype, str recipe) -> Tensor"
+    "Tensor? down_bias, int chosen, float[] gate, ScalarType dtype, str recipe) -> Tensor",
+    _experts,
 )
-LIBRARY.impl("experts", _experts, "CompositeImplicitAutograd")
-EXPERTS = torch.ops.fp8pass.experts.default

@@ -6,7 +6,6 @@ multiple of 16, and the adapters are alike in rank and dtype.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,24 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8pass.kernels.codegen.program import count_rows
+from fp8pass._torch.tensors import count_rows
 from fp8pass.kernels.low_rank import padded_rank
 from fp8pass.kernels.matmul.adapted import Weight
 from fp8pass.ops import support
 from fp8pass.ops.autograd import first_order_only
-from fp8pass.ops.library import COMMON_SCALE, LIBRARY, decode_recipe
-from fp8pass.ops.linear.frozen_gradient import fp8_grad_input, frozen_grad_input
-from fp8pass.ops.linear.low_rank import (
-    ADAPTER_GRADS,
-    PACK_ADAPTERS,
-    PROJECT,
-    LowRank,
-    add_low_rank,
-    matmuls_plus,
-    shared_memory,
-)
-from fp8pass.ops.matmul.dispatch import multiply
-from fp8pass.ops.quantize import Quantized, quantize, quantize_matrix, transpose
+from fp8pass.ops.library import decode_recipe, define
+from fp8pass.ops.linear.grad_input import fp8_grad_input, frozen_grad_input, grad_input, plain_grad_input
+from fp8pass.ops.matmul.dispatch import matmul_each, multiply
+from fp8pass.ops.matmul.low_rank import ADAPTER_GRADS, PACK_ADAPTERS, PROJECT, LowRank, add_low_rank
+from fp8pass.ops.quantize import Quantized, quantize, quantize_matrix
 from fp8pass.recipes import Recipe
 
 
@@ -99,7 +90,7 @@ def _base_forward(
     for indices, own in ((group.adapted, term), (plain, None)):
         chosen = [members[index] for index in indices]
         if has_fp8:
-            found = matmuls_plus(x_q, [Weight(w.data, w.scale, bias) for w, bias in chosen], step, dtype, own)
+            found = matmul_each(x_q, [Weight(w.data, w.scale, bias) for w, bias in chosen], step, dtype, own)
         else:  # autograd forbids changing a view in place if a custom function made it, and some kernels return one
             found = add_low_rank([multiply(x, w, step, dtype, bias, calibration).detach() for w, bias in chosen], own)
         results.update(zip(indices, found, strict=True))
@@ -121,15 +112,12 @@ def _base_backward(
     """`weights` has the unquantized weights as its data, unless they are frozen or `_keeps_fp8_weights`."""
     if group.frozen:
         return frozen_grad_input(grads, weights, group.recipe, group.width, term)
+    matrices, scales = [weight.data for weight in weights], [weight.scale for weight in weights]
     if (step := group.recipe.grad_input) is None:
-        parts = [grad @ weight.data.to(grad.dtype) for grad, weight in zip(grads, weights, strict=True)]
-        return add_low_rank([functools.reduce(torch.add, parts)], term)[0]
+        return plain_grad_input(grads, matrices, term)
     if _keeps_fp8_weights(group):
         return fp8_grad_input(grads, weights, step, term)
-    inverse, column = COMMON_SCALE([weight.scale.reshape(-1, 1) for weight in weights], group.width)
-    transposed = transpose([weight.data for weight in weights], inverse, step.rhs)
-    scale = column if step.casts[0].per_row else column[0, 0]
-    return matmuls_plus(quantize(grads, step.casts[0]), [Weight(transposed, scale, None)], step, group.dtype, term)[0]
+    return grad_input(quantize(grads, step.casts[0]), matrices, scales, step, group.dtype, term)
 
 
 class _AdaptedLinears(torch.autograd.Function):
@@ -138,7 +126,9 @@ class _AdaptedLinears(torch.autograd.Function):
         given = _Tensors.from_flat(group, flat)
         packed = PACK_ADAPTERS(given.downs, given.ups, group.thin_dtype)
         inputs = _for_thin_matmuls(given.inputs or [x], group)
-        thin = PROJECT(inputs, packed, 0, padded_rank(group.rank), group.factors, shared_memory(x.device))
+        thin = PROJECT(
+            inputs, packed, 0, padded_rank(group.rank), group.factors, support.describe(x.device).shared_memory
+        )
 
         if group.frozen:
             kept = weights = list(map(Quantized, given.weights, given.scales, given.offsets))
@@ -164,7 +154,7 @@ class _AdaptedLinears(torch.autograd.Function):
         group, (packed, thin, *saved) = ctx.group, ctx.saved_tensors
         count, adapters, rank = len(given), len(group.adapted), padded_rank(group.rank)
         weights, inputs = [Quantized(*saved[3 * i : 3 * i + 3]) for i in range(count)], saved[3 * count :]
-        needs, memory = _Tensors.from_flat(group, ctx.needs_input_grad[3:]), shared_memory(thin.device)
+        needs, memory = _Tensors.from_flat(group, ctx.needs_input_grad[3:]), support.describe(thin.device).shared_memory
         grads = [
             thin.new_zeros((thin.shape[1], width), dtype=group.dtype) if grad is None else grad
             for grad, width in zip(given, group.outputs, strict=True)
@@ -227,10 +217,9 @@ def _adapted_linear(
     return [result.view(*x.shape[:-1], size) for result, size in zip(results, outputs, strict=True)]
 
 
-LIBRARY.define(
+ADAPTED_LINEAR = define(
     "adapted_linear(Tensor x, Tensor[] weights, Tensor?[] scales, Tensor?[] offsets, Tensor?[] biases, Tensor[] downs, "
     "Tensor[] ups, Tensor[] inputs, Tensor? calibration, int[] adapted, float[] factors, ScalarType dtype, "
-    "ScalarType thin_dtype, bool checkpointed, str recipe) -> Tensor[]"
+    "ScalarType thin_dtype, bool checkpointed, str recipe) -> Tensor[]",
+    _adapted_linear,
 )
-LIBRARY.impl("adapted_linear", _adapted_linear, "CompositeImplicitAutograd")
-ADAPTED_LINEAR = torch.ops.fp8pass.adapted_linear.default

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8pass._torch.replay import runs_eagerly
-from fp8pass._torch.tensors import statically_known_true
+from fp8pass._torch.tensors import count_rows, statically_known_true
 from fp8pass.formats import Cast
-from fp8pass.kernels.codegen.program import count_rows
-from fp8pass.ops.library import LIBRARY, decode_recipe
+from fp8pass.ops.library import decode_recipe, define
 from fp8pass.ops.linear import eager_frozen
-from fp8pass.ops.linear.frozen_gradient import frozen_grad_input
-from fp8pass.ops.matmul.dispatch import dequantize, multiply
+from fp8pass.ops.linear.grad_input import frozen_grad_input
+from fp8pass.ops.matmul.dispatch import multiply
+from fp8pass.ops.matmul.packed import dequantize
 from fp8pass.ops.quantize import Quantized
 from fp8pass.ops.support import MODEL_DTYPES
 
@@ -52,7 +52,7 @@ def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _typed(data: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Quantized:
-    """A module holds FP8 data as bytes, and programs that release e95edcd exported hold all three as integers."""
+    """A module holds FP8 data as bytes. Older exported programs hold all three as integers; see frozen/upgrades.py."""
     offset = None if offset is None else _viewed(offset, cast.scale_dtype)
     return Quantized(_viewed(data, cast.format.dtype), _viewed(scale, cast.scale_dtype), offset)
 
@@ -83,18 +83,15 @@ def _frozen_linear(
     if statically_known_true(rows == 0) or dtype not in MODEL_DTYPES:
         return F.linear(x.to(dtype), _frozen_weight(data, scale, offset, width, dtype, recipe), bias)
     flat, w = x.reshape(rows, width), _typed(data, scale, offset, step.rhs)
-    calibration = None if calibration is None else _viewed(calibration, torch.float32)
+    calibration = None if calibration is None else _viewed(calibration, torch.float32)  # as in `_typed`
     with torch.autocast(x.device.type, enabled=False):
         result = _FrozenMatmul.apply(flat, bias, recipe, dtype, calibration, *w)
     return result.view(*x.shape[:-1], data.shape[0])
 
 
 _WEIGHT = "Tensor data, Tensor scale, Tensor? offset"
-LIBRARY.define(
-    f"frozen_linear(Tensor x, {_WEIGHT}, Tensor? bias, Tensor? calibration, ScalarType dtype, str recipe) -> Tensor"
+FROZEN_LINEAR = define(
+    f"frozen_linear(Tensor x, {_WEIGHT}, Tensor? bias, Tensor? calibration, ScalarType dtype, str recipe) -> Tensor",
+    _frozen_linear,
 )
-LIBRARY.impl("frozen_linear", _frozen_linear, "CompositeImplicitAutograd")
-FROZEN_LINEAR = torch.ops.fp8pass.frozen_linear.default
-LIBRARY.define(f"frozen_weight({_WEIGHT}, int width, ScalarType dtype, str recipe) -> Tensor")
-LIBRARY.impl("frozen_weight", _frozen_weight, "CompositeImplicitAutograd")
-FROZEN_WEIGHT = torch.ops.fp8pass.frozen_weight.default
+FROZEN_WEIGHT = define(f"frozen_weight({_WEIGHT}, int width, ScalarType dtype, str recipe) -> Tensor", _frozen_weight)

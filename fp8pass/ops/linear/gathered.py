@@ -10,8 +10,7 @@ from torch import Tensor
 
 from fp8pass._torch.distributed import GatheredWeight
 from fp8pass.formats import Cast
-from fp8pass.ops.library import TRANSPOSE_CAST
-from fp8pass.ops.quantize import Quantized
+from fp8pass.ops.quantize import TRANSPOSE_CAST, Quantized
 from fp8pass.recipes import Recipe
 
 

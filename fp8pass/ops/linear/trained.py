@@ -12,18 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8pass._torch.distributed import is_dtensor
-from fp8pass._torch.tensors import statically_known_true
-from fp8pass.formats import Matmul
-from fp8pass.kernels.codegen.program import count_rows
-from fp8pass.kernels.transpose_cast import ALIGNMENT
+from fp8pass._torch.tensors import count_rows, statically_known_true
+from fp8pass.formats import ALIGNMENT, Matmul
 from fp8pass.ops import support
 from fp8pass.ops.autograd import backward_recipe
-from fp8pass.ops.library import BALANCE, COMMON_SCALE, LIBRARY, decode_recipe
-from fp8pass.ops.linear.gathered import gathered_rows, transpose_gathered
+from fp8pass.ops.library import decode_recipe, define
+from fp8pass.ops.linear.gathered import gathered_rows
 from fp8pass.ops.linear.generic import GenericLinear
+from fp8pass.ops.linear.grad_input import grad_input, plain_grad_input
 from fp8pass.ops.linear.sharding import on_shards
 from fp8pass.ops.matmul.dispatch import matmul
-from fp8pass.ops.quantize import Quantized, quantize, transpose
+from fp8pass.ops.quantize import BALANCE, Quantized, quantize, transpose
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.recipes import Recipe
 
@@ -31,19 +30,6 @@ from fp8pass.recipes import Recipe
 def _by_rows(weight: Tensor) -> Tensor:
     """A weight stored as (in, out) is copied, since the row kernel would touch a cache line per value."""
     return weight if statically_known_true(weight.stride(1) == 1) else weight.contiguous()
-
-
-def grad_input(
-    g: Quantized, weights: Sequence[Tensor], scales: Sequence[Tensor], step: Matmul, dtype: torch.dtype
-) -> Tensor:
-    """One matmul for the whole group. The weights are cast again, so that no FP8 copy of them is kept."""
-    per_row = g.scale.dim() > 0
-    length = int(weights[0].shape[1]) if per_row else 1
-    inverse, column = COMMON_SCALE([scale.reshape(-1, 1) for scale in scales], length)
-    if (data := transpose_gathered(weights, inverse, step.rhs)) is None:
-        data = transpose(weights, inverse, step.rhs)
-    transposed = Quantized(data, column if per_row else column.view(()))
-    return matmul(g, transposed, step, dtype)
 
 
 def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, step: Matmul, dtype: torch.dtype, like: Tensor) -> Tensor:
@@ -95,7 +81,7 @@ class _RowScaledLinears(torch.autograd.Function):
                     g = quantized(tuple(used), step.lhs)
                     d_input = grad_input(g, [weights[i] for i in used], [scales[i] for i in used], step, dtype)
                 else:
-                    d_input = functools.reduce(torch.add, [grads[i] @ weights[i].to(dtype) for i in used])
+                    d_input = plain_grad_input([grads[i] for i in used], [weights[i] for i in used])
                 d_input = d_input.to(ctx.x_dtype)
 
             if trained and (step := recipe.grad_weight):
@@ -155,6 +141,6 @@ def _linear(
     return outputs
 
 
-LIBRARY.define("linear(Tensor x, Tensor[] weights, Tensor?[] biases, ScalarType dtype, str recipe) -> Tensor[]")
-LIBRARY.impl("linear", _linear, "CompositeImplicitAutograd")
-LINEAR = torch.ops.fp8pass.linear.default
+LINEAR = define(
+    "linear(Tensor x, Tensor[] weights, Tensor?[] biases, ScalarType dtype, str recipe) -> Tensor[]", _linear
+)

@@ -11,9 +11,10 @@ from torch import Tensor, fx
 
 from fp8pass._torch import inductor, mutation
 from fp8pass._torch.tensors import call, fake_value, static_size
-from fp8pass.ops.library import BALANCE, QUANTIZE_EACH, QUANTIZE_ROWS, TRANSPOSE_CAST
+from fp8pass.ops.experts.primitives import COMBINE
 from fp8pass.ops.matmul.dispatch import MATMUL_OPS
 from fp8pass.ops.matmul.scaled_mm import RESCALE
+from fp8pass.ops.quantize import BALANCE, QUANTIZE_EACH, QUANTIZE_ROWS, TRANSPOSE_CAST
 from fp8pass.passes import editing
 from fp8pass.passes.producers import CONVERT, VIEWS, Producers, aten, is_elementwise, keeps_rows, readers, without_views
 from fp8pass.recipes import Recipe
@@ -132,7 +133,7 @@ def activation_notices(recipes: Iterable[Recipe | None]) -> list[str]:
 def _comes_from_fp8_matmul(node: Any) -> bool:
     while node.target in SLICES:
         node = node.args[0]
-    return node.target in MATMUL_OPS or node.target == RESCALE
+    return node.target in MATMUL_OPS or node.target in (RESCALE, COMBINE)
 
 
 def _replace_items(node: fx.Node, results: list[fx.Node]) -> None:

@@ -12,9 +12,10 @@ from torch import fx
 from fp8pass._torch import inductor
 from fp8pass._torch.tensors import call, fake_value, size_hint, static_size, statically_known_true
 from fp8pass.kernels.matmul import configs, packed
-from fp8pass.ops.library import DEQUANTIZE, DEQUANTIZE_REFERENCE, PACKED_MATMUL, PackedMatmulArgs
 from fp8pass.ops.linear.frozen import FROZEN_LINEAR
-from fp8pass.ops.matmul.dispatch import FEW_TOKENS, MATMUL_OPS
+from fp8pass.ops.matmul.dispatch import MATMUL_OPS
+from fp8pass.ops.matmul.packed import DEQUANTIZE, DEQUANTIZE_REFERENCE, PACKED_MATMUL, PackedMatmulArgs
+from fp8pass.ops.matmul.plan import FEW_TOKENS
 from fp8pass.passes import editing
 from fp8pass.passes.producers import CONVERT, aten
 

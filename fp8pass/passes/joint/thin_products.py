@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from fp8pass._torch import inductor
-from fp8pass.ops.linear.low_rank import PROJECT
+from fp8pass.ops.matmul.low_rank import PROJECT
 
 
 def keep_thin_products(graph: fx.Graph) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor, fx
 
 from fp8pass._torch.tensors import call, fake_value, size_hint
 from fp8pass.ops.batch import BATCH, encode_calls
-from fp8pass.ops.library import COMMON_SCALE, FUSED_TRANSPOSE, QUANTIZE_ROWS, TRANSPOSE_CAST
-from fp8pass.ops.linear.low_rank import PACK_ADAPTERS
+from fp8pass.ops.matmul.low_rank import PACK_ADAPTERS
+from fp8pass.ops.quantize import COMMON_SCALE, FUSED_TRANSPOSE, QUANTIZE_ROWS, TRANSPOSE_CAST
 from fp8pass.passes import editing
 from fp8pass.report import log
 

@@ -8,12 +8,7 @@ import operator
 from torch import fx
 
 from fp8pass._torch.tensors import call, fake_value, module_path
-from fp8pass.ops.library import (
-    ADD_PARTIALS,
-    FUSED_ROWS,
-    FUSED_TRANSPOSE,
-    TRANSPOSE_CAST,
-)
+from fp8pass.ops.quantize import ADD_PARTIALS, FUSED_ROWS, FUSED_TRANSPOSE, TRANSPOSE_CAST
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.passes import editing
 from fp8pass.passes.post_grad.fusion_plan import AFTER_WRITE, QUANTIZES, Kernel, is_bare_cast, plan_rows

@@ -10,14 +10,11 @@ import torch
 from torch import Tensor, fx
 
 from fp8pass._torch.tensors import fake_value
-from fp8pass.kernels.codegen.program import Output, is_fp8
+from fp8pass.formats import is_fp8
+from fp8pass.kernels.codegen.program import Output
 from fp8pass.kernels.quantize_rows import MOST_HELD, WIDEST_COLUMN_SUM, held_width
-from fp8pass.ops.library import (
-    QUANTIZE_ROWS,
-    QUANTIZE_ROWS_EXACT,
-    TRANSPOSE_CAST,
-)
-from fp8pass.ops.linear.low_rank import ADAPTER_GRADS
+from fp8pass.ops.matmul.low_rank import ADAPTER_GRADS
+from fp8pass.ops.quantize import QUANTIZE_ROWS, QUANTIZE_ROWS_EXACT, TRANSPOSE_CAST
 from fp8pass.passes import editing
 from fp8pass.passes.producers import (
     COPIES,

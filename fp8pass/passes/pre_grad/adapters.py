@@ -10,15 +10,14 @@ import torch
 from torch import fx
 
 from fp8pass._torch import dynamo
-from fp8pass._torch.tensors import fake_value, is_plain, size_hint
-from fp8pass.formats import E4M3
-from fp8pass.kernels.codegen.program import count_rows
+from fp8pass._torch.tensors import count_rows, fake_value, is_plain, size_hint
+from fp8pass.formats import ALIGNMENT, E4M3
 from fp8pass.kernels.low_rank import MOST_ADAPTERS
-from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
 from fp8pass.ops.library import decode_recipe
 from fp8pass.ops.linear.adapted import ADAPTED_LINEAR
-from fp8pass.ops.matmul.dispatch import FEW_TOKENS, plain_calls
+from fp8pass.ops.matmul.dispatch import plain_calls
+from fp8pass.ops.matmul.plan import FEW_TOKENS
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.passes import editing
 from fp8pass.passes.pre_grad.match_adapters import Adapter, Base, Mismatch, find_bases, match_adapter

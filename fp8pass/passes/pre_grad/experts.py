@@ -31,7 +31,7 @@ def _why_apart(up: Candidate, down: Candidate, device: Device) -> str | None:
     for size in (width, down.site.widths[1]):
         if reason := primitives.why_not_sizes(up.site.experts or 0, size, hidden):
             return reason
-    return primitives.why_no_kernels(device)
+    return device.why_no_grouped_matmul
 
 
 def join_layers(candidates: Sequence[Candidate], policy: Policy) -> list[Candidate]:

@@ -1,7 +1,8 @@
-"""The input gradient of linears whose weights are stored quantized, from the stored bytes.
+"""The input gradient of linears that read one tensor, with LoRA's term if they have one.
 
-G @ W sums over W's rows, so W's row scales cannot be applied after the matmul. They are folded into G's columns before
-G is quantized, and W's bytes are only transposed. W is therefore never rounded a second time.
+G @ W sums over W's rows, so W's row scales cannot be applied after the matmul. A trained weight is therefore cast again
+with one scale. A stored weight's scales are folded into G's columns before G is quantized, and its bytes are only
+transposed, so it is never rounded a second time.
 """
 
 from __future__ import annotations
@@ -12,17 +13,41 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8pass.formats import E4M3, INT8, PER_TENSOR, Cast, Matmul
+from fp8pass.formats import ALIGNMENT, E4M3, INT8, PER_TENSOR, Cast, Matmul
 from fp8pass.kernels.matmul.adapted import Weight
-from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
-from fp8pass.ops.library import TRANSPOSE_CAST
-from fp8pass.ops.linear.low_rank import LowRank, add_low_rank, matmuls_plus
-from fp8pass.ops.matmul.dispatch import dequantize, multiply
-from fp8pass.ops.quantize import Quantized, quantize
+from fp8pass.ops.linear.gathered import transpose_gathered
+from fp8pass.ops.matmul.dispatch import matmul_each, multiply
+from fp8pass.ops.matmul.low_rank import LowRank, add_low_rank
+from fp8pass.ops.matmul.packed import dequantize
+from fp8pass.ops.quantize import COMMON_SCALE, TRANSPOSE_CAST, Quantized, quantize, transpose
 from fp8pass.recipes import ROW, ROW_INT8, SQUARE, Recipe
 
 _INT8_STEP = Matmul(ROW_INT8, Cast(INT8, PER_TENSOR))
+
+
+def grad_input(
+    g: Quantized,
+    weights: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    spec: Matmul,
+    dtype: torch.dtype,
+    term: LowRank | None = None,
+) -> Tensor:
+    """Return `g @ cat(weights) + term` from one matmul, for plain weights and their scales from the forward."""
+    per_row = g.scale.dim() > 0
+    inverse, column = COMMON_SCALE(
+        [scale.reshape(-1, 1) for scale in scales], int(weights[0].shape[1]) if per_row else 1
+    )
+    if (data := transpose_gathered(weights, inverse, spec.rhs)) is None:
+        data = transpose(weights, inverse, spec.rhs)
+    return matmul_each(g, [Weight(data, column if per_row else column.view(()), None)], spec, dtype, term)[0]
+
+
+def plain_grad_input(grads: Sequence[Tensor], weights: Sequence[Tensor], term: LowRank | None = None) -> Tensor:
+    """Return the same sum in the gradients' precision."""
+    parts = [grad @ weight.to(grad.dtype) for grad, weight in zip(grads, weights, strict=True)]
+    return add_low_rank([functools.reduce(torch.add, parts)], term)[0]
 
 
 def _uses_stored_bytes(recipe: Recipe, weights: Sequence[Quantized]) -> bool:
@@ -52,9 +77,9 @@ def _folded(grads: Sequence[Tensor], weights: Sequence[Quantized]) -> list[Tenso
 def fp8_grad_input(
     grads: Sequence[Tensor], weights: Sequence[Quantized], step: Matmul, term: LowRank | None = None
 ) -> Tensor:
-    """One matmul for all the weights, which are e4m3 with a scale per row or per tensor."""
+    """Return the sum from one matmul, for weights in e4m3 with a scale per row or per tensor."""
     g = quantize(_folded(grads, weights), step.casts[0])
-    return matmuls_plus(g, [Weight(_transposed(weights), None, None)], step, grads[0].dtype, term)[0]
+    return matmul_each(g, [Weight(_transposed(weights), None, None)], step, grads[0].dtype, term)[0]
 
 
 def frozen_grad_input(

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8pass._torch.tensors import size_hint
-from fp8pass.formats import E4M3, Matmul
 from fp8pass.kernels import low_rank
 from fp8pass.kernels.matmul import adapted
 from fp8pass.kernels.matmul.adapted import Weight
-from fp8pass.ops import support
+from fp8pass.kernels.matmul.configs import MatmulConfig
 from fp8pass.ops.library import define
-from fp8pass.ops.matmul.scaled_mm import scaled_matmul
+from fp8pass.ops.matmul.plan import MatmulPlan
 from fp8pass.ops.quantize import Quantized
 
 _CONTIGUOUS = torch.Tag.needs_contiguous_strides
@@ -49,17 +47,21 @@ def _with_weights(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def spread(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, siblings: Sequence[Any], *rest: Any) -> Any:
         flat = [b, b_scale, bias, *siblings]
-        return function(a, a_scale, [Weight(*flat[i : i + 3]) for i in range(0, len(flat), 3)], *rest)
+        weights = [Weight(*flat[i : i + 3]) for i in range(0, len(flat), 3)]
+        thin, packed, start, dtype, tile, *runtime = rest
+        return function(a, a_scale, weights, thin, packed, start, dtype, *runtime, tile=MatmulConfig(*tile))
 
     return spread
 
 
 ADAPTED_MATMUL = define(
     "adapted_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor? b_scale, Tensor? bias, Tensor?[] siblings, "
-    "Tensor thin, Tensor packed, int start, ScalarType dtype, int processors) -> Tensor[]",
+    "Tensor thin, Tensor packed, int start, ScalarType dtype, int[] tile) -> Tensor[]",
     _with_weights(adapted.adapted_matmul_reference),
     _with_weights(adapted.adapted_matmul),
-    _with_weights(lambda a, _, ws, *rest: [a.new_empty((a.shape[0], w.data.shape[0]), dtype=rest[-2]) for w in ws]),
+    _with_weights(
+        lambda a, _, ws, *rest, tile: [a.new_empty((a.shape[0], w.data.shape[0]), dtype=rest[-1]) for w in ws]
+    ),
     _CONTIGUOUS,
 )
 
@@ -80,11 +82,6 @@ class LowRank(NamedTuple):
         return [(thin.transpose(0, 1).flatten(1), part.view(ranks, -1)) for thin, part in pairs]
 
 
-def shared_memory(device: torch.device) -> int:
-    """Return the bytes that a thin matmul may fill with tiles, of the 227 KB of a data-centre card or 99 of others."""
-    return (192 if support.describe(device).capability in ((9, 0), (10, 0)) else 64) * 1024
-
-
 def add_low_rank(results: Sequence[Tensor], term: LowRank | None) -> list[Tensor]:
     """Add the term in a pass of its own, for the matmuls that have no epilogue of ours."""
     if term is None:
@@ -96,28 +93,11 @@ def add_low_rank(results: Sequence[Tensor], term: LowRank | None) -> list[Tensor
     ]
 
 
-def has_epilogue(step: Matmul, rows: int, device: support.Device) -> bool:
-    """Whether our matmul suits. It is tuned for Hopper, needs a full tile of rows, and accumulates as FP8 cores do."""
-    suits = step.fast_accumulation and all(cast.format == E4M3 for cast in step.casts)
-    hopper = device.capability[0] == adapted.CAPABILITY and (size_hint(rows) or 0) >= adapted.FEWEST_ROWS
-    return suits and (device.type == "cpu" or hopper)
-
-
-def matmuls_plus(
-    a: Quantized, weights: Sequence[Weight], step: Matmul, dtype: torch.dtype, term: LowRank | None
-) -> list[Tensor]:
-    """Return `a @ weight.T + bias + term` for each weight. The operands are FP8, with a scale per row or per tensor."""
-    device = support.describe(a.data.device)
-    if term is not None and has_epilogue(step, a.data.shape[0], device):
-        dtypes = [bias.dtype for _, _, bias in weights if bias is not None]
-        flat = []
-        for data, scale, bias in weights:
-            bias = None if bias is None else bias.to(functools.reduce(torch.promote_types, dtypes))
-            flat += [data, None if scale is None else scale.reshape(-1, 1), bias]
-        operands = (a.data, flat[0], a.scale.reshape(-1, 1), *flat[1:3], flat[3:])
-        return ADAPTED_MATMUL(*operands, *term, dtype, device.processors)
-    results = []
+def adapted_matmul(plan: MatmulPlan, a: Quantized, weights: Sequence[Weight], term: LowRank) -> list[Tensor]:
+    """Return `a @ weight.T + bias + term` for each weight, from one launch."""
+    dtypes = [bias.dtype for _, _, bias in weights if bias is not None]
+    flat = []
     for data, scale, bias in weights:
-        weight = Quantized(data, a.scale.new_ones(()) if scale is None else scale)
-        results.append(scaled_matmul(a, weight, dtype, step.fast_accumulation, bias))
-    return add_low_rank(results, term)
+        bias = None if bias is None else bias.to(functools.reduce(torch.promote_types, dtypes))
+        flat += [data, None if scale is None else scale.reshape(-1, 1), bias]
+    return ADAPTED_MATMUL(a.data, flat[0], a.scale.reshape(-1, 1), *flat[1:3], flat[3:], *term, plan.dtype, plan.tile)
