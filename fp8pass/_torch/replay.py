@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
+from fp8pass._torch import TRITON_OPTIONS
+
 ALIGNMENT = 16  # Triton compiles a kernel for pointers that are multiples of this, or that are not
 _MOST_PREPARED = 4096  # each length of prompt adds a few
 PREPARED: dict[tuple[Any, ...], Any] = {}  # every recording of the process
@@ -56,7 +58,7 @@ class _Recorder:
         return TensorDescriptor.from_tensor(tensor, list(block_shape))
 
     def launch(self, kernel: Any, grid: int, warps: int, arguments: dict[str, Any], **options: Any) -> None:
-        compiled = kernel.run(**arguments, **options, num_warps=warps, grid=(grid,), warmup=True)
+        compiled = kernel.run(**arguments, **options, **TRITON_OPTIONS, num_warps=warps, grid=(grid,), warmup=True)
         self.launches.append((compiled, grid, [arguments[name] for name in kernel.arg_names]))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fp8pass._torch import TRITON_OPTIONS
 from fp8pass.kernels.cast_strided import cast_strided
 from fp8pass.kernels.column_sums import add_partials
 from fp8pass.kernels.common_scale import common_scale
@@ -97,7 +98,9 @@ class AheadOfTime:
             if name not in constants and is_aligned(arguments[name])
         }
         source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-        self.compiled = triton.compile(source, self.target, {"num_warps": warps, "num_stages": num_stages})
+        self.compiled = triton.compile(
+            source, self.target, {**TRITON_OPTIONS, "num_warps": warps, "num_stages": num_stages}
+        )
         self.cubins[kernel.fn.__name__] = self.compiled.asm["cubin"]
         self.shared_memory = max(self.shared_memory, self.compiled.metadata.shared)
 
