@@ -79,15 +79,14 @@ class _EntropyGradient(torch.autograd.Function):
 class _Head:
     """Our head for one model that has TRL's forward. `root` is the model whose layer names count."""
 
-    def __init__(self, model: nn.Module, root: nn.Module, backend: Fp8Backend, original: FunctionType) -> None:
-        self._model, self._root, self._backend, self._original = model, root, backend, original
-        self._options = trl_forward.options_of(original)
+    def __init__(self, model: nn.Module, root: nn.Module, backend: Fp8Backend, options: trl_forward.TrlOptions) -> None:
+        self._model, self._root, self._backend, self._options = model, root, backend, options
         self._layers: dict[nn.Module, Layer] = {}
         self._recorded: set[Decision] = set()
-        self._obstacle = None if self._options else "this release of TRL has options that fp8pass does not know"
+        self._obstacle: str | None = None  # a reason that holds for every call
 
-    def install_(self, autocast: trl_forward.Autocast | None) -> None:
-        model, original, options = self._model, self._original, self._options
+    def install_(self, original: FunctionType, autocast: trl_forward.Autocast | None) -> None:
+        model, options = self._model, self._options
         # When the whole forward is compiled, Dynamo traces the backbone and leaves these two alone.
         plan, score = torch.compiler.disable(self._plan), torch.compiler.disable(self._score)
 
@@ -96,7 +95,6 @@ class _Head:
             ours = module is model and kwargs.get("fused_lm_head")  # a deep copy shares this function
             if not ours or (labelled := plan(kwargs)) is None:
                 return original(module, *args, **kwargs)
-            assert options is not None
             inputs = {key: value for key, value in kwargs.items() if key not in (original.__kwdefaults__ or ())}
             inputs["use_cache"] = False
             if getattr(options.text_config, "output_router_logits", False):
@@ -120,7 +118,7 @@ class _Head:
         return self._layers[head]
 
     def _why_not(self, weight: Tensor, kwargs: dict[str, Any]) -> str | None:
-        if self._obstacle or self._options is None:
+        if self._obstacle:
             return self._obstacle
         if self._options.cast_lm_head_to_fp32:
             return "cast_lm_head_to_fp32=True asks for an fp32 head"
@@ -166,7 +164,6 @@ class _Head:
         """Return TRL's output, in which each per-token field is zero at the positions that have no label."""
         from trl.trainer.utils import FusedCausalLMOutput
 
-        assert self._options is not None
         hidden, (mask, slots, rows, target, length) = backbone_output.last_hidden_state, labelled
         if hidden.shape[:2] != (len(mask), length):
             raise ValueError(
@@ -191,7 +188,6 @@ class _Head:
     def _run(self, x: Tensor, target: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Return each token's loss, and its metrics under TRL's names."""
         head, options, kind = self._module(), self._options, x.device.type
-        assert options is not None
         weight, bias = (tensor.full_tensor() if is_dtensor(tensor) else tensor for tensor in (head.weight, head.bias))
         if options.vocab_size is not None:
             weight, bias = weight[: options.vocab_size], bias if bias is None else bias[: options.vocab_size]
@@ -214,7 +210,6 @@ class _Head:
         """Compute the entropy with TRL's head, for its gradient. That head then takes over, as both would be slower."""
         from trl.kernels import ChunkedLogProbFunction
 
-        assert self._options is not None
         self._obstacle = "the loss depends on the entropy, for which there is no FP8 gradient"
         options = self._options
         transform = (options.temperature, _ENTROPY_CHUNK, options.final_logit_softcapping, options.logit_scale)
@@ -226,7 +221,6 @@ class _Head:
         """Return the routers' load-balancing loss, for which TRL uses Mixtral's function in every family."""
         from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-        assert self._options is not None
         if not router_logits:
             return like.new_zeros(())
         experts, chosen = router_logits[0].shape[-1], self._options.text_config.num_experts_per_tok
@@ -236,5 +230,11 @@ class _Head:
 def install_(root: nn.Module, backend: Fp8Backend, autocast: trl_forward.Autocast | None) -> None:
     """Give our head to each module in `root` that has TRL's forward. `autocast` comes from the accelerator."""
     for model in root.modules():
-        if original := trl_forward.find(model):
-            _Head(model, root, backend, original).install_(autocast)
+        if (original := trl_forward.find(model)) is None:
+            continue
+        if options := trl_forward.options_of(original):
+            _Head(model, root, backend, options).install_(original, autocast)
+        else:
+            backend.coverage.note(
+                "TRL's own head runs, since this release of TRL has options that fp8pass cannot read."
+            )

@@ -8,15 +8,16 @@ from typing import NamedTuple
 from fp8pass.cost.cards import Rates
 from fp8pass.cost.linears import BANDWIDTH_SHARE, HALF_RATE_K, HALF_RATE_K_FP8
 
-# Times bf16's, without fast accumulation.
+# The rate of an FP8 matmul without fast accumulation, as a multiple of bf16's.
 _FP8_RATE = 1.7
 # Finding the weight's scale reads two bytes a value, and the cast reads two and writes one.
 _WEIGHT_BYTES = 5
 # Per value of the input: rescaling its gradient, and for the weight's gradient its cast and the targets' fp32 sums.
 _GRAD_INPUT_BYTES, _GRAD_WEIGHT_BYTES = 10, 35
 _LEAST_SAVING = 3e-4  # seconds of the GPU's time; the prediction is no finer than this
-# A slow host's time for a step of the op alone. A head that takes the GPU less in bf16 cannot hide it: GPT-2's, at
-# 8,192 tokens, took 5.4 ms against bf16's 4.6 on such a host, and 3.5 on a faster one.
+# The time that a slow host needs to launch the op's forward and backward. A head that is quicker than this in bf16
+# would wait for the host. At 8,192 tokens, GPT-2's took 5.4 ms against bf16's 4.6 on such a host, and 3.5 on a
+# faster one.
 _HOST_SECONDS = 5.5e-3
 # An estimate of the GPU's idle time under TRL's head, which waits for it twice in each direction.
 _TRL_IDLE_SECONDS = 1e-3
@@ -28,7 +29,7 @@ class HeadWork(NamedTuple):
     classes: int
     grad_input: bool
     grad_weight: bool
-    replaces_trl: bool = False  # the alternative is TRL's eager head, which computes the logits again in its backward
+    replaces_trl: bool = False  # compare with TRL's eager head, which computes the logits again in its backward
 
 
 def _seconds(card: Rates, work: HeadWork, tokens: int, fp8: bool) -> float:

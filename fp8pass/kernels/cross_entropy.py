@@ -83,8 +83,8 @@ def softmax_statistics_reference(
     gain, floor = (largest / bound, uniform / bound) if smoothing else (torch.ones_like(top), torch.zeros_like(top))
     at_top = (gain - floor) * _slope_reference(top, loss)
     stretch = _PEAK / ((at_top.view(torch.int32) & 0x7FFFFF) | 0x3F800000).view(torch.float32)
-    own = (smoothing - uniform - rest / total) * _slope_reference(hit, loss)
-    columns = [value, own, bound / stretch, top, gain * stretch, floor * stretch]
+    target_grad = (smoothing - uniform - rest / total) * _slope_reference(hit, loss)
+    columns = [value, target_grad, bound / stretch, top, gain * stretch, floor * stretch]
     columns += _metrics_reference(z, target) if metrics else [torch.zeros_like(top)] * (STATISTICS - ENTROPY)
     out.copy_(torch.stack(columns, 1).masked_fill(ignored[:, None], 0))
 
@@ -179,10 +179,10 @@ def fp8pass_softmax_statistics(
     # Dividing by the mantissa of the largest entry makes that entry a power of two.
     at_top = _times_slope(gain - floor, top, softcap, CAPPED).to(tl.int32, bitcast=True)
     stretch = 32768.0 / ((at_top & 0x7FFFFF) | 0x3F800000).to(tl.float32, bitcast=True)
-    own = _times_slope(smoothing - uniform - rest / total, hit, softcap, CAPPED)
+    target_grad = _times_slope(smoothing - uniform - rest / total, hit, softcap, CAPPED)
     out += row * 10
     tl.store(out, tl.where(live, value, 0.0))
-    tl.store(out + 1, tl.where(live, own, 0.0))
+    tl.store(out + 1, tl.where(live, target_grad, 0.0))
     tl.store(out + 2, tl.where(live, bound / stretch, 0.0))
     tl.store(out + 3, tl.where(live, top, 0.0))
     tl.store(out + 4, tl.where(live, gain * stretch, 0.0))

@@ -205,6 +205,15 @@ def test_the_report_names_the_models_that_were_left_alone(tmp_path):
     assert note.startswith("trainer.reward_funcs[1] (LlamaForSequenceClassification)")
 
 
+def test_distillation_compiles_the_student_by_blocks_and_leaves_the_teacher_alone(captured, tmp_path):
+    settings = {"max_steps": 1, "max_completion_length": 1}
+    trainer = trl_trainer("Distillation", tmp_path, {"prompt": TEXTS}, settings, teacher_model=llama())
+    backend = fp8pass.compile_(trainer, when="always")
+    trainer.train()
+    assert max(count_ops(gm)["fp8pass.linear"] for gm in captured) == 4  # one block
+    assert any("teacher_model" in note and "left alone" in note for note in backend.report().notes)
+
+
 def test_code_after_a_graph_break_still_gets_the_logits(captured, tmp_path):
     class Regularized(hf.LlamaForCausalLM):
         def forward(self, input_ids, labels, **unused):
@@ -232,6 +241,15 @@ def test_sft_trains_in_fp8(captured, tmp_path):
     backend = fp8pass.compile_(trainer, strict=True)
     first, second = logged(trainer)
     assert second < 0.9 * first and set(backend.report().converted) == {*linears(trainer.model), "lm_head"}
+
+
+@pytest.mark.parametrize("options", [{"regional": False}, {"regional": True}, {"filter": ""}], ids=str)
+def test_sft_gets_our_head_on_every_route(captured, tmp_path, options):
+    trainer = trl_trainer("SFT", tmp_path, {"text": TEXTS[:2]}, {"max_steps": 1, "bf16": True})
+    backend = fp8pass.compile_(trainer, strict=True, **options)
+    trainer.train()
+    assert set(backend.report().converted) == {*linears(trainer.model), "lm_head"}
+    assert math.isfinite(trainer.evaluate(trainer.train_dataset)["eval_loss"])
 
 
 def test_grpo_has_no_kl_from_its_reference_before_it_learns(captured, tmp_path):

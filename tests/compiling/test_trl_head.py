@@ -2,6 +2,11 @@
 
 import copy
 import functools
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -192,7 +197,29 @@ def test_a_wrapper_around_the_forward_is_never_bypassed():
     assert seen and "another wrapper" in backend.report().skipped["lm_head"]
 
 
+def test_a_forward_with_unknown_options_is_left_to_trl():
+    _, model, _ = pair()
+    forward, backend = model.forward, fp8pass.fp8_backend(model=model)
+    forward.__func__.__kwdefaults__["from_a_later_release"] = None
+    trl_head.install_(model, backend, None)
+    assert model.forward is forward and "TRL's own head runs" in backend.report().notes[0]
+
+
 def test_labels_of_another_length_are_named():
     ours, _, _ = pair()
     with pytest.raises(ValueError, match=r"labels have shape \(3, 20\)"):
         run(ours, batch() | {"labels": batch()["labels"][:, :20]})
+
+
+@pytest.mark.slow
+def test_two_ranks_with_unequal_numbers_of_labels(tmp_path):
+    command = [sys.executable, "-m", "tests.compiling.trl_ranks", tmp_path / "store"]
+    options = {"cwd": Path(__file__).parents[2], "stderr": subprocess.STDOUT, "text": True}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+    def rank(number):
+        return subprocess.run([*command, number], env=environment, stdout=subprocess.PIPE, timeout=300, **options)
+
+    with ThreadPoolExecutor(2) as threads:
+        for done in list(threads.map(rank, "01")):
+            assert done.returncode == 0, done.stdout[-4000:]

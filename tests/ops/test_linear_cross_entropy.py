@@ -75,6 +75,15 @@ def test_only_the_gradients_that_are_needed_are_computed(device, trained):
     assert (320 * 80 in saved) == (trained != "x")  # one byte per logit, with the tokens padded
 
 
+def test_ignored_tokens_get_no_logits(device, monkeypatch):
+    x, weight, bias, target = head(device)
+    target[:, :15], heights, linear = -100, [], F.linear
+    want = results(plain, x, weight, bias, target, reduction="none")
+    monkeypatch.setattr(F, "linear", lambda x, *rest: heights.append(len(x)) or linear(x, *rest))
+    assert_head(results(linear_cross_entropy, x, weight, bias, target, reduction="none"), want)
+    assert heights == [(target != -100).sum()]
+
+
 def test_chunks_change_nothing(device, monkeypatch):
     inputs = head(device)
     whole = results(linear_cross_entropy, *inputs)

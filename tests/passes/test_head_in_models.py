@@ -88,15 +88,24 @@ def test_cuda_code_has_no_plain_gradient_matmul(fake_cuda):
     assert fake_cuda.matmuls("backward") == {"_scaled_mm": 1} and fake_cuda.launches("backward")
 
 
+@pytest.mark.slow
+def test_cuda_code_that_skips_ignored_tokens_builds_for_any_token_count(fake_cuda):
+    model, inputs = language_model(plain).bfloat16(), batch(19)
+    call = torch.compile(model, backend=fp8pass.fp8_backend(when="always"), dynamic=True)
+    want, got = (step(model, run, inputs, lambda output: output)[2] for run in (model, call))
+    assert all(error(got[name], want[name]) < 0.03 for name in want) and fake_cuda.launches("forward")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_on_the_gpu_with_several_chunks(mode, monkeypatch):
+@pytest.mark.parametrize("return_logits", [True, False])
+def test_on_the_gpu_with_several_chunks(mode, return_logits, monkeypatch):
     monkeypatch.setattr(fp8pass.ops.head.softmax_gradient, "chunk_tokens", lambda classes: 256)
     model = language_model(returning).cuda().bfloat16()
-    call = torch.compile(model, backend=fp8pass.fp8_backend(when="always"), mode=mode)
+    call = torch.compile(model, backend=fp8pass.fp8_backend(when="always", return_logits=return_logits), mode=mode)
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
-        inputs = batch(300, "cuda")
+        inputs = batch(300 if return_logits else 4000, "cuda")  # Inductor splits a long cumsum over programs
         want, got = (step(model, run, inputs, lambda output: output[0])[2] for run in (model, call))
         assert all(error(got[name], want[name]) < 0.03 for name in want)
 

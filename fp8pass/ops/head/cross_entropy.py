@@ -47,14 +47,14 @@ def _transposed(matrix: Tensor, factor: Tensor | None = None) -> tuple[Tensor, T
     scale = scale_reference((amax if factor is None else amax * factor.abs()).amax(), TENSOR.format.dtype)
     if factor is None:
         return transpose([matrix], scale.reciprocal(), TENSOR), scale
-    # A row of zeros has no say in the scale, so its factor could overflow.
+    # A row of zeros does not affect the scale, so dividing its factor by that scale could overflow.
     return transpose([matrix], factor.masked_fill(amax == 0, 0) / scale, TENSOR), scale
 
 
 def _sum_over_tokens(
-    by_class: Tensor, scale: Tensor, own: Tensor, target: Tensor, x: Tensor, dtype: torch.dtype
+    by_class: Tensor, scale: Tensor, target_grad: Tensor, target: Tensor, x: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """Return `G.T @ x`, where G is `by_class.T * scale` plus `own` at each token's target.
+    """Return `G.T @ x`, where G is `by_class.T * scale` plus `target_grad` at each token's target.
 
     A frequent class collects thousands of terms, of which bf16 would drop all but the first few hundred. So they are
     added up in fp32, in the row of the class's first token, and reach the result once.
@@ -63,7 +63,7 @@ def _sum_over_tokens(
     result = scaled_mm(by_class, x_t.t(), torch.ones_like(x_scale), x_scale, None, dtype, False)
     tokens = torch.arange(target.shape[0], device=x.device)
     first = target.new_zeros(result.shape[0]).scatter_reduce(0, target, tokens, "amin", include_self=False)[target]
-    sums = own.new_zeros(x.shape).index_add(0, first, own * x)
+    sums = target_grad.new_zeros(x.shape).index_add(0, first, target_grad * x)
     return result.index_put_((target,), (result[target] + sums[first]).to(dtype))
 
 
@@ -82,6 +82,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         loss: Loss,
         training: bool,
         metrics: bool,
+        labelled_first: bool,
     ) -> tuple[Tensor, Tensor | None]:
         needs_x, needs_weight, needs_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         weight_t, weight_scale = _transposed(weight) if needs_x else (None, None)
@@ -89,7 +90,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if logits is None:  # cuBLAS's fast kernels want aligned rows of logits, and so do ours
             operands = (x.to(dtype), _padded(weight.to(dtype), 0), None if bias is None else _padded(bias.to(dtype), 0))
         statistics, product, by_class = SOFTMAX_GRADIENT(
-            *operands, target, weight_t, needs_weight or needs_bias, *loss, metrics=metrics
+            *operands,
+            target,
+            weight_t,
+            needs_weight or needs_bias,
+            *loss,
+            metrics=metrics,
+            labelled_first=labelled_first,
         )
         ctx.loss = loss
         ctx.save_for_backward(x, weight, bias, target, statistics, product, by_class, weight_scale)
@@ -105,18 +112,20 @@ class _LinearCrossEntropy(torch.autograd.Function):
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         ignored = target == ctx.loss.ignore_index
         target = target.masked_fill(ignored, 0)
-        grad = (grad * ctx.loss.logit_scale).masked_fill(ignored, 0)  # the mean of no tokens sends inf
-        scale, own = ((statistics[:, column] * grad)[:, None] for column in (SCALE, TARGET_GRAD))
+        grad = (grad * ctx.loss.logit_scale).masked_fill(ignored, 0)  # the gradient of a mean over no tokens is inf
+        scale, target_grad = ((statistics[:, column] * grad)[:, None] for column in (SCALE, TARGET_GRAD))
         d_x = d_weight = d_bias = None
         with torch.autocast(x.device.type, enabled=False):
             if needs_x:
-                d_x = (product * weight_scale.view(1, 1) * scale + own * weight[target]).to(x.dtype)
+                d_x = (product * weight_scale.view(1, 1) * scale + target_grad * weight[target]).to(x.dtype)
             if needs_weight:
-                d_weight = _sum_over_tokens(by_class, scale, own, target, x, weight.dtype)
+                d_weight = _sum_over_tokens(by_class, scale, target_grad, target, x, weight.dtype)
             if needs_bias:
-                ones = own.new_ones((x.shape[0], ALIGNMENT))
-                d_bias = _sum_over_tokens(by_class, scale, own, target, ones, torch.float32)[:, 0].to(bias.dtype)
-        return d_x, d_weight, d_bias, None, None, None, None, None, None
+                ones = target_grad.new_ones((x.shape[0], ALIGNMENT))
+                d_bias = _sum_over_tokens(by_class, scale, target_grad, target, ones, torch.float32)[:, 0].to(
+                    bias.dtype
+                )
+        return d_x, d_weight, d_bias, *[None] * 7
 
 
 def losses_and_metrics(
@@ -136,7 +145,7 @@ def losses_and_metrics(
         x, target = F.pad(x, (0, 0, 0, missing)), F.pad(target, (0, missing), value=loss.ignore_index)
     with torch.autocast(x.device.type, enabled=False):
         operands = (_padded(x, 1), _padded(weight, 1), bias, target, None)
-        losses, metrics = _LinearCrossEntropy.apply(*operands, dtype, loss, training, True)
+        losses, metrics = _LinearCrossEntropy.apply(*operands, dtype, loss, training, True, False)
     return losses[:count], metrics[:count]
 
 
@@ -155,6 +164,30 @@ def _plain_losses(logits: Tensor, target: Tensor, loss: Loss, reduction: str = "
     return F.cross_entropy(
         logits, target, ignore_index=loss.ignore_index, reduction=reduction, label_smoothing=loss.label_smoothing
     )
+
+
+def _fp8_losses(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    logits: Tensor | None,
+    dtype: torch.dtype,
+    loss: Loss,
+) -> Tensor:
+    """Return each token's loss. Unless the logits are given, the ignored tokens move to the end to be skipped there.
+
+    Moving them, rather than dropping them, keeps every shape in a compiled graph independent of the labels.
+    """
+    options = (dtype, loss, torch.is_grad_enabled(), False, logits is None)
+    if logits is not None:
+        return _LinearCrossEntropy.apply(x, weight, bias, target, logits, *options)[0]
+    count, labelled = x.shape[0], target != loss.ignore_index
+    labelled_so_far = labelled.cumsum(0)
+    ignored_so_far = torch.arange(1, count + 1, device=x.device) - labelled_so_far
+    place = torch.where(labelled, labelled_so_far - 1, count - ignored_so_far)
+    x, target = (tensor.new_zeros(tensor.shape).index_copy(0, place, tensor) for tensor in (x, target))
+    return _LinearCrossEntropy.apply(x, weight, bias, target, None, *options)[0].index_select(0, place)
 
 
 def _linear_cross_entropy(
@@ -197,8 +230,7 @@ def _linear_cross_entropy(
             losses = _plain_losses(plain, labels, loss)
         else:
             given = None if logits is None else logits.detach().reshape(count, logits.shape[-1])
-            operands = (_padded(x, 1), _padded(weight, 1), bias, labels, given)
-            losses, _ = _LinearCrossEntropy.apply(*operands, dtype, loss, torch.is_grad_enabled(), False)
+            losses = _fp8_losses(_padded(x, 1), _padded(weight, 1), bias, labels, given, dtype, loss)
     if reduction == "none":
         return (losses if rows is None else losses[rows]).view(target.shape)
     return losses.sum() if reduction == "sum" else losses.sum() / (labels != ignore_index).sum()

@@ -1,7 +1,7 @@
-"""A head's forward as one op: the loss of each token, and what its two gradients need, by chunks of tokens.
+"""A head's forward as one op, which computes each token's loss and what the gradients need, a chunk at a time.
 
 The number of chunks depends on the token count. A traced loop would be compiled again for each count, so the op is
-opaque. Its few launches per chunk are nothing beside a chunk's milliseconds on the GPU.
+opaque. Its few launches per chunk take far less time than the chunk's milliseconds on the GPU.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def chunk_tokens(classes: int) -> int:
     return max(1, CHUNK_LOGITS // (classes * CHUNK_TOKENS)) * CHUNK_TOKENS
 
 
-def _padded(size: Any) -> Any:
+def _padded(size: int) -> int:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
@@ -68,6 +68,7 @@ def _run(
     by_class: bool,
     *options: Any,
     metrics: bool = False,
+    labelled_first: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the statistics of `kernels.cross_entropy`, `G @ weight_t.T` and `G.T`, where G is the gradient's FP8 part.
 
@@ -78,11 +79,16 @@ def _run(
         by_class: Whether to keep `G.T`, which is otherwise left empty.
         options: The fields of a Loss.
         metrics: Whether to fill the statistics' columns from ENTROPY on.
+        labelled_first: Says that the ignored tokens come last. They are then left out, at the cost of one wait.
     """
     loss, target = Loss(*options), target.contiguous()
     _check_targets(target, loss)
     statistics, product, transposed = _allocate(target, weight_t, by_class, loss.classes)
     rows, one = len(target), statistics.new_ones(())
+    if labelled_first and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):  # a CUDA graph cannot wait
+        rows = int((target != loss.ignore_index).sum())
+        for unwritten in (statistics[rows:], product[rows:], transposed.view(torch.uint8)[..., _padded(rows) :]):
+            unwritten.zero_()
     step = _even_chunk(rows, loss.classes)
     if weight_t is not None:
         buffer = transposed.new_empty((min(step, rows), weight_t.shape[1]))
@@ -107,7 +113,7 @@ def _run(
 LIBRARY.define(
     "softmax_gradient(Tensor x, Tensor? weight, Tensor? bias, Tensor target, Tensor? weight_t, bool by_class, "
     "int classes, int ignore_index, float label_smoothing, float logit_scale, float softcap, "
-    "*, bool metrics=False) -> (Tensor, Tensor, Tensor)",
+    "*, bool metrics=False, bool labelled_first=False) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
 )
 LIBRARY.impl(

@@ -31,8 +31,8 @@ from fp8pass.recipes import ROWWISE_FP8_WGRAD, Recipe
 from fp8pass.report import Decision, log
 
 aten = torch.ops.aten
-# What becomes of logits that a graph returns: its caller wraps it with `reattaching`, or they are replaced by None, or
-# nothing can be done about them and their head is left alone.
+# What to do if a graph returns its logits. With "reattach" the caller wraps the graph in `reattaching`, with "drop"
+# they are replaced by None, and with "decline" their head is left alone.
 OnReturn = Literal["reattach", "drop", "decline"]
 
 
@@ -127,7 +127,7 @@ def _verdict(
 
 
 def _makes_logits(candidate: Candidate, losses: Sequence[fx.Node]) -> bool:
-    """Behind ops that cannot be followed, only a layer that the model's structure marks as a head is taken for one."""
+    """Return whether a linear counts as a head: either it reaches a loss through known ops, or its role says so."""
     return candidate.layer.role == "head" or not all(op_in_the_way(candidate.site, loss) for loss in losses)
 
 

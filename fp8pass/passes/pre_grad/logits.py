@@ -33,7 +33,7 @@ class Logits(NamedTuple):
 
 
 def op_name(node: Any) -> str:
-    """Return the name that an op's method, function and ATen overloads share. One from outside torch has none."""
+    """Return the name that an op's method, function and ATen overloads share, or "" if it is not torch's."""
     if node.op == "call_method":
         return str(node.target)
     if getattr(node.target, "namespace", None) == "aten":
@@ -49,8 +49,11 @@ def arguments(node: Any, *names: str) -> dict[str, Any]:
     return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
 
 
-def number(argument: Any) -> float | None:
-    """Return a Python number's value, else None. One that Dynamo made symbolic, as dynamic=True does, gets a guard."""
+def number(argument: object) -> float | None:
+    """Return the argument's value if it is a Python number, and otherwise None.
+
+    Under dynamic=True Dynamo makes such a number symbolic, and reading it here adds a guard on its value.
+    """
     value = fake_value(argument)
     known = isinstance(value, int | float) or (isinstance(value, torch.SymFloat) and value.node.hint is not None)
     return float(value) if known else None
@@ -61,7 +64,7 @@ def _cast(node: fx.Node, before: Tensor, logits: Logits) -> Logits | None:
 
 
 def _reshape(node: fx.Node, before: Tensor, logits: Logits) -> Logits | None:
-    """Any reshape that keeps the last axis keeps the tokens in order."""
+    """Accept a reshape that keeps the last axis, since it also keeps the tokens in order."""
     after = fake_value(node)
     kept = after.dtype == before.dtype and statically_known_true(after.shape[-1] == before.shape[-1])
     return logits if kept and not logits.classes_second else None
@@ -96,7 +99,7 @@ def _index(node: Any, dimensions: int) -> tuple[Any, ...]:
 
 
 def _slice(node: fx.Node, before: Tensor, logits: Logits) -> Logits | None:
-    """Slices may leave out any tokens, and the last classes of a padded vocabulary."""
+    """Accept a slice that leaves out tokens, or the last classes of a padded vocabulary."""
     index, after = _index(node, before.dim()), fake_value(node)
     basic = all(entry is ... or type(fake_value(entry)) in (slice, int, torch.SymInt) for entry in index)
     if not basic or logits.classes_second or static_size(after.shape[-1]) in (None, 0):
@@ -107,12 +110,15 @@ def _slice(node: fx.Node, before: Tensor, logits: Logits) -> Logits | None:
             return None
         if after.shape[-1] != before.shape[-1] and (logits.normalized or (number(last.stop) or 0) <= 0):
             return None
-    whole = statically_known_true(math.prod(after.shape[:-1]) == math.prod(before.shape[:-1]))
-    return logits if whole else logits._replace(selections=(*logits.selections, node))
+    keeps_all_tokens = statically_known_true(math.prod(after.shape[:-1]) == math.prod(before.shape[:-1]))
+    return logits if keeps_all_tokens else logits._replace(selections=(*logits.selections, node))
 
 
 def _permute(node: Any, before: Tensor, logits: Logits) -> Logits | None:
-    """The op is tried on a tensor whose sizes all differ, since each of its spellings names the axes in its own way."""
+    """Accept a permutation that moves the classes to the second axis.
+
+    Each spelling names the axes differently, so the op is tried on a tensor whose sizes all differ.
+    """
     if len(node.all_input_nodes) > 1 or logits.classes_second or before.dim() < 3:
         return None
     probe = torch.empty(tuple(range(2, 2 + before.dim())), device="meta")

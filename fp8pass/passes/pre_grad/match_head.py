@@ -18,7 +18,7 @@ from fp8pass.passes.pre_grad.writes import Writes
 
 _LOSSES = {"cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd"}
 _NEARBY = 5  # how many slices, views and casts to look through for the log_softmax before a gather
-_NO_CLASS = 1 - 2**31  # a gather ignores no index
+_NO_CLASS = 1 - 2**31  # the ignore_index of a gather, which no class can have
 
 
 class Head(NamedTuple):
@@ -51,7 +51,10 @@ class Head(NamedTuple):
 
 
 def is_differentiable(node: fx.Node) -> bool:
-    """Only Dynamo records `requires_grad`. In an exported graph, any floating-point value may get a gradient."""
+    """Return whether a node may get a gradient.
+
+    Only Dynamo records `requires_grad`, so in an exported graph every floating-point value counts.
+    """
     values = fake_value(node) if isinstance(fake_value(node), list | tuple) else [fake_value(node)]
     floats = [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
     if "example_value" not in node.meta:
@@ -132,8 +135,8 @@ def _why_not_plain_loss(node: fx.Node, given: dict[str, Any], logits: Logits) ->
     return "its cross-entropy has no tokens" if statically_known_true(target.numel() == 0) else None
 
 
-def _why_not_alone(head: Head) -> str | None:
-    """Return why the loss cannot be the only source of the head's gradients, which it computes where it stands."""
+def _why_not_sole_gradient(head: Head) -> str | None:
+    """Return why an op at the loss's place in the graph cannot compute all of the head's gradients, if it cannot."""
     site, returned = head.site, [head.forms[node] for node in head.returned]
     if writes := Writes(site.node.graph).to([*site.operands, *head.forms], after=site.node):
         return f"{_described(writes[0].node)} may overwrite its operands or its logits"
@@ -160,4 +163,4 @@ def match_head(site: Site, losses: Sequence[fx.Node]) -> Head | str:
     loss = Loss(classes, given.get("ignore_index", -100), smoothing, logits.logit_scale, logits.softcap)
     reduction = REDUCTIONS[reduction] if isinstance(reduction, int) else reduction
     head = Head(site, node, given["target"], reduction, loss, forms, logits.selections)
-    return _why_not_alone(head) or head
+    return _why_not_sole_gradient(head) or head
