@@ -65,7 +65,7 @@ class _Experts(torch.autograd.Function):
         )
         y = routed.matmul(a_q, down_q, down_scale, gather=False)
         ctx.chosen, ctx.gate, ctx.fp8_wgrad = routed.chosen, gate, fp8_wgrad
-        ctx.savecast_for_backward(x, weights, up, down, bias, h, up_scale, down_scale, *x_q, *a_q, *routed[:4])
+        ctx.save_for_backward(x, weights, up, down, bias, h, up_scale, down_scale, *x_q, *a_q, *routed[:4])
         return routed.combine(y, dtype)
 
     @staticmethod
