@@ -49,7 +49,7 @@ SECONDS = 0.08  # of one sample; long enough for the card's power limit to count
 
 
 def _operands(shape: Shape, device: str) -> list[Tensor]:
-    """Laid out as projections leave them."""
+    """Random queries, keys and values, with the strides that a model's projections give them."""
     torch.manual_seed(0)
     sizes = [(shape.queries, shape.heads), *[(shape.keys, shape.key_heads)] * 2]
     return [torch.randn(1, *size, shape.width, device=device, dtype=torch.bfloat16).transpose(1, 2) for size in sizes]
@@ -85,7 +85,7 @@ def speed(name: str, shape: Shape, device: str) -> Row:
 
 
 def accuracy(inputs: str, keys: int, queries: int, device: str) -> Row:
-    """Against fp32 arithmetic on the same bf16 operands, which are standard normal apart from what `inputs` names."""
+    """Measures errors against fp32 arithmetic. The operands are standard normal, apart from what `inputs` names."""
     q, k, v = _operands(Shape(2, 2, queries, keys), device)
     if inputs == "values with a mean":
         v += 0.5

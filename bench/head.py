@@ -3,7 +3,7 @@
 import statistics
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -59,7 +59,7 @@ def _error(got: Tensor, want: Tensor) -> float:
     return float(torch.linalg.vector_norm(got - want, dtype=torch.float32) / want.norm(dtype=torch.float32))
 
 
-def _peak_bytes(run: Any) -> int:
+def _peak_bytes(run: Callable[[], object]) -> int:
     if not torch.cuda.is_available():
         return 0
     torch.cuda.reset_peak_memory_stats()
@@ -84,7 +84,7 @@ def _measure(name: str, size: Size, device: str, rounds: int, steps: int) -> Ite
         x = torch.randn(size.tokens, size.width, dtype=torch.bfloat16, requires_grad=True)
     leaves = [x] if size.frozen else [x, model.head.weight]
 
-    def step(compiled: Any, returns_logits: bool) -> list[Tensor]:
+    def step(compiled: Callable[..., Any], returns_logits: bool) -> list[Tensor]:
         loss, _logits = compiled(x, target, returns_logits)
         return [loss.detach(), *torch.autograd.grad(loss, leaves)]
 

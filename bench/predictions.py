@@ -107,7 +107,6 @@ def blocks_table(rows: Sequence[Row]) -> tables.Table:
     columns = {
         "Blocks": "{workload}",
         "Contender": "{contender}",
-        "GPU": "{gpu}",
         "Step ms": "{step_ms:.2f}",
         "Spread": "{spread:.1%}",
         "Speed-up": "{speedup:.2f}x",
@@ -116,7 +115,7 @@ def blocks_table(rows: Sequence[Row]) -> tables.Table:
         "dX error": "{input_grad_error:.4f}",
         "dW error": "{weight_grad_error:.4f}",
     }
-    return tables.listing(rows, columns, labels=3)
+    return tables.listing(rows, columns, labels=2)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

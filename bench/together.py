@@ -1,6 +1,6 @@
 """Runs benchmarks and tests at once, so that their compiles overlap. While one times something, the others pause.
 
-    python -m bench.together "bench.jobs sft-1b" "bench.sweep --widths 2048" "pytest -m gpu tests/kernels"
+    python -m bench.together "bench.jobs sft-1b" "bench.head" "pytest -m gpu tests/kernels"
 
 The commands share the GPU's memory, so choose ones that fit together.
 """

@@ -1,4 +1,4 @@
-"""The only timer. Every result is in seconds."""
+"""Timers, whose results are in seconds, and the spread of their samples."""
 
 import gc
 import statistics

@@ -1,6 +1,6 @@
 """Lets a full-size model compile in little GPU memory, so that many can compile at once.
 
-While it compiles, a model's blocks share the first one's weights and save no activations. The graphs are those of the
+While it compiles, a model's blocks share the first one's weights, and may save no activations. The graphs are those of the
 real job, since no shape, stride or module changes.
 """
 
@@ -14,7 +14,7 @@ LARGE = 1 << 20  # elements
 
 
 def block_lists(model: nn.Module) -> list[nn.ModuleList]:
-    """The outermost module lists: in these libraries, one for each kind of block."""
+    """Finds the outermost module lists. These libraries keep one for each kind of block."""
     if isinstance(model, nn.ModuleList):
         return [model]
     return [found for child in model.children() for found in block_lists(child)]
