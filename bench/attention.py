@@ -124,7 +124,7 @@ def speed_table(rows: Sequence[Row]) -> Table:
 def error_table(rows: Sequence[Row]) -> Table:
     lines: dict[str, Row] = {}
     for row in (row for row in rows if "inputs" in row):
-        lines.setdefault(row["inputs"], {"inputs": row["inputs"]})[f"at_{row['keys']}"] = row["error"]
+        lines.setdefault(row["inputs"], dict(row))[f"at_{row['keys']}"] = row["error"]
     lengths = sorted({row["keys"] for row in rows if "inputs" in row})
     columns = {"Inputs": "{inputs}"} | {f"{keys:,} keys": f"{{at_{keys}:.4f}}" for keys in lengths}
     return listing(list(lines.values()), columns, labels=1)

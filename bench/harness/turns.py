@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bench.harness import sharing
@@ -36,7 +36,7 @@ class Memory:
     """Shares out the GPU's memory. A task enters only if each task inside can still grow to its full size."""
 
     def __init__(self, gigabytes: float) -> None:
-        self._gigabytes = gigabytes
+        self.gigabytes = gigabytes
         self._held: dict[Task, float] = {}
         self._changed = threading.Condition()
 
@@ -55,7 +55,7 @@ class Memory:
         held = self._held | {task: gigabytes}
         growth = max(each.running_gb - each.compiling_gb for each in held)
         needed = max(sum(held.values()), sum(each.compiling_gb for each in held) + growth)
-        return len(held) == 1 or needed <= self._gigabytes
+        return len(held) == 1 or needed <= self.gigabytes
 
 
 class Turns:
@@ -86,17 +86,28 @@ class Turns:
 
     def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Row, str]]:
         """Starts the tasks in order, and yields each with its row and its printed output as it ends."""
-        threads = max(1, min(MOST_COMPILE_THREADS, 2 * (cores() - 2) // min(self.processes, len(tasks))))
+        at_once = min(self.processes, len(tasks))
+        threads = max(1, min(MOST_COMPILE_THREADS, 2 * (cores() - 2) // at_once))
         pool = ThreadPoolExecutor(self.processes)
         try:
-            for future in as_completed([pool.submit(self._run, task, threads) for task in tasks]):
+            for future in as_completed([pool.submit(self._run, task, threads, at_once > 1) for task in tasks]):
                 yield future.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             for worker in list(self._workers):
                 worker.close()
 
-    def _run(self, task: Task, threads: int) -> tuple[Task, Row, str]:
+    def _run(self, task: Task, threads: int, shared: bool) -> tuple[Task, Row, str]:
+        """Memory needs are estimates, so a task that runs out beside others is tried once more on an empty GPU."""
+        row, output = self._attempt(task, threads)
+        if "out of memory" in row.get("failure", "") and shared:
+            self.say(f"{task.name}: out of GPU memory; it will run again when the GPU is empty")
+            everything = self.memory.gigabytes
+            row, output = self._attempt(replace(task, compiling_gb=everything, running_gb=everything), threads)
+            row["second_attempt"] = True
+        return task, row, output
+
+    def _attempt(self, task: Task, threads: int) -> tuple[Row, str]:
         with self._machine:
             worker = Worker(task.packages, task.caches, threads)
             self._workers.add(worker)
@@ -111,7 +122,7 @@ class Turns:
                 self._workers.discard(worker)
                 output = worker.close()
             self.memory.release(task)
-        return task, seat.row, output
+        return seat.row, output
 
 
 @dataclass

@@ -51,7 +51,7 @@ class Worker:
         self._log, caches = folder / "log", caches or folder
         libraries = [*map(str, packages), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
         environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in (*packages, *sys.path)),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [*map(str, packages), *sys.path])),
             "LD_LIBRARY_PATH": os.pathsep.join(libraries),
             "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
             "TRITON_CACHE_DIR": str(caches / "triton"),

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,11 +20,11 @@ from bench.harness.turns import Task, Turns, cores
 from bench.jobs import tables
 from bench.jobs.contenders import CONTENDERS, Contender, Fp8pass, Unsloth
 from bench.jobs.definitions import JOBS
-from bench.jobs.entrant import Settings, StepEntrant, enter
+from bench.jobs.entrant import Entrant, Settings, StepEntrant, enter
 from bench.jobs.finetuning import TrainerEntrant
 from bench.jobs.kinds import Finetuning
 
-SPARE_GB = 4  # of the card, for the processes that have not entered yet
+SPARE_GB = 7  # of the card, for the processes that have not entered yet and for the allocators' caches
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _with_twins(listed: Sequence[Entry], other: Path | None) -> Iterator[Entry]:
 def _task(entry: Entry, settings: Settings, args: argparse.Namespace) -> Task:
     job = JOBS[entry.job].tiny() if args.tiny else JOBS[entry.job]
     settings = replace(settings, profile=not {entry.label, f"{entry.job}:{entry.label}"}.isdisjoint(args.profile))
-    entrant = TrainerEntrant if isinstance(job, Finetuning) else StepEntrant
+    entrant: type[Entrant[Any]] = TrainerEntrant if isinstance(job, Finetuning) else StepEntrant
     packages = args.unsloth if isinstance(entry.contender, Unsloth) else entry.checkout
     return Task(
         f"{entry.job} {entry.label}",
@@ -111,7 +112,8 @@ def run(args: argparse.Namespace, device: str) -> Iterator[Row]:
                 _append(args.out / f"jobs-{kind}-profile.txt", task.name, row.pop(f"{kind}_profile", None))
             turns.say(f"{task.name}: {tables.summary(row)}")
             names = {"job": entry.job, "contender": entry.label, "baseline": JOBS[entry.job].contenders[0]}
-            yield {**names, **row, "warm_caches": task in warm, "run": started}
+            warmed = task in warm or bool(task.caches and row.get("second_attempt"))
+            yield {**names, **row, "warm_caches": warmed, "run": started}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,7 +1,7 @@
 """Lets a full-size model compile in little GPU memory, so that many can compile at once.
 
-While it compiles, a model's blocks share the first one's weights, and may save no activations. The graphs are those of the
-real job, since no shape, stride or module changes.
+While it compiles, a model's blocks share the first one's weights, and may save no activations. The graphs are those
+of the real job, since no shape, stride or module changes.
 """
 
 from collections.abc import Iterator

@@ -27,6 +27,7 @@ from bench.jobs.models import Batch
 LIBRARIES = ("transformers", "peft", "trl", "diffusers", "torchao", "liger_kernel", "unsloth")
 ATTEMPTS = 12
 RETRY_SECONDS = 3
+DRAIN_SECONDS = 0.4  # for the kernels that paused processes have queued, which would stretch the recorded ones
 LONG_SECONDS = 2.5  # a pass this long needs no more warming up, and has too many kernels to record unasked
 J = TypeVar("J", bound=Job)
 
@@ -106,6 +107,7 @@ class Entrant(Generic[J]):
         with profiling.recording_launches():  # The first use takes seconds, which need not hold up anybody else.
             torch.ones(1, device=self.device)
         with alone(self.seat), profiling.recording_launches() as launches:
+            time.sleep(DRAIN_SECONDS * (self.device == "cuda" and self.settings.shares_gpu))
             yield self.steps_in_pass
         kernels = profiling.by_kernel(launches, self.steps_in_pass)
         kernel_ms = profiling.busy_ms(launches) / self.steps_in_pass

@@ -12,6 +12,7 @@ from bench.jobs.blocks import block_lists
 from bench.jobs.models import DTYPE, Architecture, Batch, LanguageModel, Size
 
 J = TypeVar("J", bound="Job")
+S = TypeVar("S", bound="Steps")
 SPREAD_OF_LENGTHS = 0.7  # the standard deviation of their logarithm
 IGNORED = -100
 
@@ -103,8 +104,8 @@ class Steps(Job):
         """The result on which an inference job's error is measured."""
         return self.architecture.output(model, batch)
 
-    def tiny(self) -> "Steps":
-        return replace(super().tiny(), sizes=tuple(map(self.architecture.tiny_size, self.sizes)))
+    def tiny(self: S) -> S:
+        return replace(Job.tiny(self), sizes=tuple(map(self.architecture.tiny_size, self.sizes)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,8 +135,8 @@ class Generation(Inference):
         options = {"sequence_bias": [[[5], 1e4]], "output_logits": True, "return_dict_in_generate": True}
         return torch.stack(self._generate(model, batch, 4, do_sample=False, **options).logits[1:])
 
-    def tiny(self) -> Steps:
-        return replace(super().tiny(), new_tokens=4)  # type: ignore[call-arg]
+    def tiny(self) -> "Generation":
+        return replace(super().tiny(), new_tokens=4)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -115,6 +115,9 @@ class DiffusionModel:
                 nn.init.normal_(parameter)
         return model
 
+    def batch(self, size: Size, device: str) -> Batch:
+        raise NotImplementedError
+
     def output(self, model: nn.Module, batch: Batch) -> Tensor:
         return model(**batch).sample
 

@@ -1,4 +1,3 @@
-
 import pytest
 
 from bench.harness.rows import RESULTS, ROOT, environment, read_rows, write_rows

@@ -29,6 +29,15 @@ def test_a_task_that_fails_keeps_what_it_reported_and_the_others_go_on():
     assert "Segmentation fault" in found["crashes"]["failure"]
 
 
+def test_a_task_that_runs_out_of_memory_beside_others_is_tried_again(tmp_path):
+    first_time = f"__import__('os').mkdir({str(tmp_path / 'tried')!r}) or exec('raise MemoryError(\"out of memory\")')"
+    code = Code(f"seat.hold_memory(True) or __import__('os').listdir({str(tmp_path)!r}) or {first_time}")
+    assert rows([Task("large", code, 1, 1), Task("other", Code("None"))]) == {
+        "large": {"second_attempt": True},
+        "other": {},
+    }
+
+
 def test_a_hung_task_is_ended_with_its_stack():
     failure = rows([Task("sleeper", Code("__import__('time').sleep(600)"))], timeout=4)["sleeper"]["failure"]
     assert "silent for 4 s" in failure and "in <lambda>" in failure
