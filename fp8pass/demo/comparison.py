@@ -4,7 +4,6 @@ import statistics
 import time
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from rich.console import Console
@@ -12,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from torch import Tensor
 
-from fp8pass import Fp8Warning, fp8_backend
+from fp8pass import Fp8Backend, Fp8Warning, fp8_backend
 from fp8pass.demo.corpus import bytes_needed, make_batches, read_corpus, standard_library
 from fp8pass.demo.machine import Plan
 from fp8pass.demo.training import Trainer, learning_rates, new_model
@@ -61,7 +60,7 @@ def _time_rehearsal(run: Run, batch: Tensor) -> float:
     return _now(batch) - start
 
 
-def _new_run(name: str, plan: Plan, backend: Any) -> Run:
+def _new_run(name: str, plan: Plan, backend: Fp8Backend | str) -> Run:
     model = new_model(plan.shape, plan.device, seed=0)
     return Run(name, Trainer(model, torch.compile(model, backend=backend)))
 
@@ -87,7 +86,7 @@ def _train(runs: list[Run], batches: Tensor, peak_rate: float, console: Console)
 
 
 def compare(plan: Plan, console: Console, steps: int | None = None) -> Comparison:
-    """Without `steps`, trains for as many as fit the plan's time."""
+    """Trains both models and prints the comparison. Without `steps`, it takes as many as fit the plan's time."""
     shape, most_steps = plan.shape, steps or plan.most_steps
     sizes = bytes_needed(shape, most_steps), bytes_needed(shape, plan.held_out_batches)
     corpus = read_corpus([standard_library()], *sizes)

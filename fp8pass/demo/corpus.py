@@ -18,7 +18,7 @@ BYTES_PER_FILE = 64 << 10  # so that a few generated tables cannot dominate
 
 @dataclass(frozen=True)
 class Corpus:
-    """No file is in both parts."""
+    """The text to train on and the text to evaluate on. No file is in both."""
 
     training: bytes
     held_out: bytes
@@ -64,7 +64,7 @@ def bytes_needed(shape: Shape, count: int) -> int:
 
 
 def make_batches(text: bytes | Tensor, shape: Shape, count: int, seed: int) -> Tensor:
-    """Bytes or tokens, of shape (count, batch, sequence + 1). No window comes twice before all have come once."""
+    """Cuts the text into batches, shaped (count, batch, sequence + 1). No window repeats until all have come."""
     tokens = text if isinstance(text, Tensor) else torch.frombuffer(bytearray(text), dtype=torch.uint8)
     windows = tokens.unfold(0, shape.sequence + 1, shape.sequence + 1)
     order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))
