@@ -60,14 +60,14 @@ def why_unsupported(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     return None
 
 
-def _tiles(q: Any, v: Any) -> Tiles:
-    return choose_tiles(support.describe(q.device).capability, max(int(q.shape[3]), int(v.shape[3])))
+def _tiles(q: Any, v: Any, dropout: float) -> Tiles:
+    return choose_tiles(support.describe(q.device).capability, max(int(q.shape[3]), int(v.shape[3])), dropout)
 
 
 def _launch_forward(
     q: Any, k: Any, v: Any, ranges: Any, seed: Any, scale: float, dropout: float, runtime: Runtime = EAGER
 ) -> tuple[Any, Any]:
-    return forward(q, k, v, ranges, seed, scale, dropout, _tiles(q, v), runtime)
+    return forward(q, k, v, ranges, seed, scale, dropout, _tiles(q, v, dropout), runtime)
 
 
 def _launch_backward(
@@ -83,7 +83,7 @@ def _launch_backward(
     dropout: float,
     runtime: Runtime = EAGER,
 ) -> tuple[Any, Any, Any]:
-    return backward(grad, q, k, v, out, log_sum, ranges, seed, scale, dropout, _tiles(q, v), runtime)
+    return backward(grad, q, k, v, out, log_sum, ranges, seed, scale, dropout, _tiles(q, v, dropout), runtime)
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

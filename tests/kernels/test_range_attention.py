@@ -36,8 +36,8 @@ def operands(batch, length, heads, sizes, device):
     return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), grad
 
 
-def tiles_for(device, sizes):
-    return SMALL if device == "cpu" else choose_tiles(torch.cuda.get_device_capability(), max(sizes))
+def tiles_for(device, sizes, dropout=0.0):
+    return SMALL if device == "cpu" else choose_tiles(torch.cuda.get_device_capability(), max(sizes), dropout)
 
 
 def assert_close(got, want):
@@ -80,7 +80,7 @@ def test_any_strides_are_read(kernel_device):
 def test_every_kernel_drops_the_same_weights(kernel_device):
     q, k, _, grad = operands(1, 64, (4, 2), (64, 64), kernel_device)
     v = torch.eye(64, device=kernel_device).half().repeat(1, 2, 1, 1)  # so the result is the weights
-    spans, tiles = table(["window"], 64, kernel_device), tiles_for(kernel_device, [64])
+    spans, tiles = table(["window"], 64, kernel_device), tiles_for(kernel_device, [64], 0.25)
     settings = (spans, torch.tensor([7], device=kernel_device), 0.1, 0.25, tiles)
     out, log_sum = forward(q, k, v, *settings)
     allowed, kept = ranges.allowed_keys(spans[:, 0], spans[:, 1]), out.transpose(1, 2) != 0

@@ -15,6 +15,8 @@ from fp8pass.kernels.range_attention.ranges import with_strides
 from fp8pass.kernels.range_attention.steps import (
     dropout_factors,
     load_tile,
+    loop_end,
+    mask_scores,
     place_rows,
     shared_arguments,
     store_tile,
@@ -45,20 +47,20 @@ def fp8pass_range_queries(
     deltas = tl.sum(load_tile(out, vectors * DV, inside, 1, DV, DV_PADDED).to(tl.float32) * grads.to(tl.float32), 1)
     tl.store(delta + stream * length * GROUP + rows, deltas, mask=inside)
     low, high, common_low, common_high = tile_bounds(first, end)
+    first, count = first[:, None], (end - first)[:, None]
     if DROPOUT > 0:
         low = low // 4 * 4
     k += batch * k_b + key_head * k_h
     v += batch * v_b + key_head * v_h
 
     result = tl.zeros((ROWS, D_PADDED), tl.float32)
-    for start in range(low, high, KEYS):
+    for start in range(low, loop_end(low, high), KEYS):
         wanted = lanes < high - start
         keys = load_tile(k + tl.cast(start, tl.int64) * k_s, lanes * k_s, wanted, k_d, D, D_PADDED)
         values = load_tile(v + tl.cast(start, tl.int64) * v_s, lanes * v_s, wanted, v_d, DV, DV_PADDED)
         scores = tl.dot(queries, tl.trans(keys))
         if (start < common_low) | (start + KEYS > common_high):
-            allowed = (lanes[None, :] >= (first - start)[:, None]) & (lanes[None, :] < (end - start)[:, None])
-            scores = tl.where(allowed, scores, float("-inf"))
+            scores = mask_scores(scores, start, first, count)
         weights = tl.exp2(scores * LOG2_SCALE - logs[:, None])
         grad_weights = tl.dot(grads, tl.trans(values))
         if DROPOUT > 0:
@@ -106,11 +108,14 @@ def fp8pass_range_keys(
     inside, tokens = positions < length, positions.to(tl.int64)
     ranges += batch * ranges_b
     marked = tl.load(ranges + 2 * ranges_l + tokens * ranges_s, mask=inside, other=0)
-    end = tl.load(ranges + 3 * ranges_l + tokens * ranges_s, mask=inside, other=0) * GROUP
+    end = tl.load(ranges + 3 * ranges_l + tokens * ranges_s, mask=inside, other=0)
     keys = load_tile(k + batch * k_b + key_head * k_h, tokens * k_s, inside, k_d, D, D_PADDED)
     values = load_tile(v + batch * v_b + key_head * v_h, tokens * v_s, inside, v_d, DV, DV_PADDED)
-    first, has_gaps = tl.maximum(marked, -1 - marked) * GROUP, tl.min(marked, 0) < 0
+    first, has_gaps = tl.maximum(marked, -1 - marked), tl.min(marked, 0) < 0
     low, high, common_low, common_high = tile_bounds(first, end)
+    # From here on the bounds count rows. Multiplying last lets the compiler see that they are aligned.
+    low, high, common_low, common_high = low * GROUP, high * GROUP, common_low * GROUP, common_high * GROUP
+    first, count = first[:, None] * GROUP, (end - first)[:, None] * GROUP
     stream, lanes = batch * KEY_HEADS + key_head, tl.arange(0, ROWS)
     q += batch * q_b + key_head * GROUP * q_h
     grad += batch * grad_b + key_head * GROUP * grad_h
@@ -119,7 +124,7 @@ def fp8pass_range_keys(
 
     key_sums = tl.zeros((KEYS, D_PADDED), tl.float32)
     value_sums = tl.zeros((KEYS, DV_PADDED), tl.float32)
-    for start in range(low, high, ROWS):
+    for start in range(low, loop_end(low, high), ROWS):
         wanted, token = lanes < high - start, tl.cast(start // GROUP, tl.int64)
         # Rows are counted from the tile's first token. If every tile starts at a token, the offsets never change.
         rows = lanes if ROWS % GROUP == 0 else lanes + start % GROUP
@@ -129,26 +134,27 @@ def fp8pass_range_keys(
         logs = tl.load(log_sum + start + lanes, mask=wanted, other=0.0)
         scores = tl.dot(keys, tl.trans(queries))
         if (start < common_low) | (start + ROWS > common_high):
-            allowed = (lanes[None, :] >= (first - start)[:, None]) & (lanes[None, :] < (end - start)[:, None])
-            scores = tl.where(allowed, scores, float("-inf"))
+            scores = mask_scores(scores, start, first, count)
         if has_gaps:
-            bounds = ranges + (token + rows // GROUP) * ranges_s
-            lowest, highest = tl.load(bounds, mask=wanted, other=0), tl.load(bounds + ranges_l, mask=wanted, other=0)
-            read = (lowest[None, :] <= positions[:, None]) & (positions[:, None] < highest[None, :])
-            scores = tl.where(read, scores, float("-inf"))
+            bounds = ranges + tl.minimum((start + lanes[None, :]) // GROUP, length - 1) * ranges_s
+            scores = tl.where(tl.load(bounds) <= positions[:, None], scores, float("-inf"))
+            scores = tl.where(positions[:, None] < tl.load(bounds + ranges_l), scores, float("-inf"))
         weights = tl.exp2(scores * LOG2_SCALE - logs[None, :])
         kept = weights
         if DROPOUT > 0:
             factors = tl.trans(dropout_factors(seed, stream, start + lanes, first_key, DROPOUT, KEYS))
             kept = weights * factors
-        if FOR_VALUES:
-            value_sums = tl.dot(kept.to(grads.dtype), grads, value_sums)
         if FOR_KEYS:
             deltas = tl.load(delta + start + lanes, mask=wanted, other=0.0)
             grad_weights = tl.dot(values, tl.trans(grads))
             if DROPOUT > 0:
                 grad_weights *= factors
-            key_sums = tl.dot((weights * (grad_weights - deltas[None, :])).to(queries.dtype), queries, key_sums)
+            grad_scores = (weights * (grad_weights - deltas[None, :])).to(queries.dtype)
+        # Both sums come last, when the fp32 tiles have given up their registers.
+        if FOR_VALUES:
+            value_sums = tl.dot(kept.to(grads.dtype), grads, value_sums)
+        if FOR_KEYS:
+            key_sums = tl.dot(grad_scores, queries, key_sums)
 
     vectors = (batch * length + tokens) * KEY_HEADS + key_head
     if FOR_KEYS:

@@ -15,6 +15,8 @@ from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
 from fp8pass.kernels.range_attention.steps import (
     dropout_factors,
     load_tile,
+    loop_end,
+    mask_scores,
     place_rows,
     shared_arguments,
     store_tile,
@@ -38,6 +40,7 @@ def fp8pass_range_forward(
     end = tl.load(ranges + batch * ranges_b + tokens * ranges_s + ranges_l, mask=inside, other=0)
     queries = load_tile(q + batch * q_b, tokens * q_s + heads * q_h, inside, q_d, D, D_PADDED)
     low, high, common_low, common_high = tile_bounds(first, end)
+    first, count = first[:, None], (end - first)[:, None]
     if DROPOUT > 0:
         low = low // 4 * 4
     k += batch * k_b + key_head * k_h
@@ -47,13 +50,12 @@ def fp8pass_range_forward(
     peak = tl.full((ROWS,), -3e38, tl.float32)  # finite, so that a row with no key yet gives no NaN
     total = tl.zeros((ROWS,), tl.float32)
     result = tl.zeros((ROWS, DV_PADDED), tl.float32)
-    for start in range(low, high, KEYS):
+    for start in range(low, loop_end(low, high), KEYS):
         wanted = lanes < high - start
         keys = load_tile(k + tl.cast(start, tl.int64) * k_s, lanes * k_s, wanted, k_d, D, D_PADDED)
         scores = tl.dot(queries, tl.trans(keys))
         if (start < common_low) | (start + KEYS > common_high):
-            allowed = (lanes[None, :] >= (first - start)[:, None]) & (lanes[None, :] < (end - start)[:, None])
-            scores = tl.where(allowed, scores, float("-inf"))
+            scores = mask_scores(scores, start, first, count)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * LOG2_SCALE)
         weights = tl.exp2(scores * LOG2_SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)

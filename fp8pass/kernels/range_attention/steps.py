@@ -39,6 +39,24 @@ def tile_bounds(first, end):
 
 
 @jit
+def loop_end(low, high):
+    """Return an end that gives a loop at least one step, which is wholly masked if the range is empty.
+
+    If the loop could be skipped, ptxas would often make every wgmma in it wait for the one before (its warning C7515).
+    """
+    stop = tl.maximum(high, low + 1)
+    tl.assume(stop > low)
+    return stop
+
+
+@jit
+def mask_scores(scores, start, first, count):
+    """Keep `count` columns from `first` on each line, where column 0 is `start`. One unsigned test checks both ends."""
+    places = tl.arange(0, scores.shape[1])[None, :] + (start - first)
+    return tl.where(places.to(tl.uint32) < count.to(tl.uint32), scores, float("-inf"))
+
+
+@jit
 def place_rows(length, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
     """Return this program's batch index, key head and rows. Later rows run first, since causal ones take longer."""
     tiles = (length * GROUP + ROWS - 1) // ROWS
