@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8pass.formats import ALIGNMENT
 from fp8pass.kernels._scaling import cast_reference, exp, tanh
 from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div, next_power_of_two
-from fp8pass.kernels.transpose_cast import ALIGNMENT
 
 GRADIENT_DTYPE = torch.float8_e5m2
 _PEAK = 32768.0  # the largest power of two in e5m2

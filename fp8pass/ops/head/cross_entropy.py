@@ -16,17 +16,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8pass._torch.distributed import is_dtensor
-from fp8pass._torch.tensors import scaled_mm, size_hint, statically_known_true
+from fp8pass._torch.tensors import count_rows, size_hint, statically_known_true
+from fp8pass.formats import ALIGNMENT
 from fp8pass.kernels._scaling import scale_reference
-from fp8pass.kernels.codegen.program import count_rows
 from fp8pass.kernels.cross_entropy import ENTROPY, LOSS, SCALE, TARGET_GRAD, Loss
-from fp8pass.kernels.transpose_cast import ALIGNMENT
 from fp8pass.ops import support
 from fp8pass.ops.autograd import first_order_only
 from fp8pass.ops.disabling import is_disabled
-from fp8pass.ops.head.softmax_gradient import SOFTMAX_GRADIENT
-from fp8pass.ops.library import LIBRARY, source_hash
-from fp8pass.ops.quantize import transpose
+from fp8pass.ops.head.softmax_gradient import GRADIENT_MATMUL, SOFTMAX_GRADIENT
+from fp8pass.ops.library import define, source_hash
+from fp8pass.ops.matmul.dispatch import matmul
+from fp8pass.ops.quantize import Quantized, transpose
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.recipes import TENSOR
 
@@ -60,7 +60,7 @@ def _sum_over_tokens(
     added up in fp32, in the row of the class's first token, and reach the result once.
     """
     x_t, x_scale = _transposed(x, scale)
-    result = scaled_mm(by_class, x_t.t(), torch.ones_like(x_scale), x_scale, None, dtype, False)
+    result = matmul(Quantized(by_class, torch.ones_like(x_scale)), Quantized(x_t, x_scale), GRADIENT_MATMUL, dtype)
     tokens = torch.arange(target.shape[0], device=x.device)
     first = target.new_zeros(result.shape[0]).scatter_reduce(0, target, tokens, "amin", include_self=False)[target]
     sums = target_grad.new_zeros(x.shape).index_add(0, first, target_grad * x)
@@ -236,13 +236,12 @@ def _linear_cross_entropy(
     return losses.sum() if reduction == "sum" else losses.sum() / (labels != ignore_index).sum()
 
 
-LIBRARY.define(
+LINEAR_CROSS_ENTROPY = define(
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? logits, Tensor? rows, "
     "ScalarType dtype, str reduction, int classes, int ignore_index, float label_smoothing, float logit_scale, "
-    "float softcap, str source) -> Tensor"
+    "float softcap, str source) -> Tensor",
+    _linear_cross_entropy,
 )
-LIBRARY.impl("linear_cross_entropy", _linear_cross_entropy, "CompositeImplicitAutograd")
-LINEAR_CROSS_ENTROPY = torch.ops.fp8pass.linear_cross_entropy.default
 
 
 @torch.compiler.assume_constant_result

@@ -15,16 +15,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8pass._torch.losses import assert_on_device
-from fp8pass._torch.tensors import scaled_mm
+from fp8pass.formats import ALIGNMENT, Matmul
 from fp8pass.kernels import cross_entropy
 from fp8pass.kernels.cross_entropy import GRADIENT_DTYPE, STATISTICS, Loss
 from fp8pass.kernels.launch import ceil_div
-from fp8pass.kernels.transpose_cast import ALIGNMENT
-from fp8pass.ops.library import LIBRARY
+from fp8pass.ops.library import define
+from fp8pass.ops.matmul.dispatch import matmul
+from fp8pass.ops.quantize import Quantized
+from fp8pass.recipes import TENSOR
 
 # A chunk holds about 2^28 logits, which are 0.5 GB in bf16. Under 2048 tokens, the input gradient's matmul has too few
 # tiles to fill an H100 at a width of 2048.
 CHUNK_TOKENS, CHUNK_LOGITS = 2048, 1 << 28
+# Fast accumulation would err by more than 10% over a vocabulary of positive terms.
+GRADIENT_MATMUL = Matmul(TENSOR, TENSOR, fast_accumulation=False)
 
 
 def chunk_tokens(classes: int) -> int:
@@ -104,31 +108,18 @@ def _run(
             cast(logits, target[chunk], statistics[chunk], by_token, columns, loss)
         del logits
         if by_token is not None and weight_t is not None:
-            # The scales are applied later, as cuBLAS's row-wise kernel is slower. Fast accumulation would err by more
-            # than 10% over a vocabulary of positive terms.
-            product[chunk] = scaled_mm(by_token, weight_t.t(), one, one, None, product.dtype, False)
+            # The scales are applied later, as cuBLAS's row-wise kernel is slower.
+            product[chunk] = matmul(Quantized(by_token, one), Quantized(weight_t, one), GRADIENT_MATMUL, product.dtype)
     return statistics, product, transposed
 
 
-LIBRARY.define(
+SOFTMAX_GRADIENT = define(
     "softmax_gradient(Tensor x, Tensor? weight, Tensor? bias, Tensor target, Tensor? weight_t, bool by_class, "
     "int classes, int ignore_index, float label_smoothing, float logit_scale, float softcap, "
     "*, bool metrics=False, bool labelled_first=False) -> (Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-)
-LIBRARY.impl(
-    "softmax_gradient",
     functools.partial(_run, cross_entropy.softmax_statistics_reference, cross_entropy.cast_softmax_reference),
-    "CPU",
+    None,
+    lambda x, weight, bias, target, weight_t, by_class, size, *_, **__: _allocate(target, weight_t, by_class, size),
+    torch.Tag.needs_exact_strides,
+    cuda=functools.partial(_run, cross_entropy.softmax_statistics, cross_entropy.cast_softmax),
 )
-LIBRARY.impl(
-    "softmax_gradient", functools.partial(_run, cross_entropy.softmax_statistics, cross_entropy.cast_softmax), "CUDA"
-)
-torch.library.register_fake(
-    "fp8pass::softmax_gradient",
-    lambda x, weight, bias, target, weight_t, by_class, classes, *_, **__: _allocate(
-        target, weight_t, by_class, classes
-    ),
-    lib=LIBRARY,
-)
-SOFTMAX_GRADIENT = torch.ops.fp8pass.softmax_gradient.default
