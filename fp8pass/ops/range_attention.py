@@ -139,6 +139,7 @@ def _range_attention(q: Tensor, k: Tensor, v: Tensor, ranges: Tensor, scale: flo
 
 
 torch.library.register_autograd(RANGE_FORWARD, _differentiate, setup_context=_save, lib=LIBRARY)
-LIBRARY.define("range_attention(Tensor q, Tensor k, Tensor v, Tensor ranges, float scale, float dropout) -> Tensor")
-LIBRARY.impl("range_attention", _range_attention, "CompositeImplicitAutograd")
-RANGE_ATTENTION = torch.ops.fp8pass.range_attention.default
+RANGE_ATTENTION = define(
+    "range_attention(Tensor q, Tensor k, Tensor v, Tensor ranges, float scale, float dropout) -> Tensor",
+    _range_attention,
+)

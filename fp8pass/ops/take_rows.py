@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8pass._torch.replay import ALIGNMENT
+from fp8pass._torch.replay import ALIGNMENT, prepared
 from fp8pass._torch.row_launch import RowLaunch
 from fp8pass.kernels import take_rows as kernel
 
-_LAUNCHES: dict[tuple[Any, ...], RowLaunch] = {}
+
+def _prepare(x: Tensor, index: Tensor) -> RowLaunch:
+    return RowLaunch(functools.partial(kernel.take_rows, x, index[:1]))
 
 
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
-    """Return the rows `x[index]` of a matrix, with zeros where the index is negative. It is not differentiable."""
+    """Return the rows `x[index]` of a matrix, with zeros where the index is negative.
+
+    It is not differentiable. Indices must be below the height of `x`: checking that would wait for the GPU.
+    """
     if not x.is_cuda:
         return kernel.take_rows_reference(x, index)
     (height, width), (rows,), device = x.shape, index.shape, x.get_device()
@@ -29,9 +33,7 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
     index, address = index.contiguous(), x.data_ptr()
     if address % ALIGNMENT or device != torch.cuda.current_device():
         return kernel.take_rows(x, index)
-    key = (device, x.dtype, index.dtype, width, x.stride(0))
-    if (launch := _LAUNCHES.get(key)) is None:
-        launch = _LAUNCHES[key] = RowLaunch(functools.partial(kernel.take_rows, x, index[:1]))
+    launch = prepared((take_rows, device, x.dtype, index.dtype, width, x.stride(0)), _prepare, x, index)
     out = x.new_empty((rows, width))
     launch(rows, address, index.data_ptr(), out.data_ptr())
     return out
