@@ -5,9 +5,11 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fp8pass.frozen.freezing import finish_conversion
@@ -19,36 +21,76 @@ from fp8pass.progress import track
 
 # Rounding to the nearest value has the least error, so it is used if the update keeps this share of its strength.
 _LEAST_STRENGTH = 0.99
+_LEAST_UNCLIPPED = 0.8  # an update that loses more of its strength to clipping is not made up for in full
+_HUGE = 1e30  # a value that saturates any grid
 
 
-def _round_stochastically(values: Tensor, like: FrozenWeight, generator: torch.Generator) -> Tensor:
-    """Return the data of `values` under `like`'s scales. Each is rounded up or down so that its mean is exact."""
-    cast, scale, offset = like.recipe.forward.rhs, like.tensors["scale"], like.tensors.get("offset")
-    step = reference.decode(torch.ones_like(values), scale, None, cast.block)
-    zero = reference.decode(torch.zeros_like(values), scale, offset, cast.block)
-    if not cast.format.is_integer:
-        exponent = (values / step).abs().log2().floor().clamp(min=1 - cast.format.bias)
-        step *= (exponent - cast.format.mantissa_bits).exp2()
-    chance = torch.rand(values.shape, generator=generator).to(values.device)
-    rounded = ((values - zero) / step + chance).floor() * step + zero
-    return reference.pack(reference.encode(rounded, scale, offset, cast), cast.format)
+def _steps(values: Tensor, grid: FrozenWeight) -> Tensor:
+    """Return the distance between the two values of the weight's grid that lie around each of `values`."""
+    cast = grid.recipe.forward.rhs
+    scales = reference.decode(torch.ones_like(values), grid.tensors["scale"], None, cast.block)
+    if cast.format.is_integer:
+        return scales
+    exponent = (values / scales).abs().log2().floor().clamp(min=1 - cast.format.bias)
+    return scales * (exponent - cast.format.mantissa_bits).exp2()
+
+
+def _rounded(values: Tensor, grid: FrozenWeight) -> FrozenWeight:
+    """Return the nearest weight to `values` that has the scales, offsets and calibration of `grid`."""
+    cast = grid.recipe.forward.rhs
+    codes = reference.encode(values, grid.tensors["scale"], grid.tensors.get("offset"), cast)
+    return replace(grid, tensors=grid.tensors | {"data": reference.pack(codes, cast.format)})
+
+
+def _by_block(values: Tensor, grid: FrozenWeight) -> Tensor:
+    """Return the largest of `values` in each block that shares a scale, in the shape of the scales."""
+    block = [
+        min(size or length, length) for size, length in zip(grid.recipe.forward.rhs.block, grid.shape, strict=True)
+    ]
+    padded = F.pad(values, (0, -grid.shape[1] % block[1], 0, -grid.shape[0] % block[0]))
+    return padded.view(-1, block[0], padded.shape[1] // block[1], block[1]).amax((1, 3)).view_as(grid.tensors["scale"])
+
+
+def _grid(old: FrozenWeight, merged: Tensor, update: Tensor) -> FrozenWeight:
+    """Return a weight with the scales and offsets for `merged`: in each block the old ones, if its values fit them.
+
+    The old values lie exactly on the old grid, so any other grid would round them a second time. Values fit if none
+    lies more than half a step outside the grid, and they have not shrunk to less than half of it.
+    """
+    fresh = freeze(merged, old.recipe).tensors
+    distance = (_rounded(merged, old).dequantize(torch.float32) - merged).abs() / _steps(merged, old)
+    fits = (_by_block(distance, old) <= 0.501) & (fresh["scale"] >= old.tensors["scale"] / 2)
+    keep = fits | (_by_block(update.abs(), old) == 0)
+    fields = fresh.keys() & {"scale", "offset"}
+    return replace(old, tensors=old.tensors | {f: torch.where(keep, old.tensors[f], fresh[f]) for f in fields})
 
 
 def _freeze_again(old: FrozenWeight, merged: Tensor, generator: torch.Generator) -> FrozenWeight:
     """Freeze an updated fp32 matrix as `old` was, and keep its calibration.
 
-    The old values lie exactly on the format's grid, and e4m3's steps are 6 to 12% of a value. Rounding to the nearest
-    would therefore undo nearly all of a small update.
+    e4m3's steps are 6 to 12% of a value, and int4's are larger, so rounding to the nearest would undo nearly all of a
+    small update. Each value is then rounded up or down at random, with the odds that make its mean exact.
     """
     before = old.dequantize(torch.float32)
     update = merged - before
     if not update.any():
         return old
-    nearest = freeze(merged, old.recipe)
-    tensors = old.tensors | {field: value for field, value in nearest.tensors.items() if not field.startswith("input_")}
-    if ((nearest.dequantize(torch.float32) - before) * update).sum() < _LEAST_STRENGTH * update.square().sum():
-        tensors["data"] = _round_stochastically(merged, nearest, generator)
-    return FrozenWeight(old.recipe, old.shape, tensors)
+    grid = _grid(old, merged, update)
+
+    def strength(values: Tensor) -> Tensor:
+        return ((values - before) * update).sum() / update.square().sum()
+
+    def on_grid(values: Tensor) -> Tensor:
+        return _rounded(values, grid).dequantize(torch.float32)
+
+    if strength(on_grid(merged)) >= _LEAST_STRENGTH:
+        return _rounded(merged, grid)
+    # A value at the end of its grid cannot move outwards, so the others make up for it.
+    ends = [on_grid(torch.full_like(merged, end)) for end in (-_HUGE, _HUGE)]
+    merged = before + update / strength(merged.clamp(*ends)).clamp(_LEAST_UNCLIPPED, 1)
+    steps, nearest = _steps(merged, grid), on_grid(merged)
+    moves = torch.rand(merged.shape, generator=generator).to(merged.device) < (merged - nearest).abs() / steps
+    return _rounded(nearest + moves * steps * (merged - nearest).sign(), grid)
 
 
 def _merge_frozen(layer: Any, generator: torch.Generator) -> None:
@@ -117,8 +159,9 @@ def _remove_wrappers(parent: nn.Module, layer_type: type) -> None:
 def merge_(model: nn.Module, *, progress: bool = True) -> nn.Module:
     """Add the active PEFT adapters to their base layers, in place, and remove every adapter.
 
-    A frozen layer stays frozen, in its recipe. Its weight is rounded again, stochastically where the nearest values
-    would lose the update. The seed is fixed, so every run and every rank gets the same weights.
+    A frozen layer stays frozen, in its recipe. It keeps its scales wherever the merged values fit them, and is rounded
+    stochastically if the nearest values would lose the update. The seed is fixed, so every run and every rank gets the
+    same weights.
 
     Returns:
         The model without PEFT's wrapper: for a PeftModel the model inside it, and otherwise `model` itself.

@@ -1,6 +1,8 @@
 """The commands account for every tensor, and give one line for a file that they cannot read."""
 
+import itertools
 import json
+import os
 import shutil
 
 import pytest
@@ -9,6 +11,9 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import fp8pass
+from tests.checkpoint.cases import bits
+from tests.checkpoint.test_data_loss import in_a_child, killed_at, posix_only, run_out_of_room
+from tests.checkpoint.test_folders import contents
 from tests.harness import error
 from tests.test_cli import llama, run  # noqa: F401
 
@@ -63,6 +68,7 @@ FAULTS = {
     "a tokenizer in LFS": (lambda f: (f / "tokenizer.json").write_text(POINTER), "tokenizer.json is a Git LFS pointer"),
     "a damaged tokenizer": (lambda f: (f / "tokenizer.json").write_text("{}"), "cannot load the tokenizer"),
     "a deep config": (lambda f: (f / "config.json").write_text("[" * 200_000), "nested more than 64 deep"),
+    "an adapter": (lambda f: (f / "adapter_config.json").write_text("{}"), "holds an adapter beside its model"),
     "no weights": (lambda f: (f / "model.safetensors").unlink(), "transformers cannot load the model"),
 }
 
@@ -76,6 +82,10 @@ def test_a_faulty_source_is_one_line_and_writes_nothing(fault, source, tmp_path,
     assert message in line and not (tmp_path / "out").exists()
 
 
+def written(folder):
+    return hf.AutoModelForCausalLM.from_pretrained(folder)
+
+
 def quantize(source, capsys, *options):
     assert run("quantize", source, source.parent / "out", "--device", "cpu", "--json", *options) == 0
     return fp8pass.Report.from_json(capsys.readouterr().out)
@@ -87,21 +97,61 @@ def quantize(source, capsys, *options):
 def test_every_tensor_of_the_source_is_written(fields, source, tmp_path, capsys):
     configure(source, **fields)
     assert len(quantize(source, capsys).converted) == 14
-    before, after = load_file(source / "model.safetensors"), load_file(tmp_path / "out" / "fp8pass.safetensors")
-    assert {key for key in after if not key.endswith("_scale")} == set(before)
+    before, after = load_file(source / "model.safetensors"), written(tmp_path / "out").state_dict()
+    assert set(load_file(tmp_path / "out" / "model.safetensors")) == set(before)
     assert torch.equal(after["lm_head.weight"], before["lm_head.weight"])
-    assert error(after[Q].float() * after[f"{Q}_scale"], before[Q]) < 0.04
+    assert error(after[Q], before[Q]) < 0.04
 
 
-def test_the_pretrained_format_is_read_by_one_call_and_load_says_which(source, tmp_path, capsys):
-    for options in ([], ["--format", "pretrained", "--overwrite"]):
-        report = quantize(source, capsys, "--recipe", "int4_wo", *options)
+def test_what_is_written_opens_with_from_pretrained_and_with_load(source, tmp_path, capsys):
+    fp8pass.save(written(source), tmp_path / "out")
+    report = quantize(source, capsys, "--recipe", "int4_wo", "--overwrite")
     model, tokens = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), torch.arange(8)[None]
     assert model.hf_quantizer.report.converted == report.converted and len(report.converted) == 14
     assert 0.002 < error(model(tokens).logits, hf.AutoModelForCausalLM.from_pretrained(source)(tokens).logits) < 0.1
     assert [file.name for file in (tmp_path / "out").glob("*.safetensors")] == ["model.safetensors"]
-    with pytest.raises(ValueError, match="load the folder with from_pretrained"):
-        fp8pass.load_(model, tmp_path / "out")
+    fp8pass.load_(loaded := written(source), tmp_path / "out")
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+
+
+@pytest.mark.parametrize("through_a_link", [False, True])
+def test_files_that_the_source_links_to_are_not_overwritten(through_a_link, source, tmp_path, capsys):
+    out = shutil.copytree(source, tmp_path / "out")
+    if through_a_link:
+        (out / "model.safetensors").symlink_to((out / "model.safetensors").rename(tmp_path / "blob"))
+    (source / "model.safetensors").unlink()
+    (source / "model.safetensors").symlink_to("../out/model.safetensors")
+    before = contents(tmp_path)
+    assert run("quantize", source, out, "--overwrite") == 1 and "is a link to a file in" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.slow
+@posix_only
+def test_a_command_that_is_killed_or_runs_out_of_room_leaves_a_whole_model(source, tmp_path):
+    def store(recipe, folder):
+        assert run("quantize", source, folder, "--recipe", recipe, "--device", "cpu", "--overwrite", "--json") == 0
+
+    for name in ("tokenizer.json", "tokenizer_config.json"):  # fewer files make fewer steps
+        (source / name).unlink(missing_ok=True)
+    for recipe in ("int8", "float8"):
+        store(recipe, tmp_path / recipe)
+    old, new = (bits(written(tmp_path / recipe)) for recipe in ("int8", "float8"))
+    before = contents(tmp_path / "int8")
+    assert in_a_child(lambda: (run_out_of_room(10_000), store("float8", tmp_path / "int8"))) == 1
+    assert contents(tmp_path / "int8") == before and len(os.listdir(tmp_path / "int8")) == len(before)
+    outcomes = []
+    for step in itertools.count():
+        folder = shutil.copytree(tmp_path / "int8", tmp_path / str(step))
+        if not killed_at(step, lambda folder=folder: store("float8", folder)):
+            break
+        try:
+            outcomes.append([old, new].index(bits(written(folder))))
+        except (OSError, ValueError) as refusal:
+            assert not (folder / "model.safetensors").exists(), refusal
+        fp8pass.load_(model := written(source), folder)
+        assert bits(model) in (old, new)
+    assert outcomes == sorted(outcomes) and set(outcomes) == {0, 1}
 
 
 def test_tensors_that_are_left_out_are_named(source, tmp_path, capsys):
@@ -143,7 +193,7 @@ def test_text_is_utf_8_or_an_error(source, tmp_path, capsys):
         options = ["--recipe", "float8_static", "--text", tmp_path / "text", "--device", "cpu", "--overwrite"]
         if run("quantize", source, tmp_path / "out", *options):
             return capsys.readouterr().err
-        return load_file(tmp_path / "out" / "fp8pass.safetensors")["model.layers.1.mlp.down_proj.input_scale"].item()
+        return written(tmp_path / "out").model.layers[1].mlp.down_proj.calibration.item()
 
     assert scale("é".encode()) == scale("é".encode("utf-8-sig")) != scale(b"e")
     assert "text is not UTF-8 (at byte 3)" in scale("café au lait".encode("cp1252"))
@@ -161,7 +211,7 @@ def test_a_revision_is_what_is_read(source, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache.parent))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert run("quantize", "owner/model", tmp_path / "out", "--revision", "v2", "--device", "cpu") == 0
-    assert (load_file(tmp_path / "out" / "fp8pass.safetensors")["model.norm.weight"] == 2).all()
+    assert (load_file(tmp_path / "out" / "model.safetensors")["model.norm.weight"] == 2).all()
     assert run("quantize", "owner/model", tmp_path / "other", "--revision", "v3") == 1
     assert "at revision 'v3'" in capsys.readouterr().err
     assert run("quantize", source, tmp_path / "other", "--revision", "v2") == 1

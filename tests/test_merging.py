@@ -6,6 +6,7 @@ from torch import nn
 
 import fp8pass
 from fp8pass import merge_
+from fp8pass.recipes import FROZEN
 from tests.harness import Module, error
 
 peft = pytest.importorskip("peft")
@@ -39,6 +40,26 @@ def test_a_large_update_is_rounded_to_the_nearest_and_none_changes_nothing():
     assert error(merge_(model).a.weight.clone(), weight + update) < 0.028
     model, weight, _ = with_adapter("float8", 0)
     assert torch.equal(merge_(model).a.weight.clone(), weight)
+
+
+@pytest.mark.parametrize("recipe", FROZEN)
+def test_a_zero_update_changes_no_value_and_a_negligible_one_keeps_the_grid(recipe):
+    model, weight, _ = with_adapter(recipe, 0)
+    assert torch.equal(merge_(model).a.weight.clone(), weight)
+    model, weight, _ = with_adapter(recipe, 1e-5)
+    old = [part.clone() for part in model.a.base_layer.weight.parts]
+    codes, *grid = merge_(model).a.weight.parts
+    assert all(map(torch.equal, grid, old[1:])) and (codes != old[0]).float().mean() < 0.01
+    assert error(model.a.weight.clone(), weight) < 0.004
+
+
+@pytest.mark.parametrize("factor", [4, 0.1])
+def test_only_rows_that_leave_their_grid_get_a_new_one(factor):
+    model, weight, _ = with_adapter(fp8pass.get_recipe("int4").weight_only(), 0, lora_alpha=8)
+    model.a.lora_A.default.weight.data[0] = weight[0]
+    model.a.lora_B.default.weight.data[0, 0] = factor - 1
+    merged = merge_(model).a.weight.clone()
+    assert error(merged[0], factor * weight[0]) < 0.12 and torch.equal(merged[1:], weight[1:])
 
 
 def test_merging_repeats_and_leaves_the_random_state_alone():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, ClassVar
@@ -213,3 +214,22 @@ def hide_from_dynamo(subclass: type) -> None:
     from torch._dynamo import config
 
     config.nontraceable_tensor_subclasses.add(subclass)
+
+
+def compile_only_inline(*functions: Callable[..., Any]) -> None:
+    """Keep Dynamo from compiling these when eager code calls them after a graph break. It still traces into them."""
+    from torch._dynamo.eval_frame import skip_code
+
+    for function in functions:
+        skip_code(function.__code__)
+
+
+def fit_to_parametrize(parameter: Tensor) -> Tensor:
+    """Return a parameter, or another on the same memory if `register_parametrization` asks and would fail on it.
+
+    That function swaps a tensor subclass with itself, which torch refuses for one that has a weak reference, as any
+    tensor has once Dynamo has guarded on it. PEFT calls it at every forward of adapted experts.
+    """
+    if weakref.getweakrefcount(parameter) and is_called_under("torch.nn.utils.parametrize"):
+        return torch.nn.Parameter(parameter, requires_grad=False)
+    return parameter

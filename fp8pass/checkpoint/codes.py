@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8pass.checkpoint.files import Stored
+from fp8pass.checkpoint.files import FileTensor
 from fp8pass.checkpoint.schemes import WAY_OUT, Scheme
 from fp8pass.formats import E2M1, E4M3, E5M2, INT4, INT8, Format
 from fp8pass.kernels import reference
@@ -29,7 +29,7 @@ class Codes(NamedTuple):
         note: What the report should say of them.
     """
 
-    stored: Stored
+    stored: FileTensor
     shape: tuple[int, ...]
     format: Format
     unpack: Callable[[Tensor], Tensor]
@@ -39,7 +39,7 @@ class Codes(NamedTuple):
         return self.unpack(self.stored.read() if expert is None else self.stored.read()[expert])
 
 
-def plain(stored: Stored, scheme: Scheme) -> Codes | None:
+def plain(stored: FileTensor, scheme: Scheme) -> Codes | None:
     """One value to a byte. ComfyUI may store FP8 as uint8."""
     format = FORMATS.get(stored.dtype) or scheme.format
     return Codes(stored, stored.shape, format, lambda data: data.view(format.dtype)) if format else None
@@ -52,7 +52,7 @@ def _from_e2m1(data: Tensor) -> Tensor:
     return table[torch.stack([data & 15, data >> 4], dim=-1).flatten(1).int()].view(E4M3.dtype)
 
 
-def mxfp4_stack(stored: Stored) -> Codes:
+def mxfp4_stack(stored: FileTensor) -> Codes:
     """gpt-oss's `*_blocks`, of [E, N, K / 32, 16]."""
     if stored.dtype != torch.uint8 or len(stored.shape) != 4 or stored.shape[3] != 16:
         raise ValueError(
@@ -71,7 +71,7 @@ def _words(count: int, format: Format) -> int:
     return ceil_div(count, 8 if format == INT4 else 4)
 
 
-def packed(stored: Stored, start: str, scheme: Scheme, left: dict[str, Stored]) -> Codes:
+def packed(stored: FileTensor, start: str, scheme: Scheme, left: dict[str, FileTensor]) -> Codes:
     """compressed-tensors' `weight_packed`. This takes its `weight_shape` out of `left`."""
     format, sizes = scheme.packed, left.pop(start + "weight_shape", None)
     if format is None or len(stored.shape) != 2 or stored.dtype != (torch.uint8 if format == E2M1 else torch.int32):
@@ -92,7 +92,7 @@ def packed(stored: Stored, start: str, scheme: Scheme, left: dict[str, Stored]) 
     return Codes(stored, (rows, columns), format, lambda data: reference.pack(_integers(data, format, columns), format))
 
 
-def zero_points(stored: Stored, codes: Codes, shape: tuple[int, ...]) -> Zeros:
+def zero_points(stored: FileTensor, codes: Codes, shape: tuple[int, ...]) -> Zeros:
     """A reader of one zero point for each scale of `shape`, in fp32. Beside packed codes they are packed by column."""
     is_packed = codes.stored.dtype == torch.int32 and len(shape) == 2 and stored.dtype == torch.int32
     wanted = (_words(shape[0], codes.format), shape[1]) if is_packed else shape

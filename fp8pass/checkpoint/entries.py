@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8pass.checkpoint.files import Stored
+from fp8pass.checkpoint.files import FileTensor
 from fp8pass.formats import INT4, Cast
 from fp8pass.frozen.modules import Shape
 from fp8pass.frozen.weights import FrozenWeight, layout
@@ -21,7 +21,7 @@ BY_ROWS = ("data", "scale", "offset")  # the other fields of a FrozenWeight come
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """`read` gives a FrozenWeight if there is a `recipe`, and otherwise a tensor.
+    """A tensor that is yet to be read. `read` gives a FrozenWeight if there is a `recipe`, and otherwise a tensor.
 
     Args:
         origin: The file and key, for messages.
@@ -41,7 +41,7 @@ class Entry:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def plain(cls, stored: Stored) -> Entry:
+    def plain(cls, stored: FileTensor) -> Entry:
         return cls(str(stored), stored.shape, stored.dtype, stored.read)
 
     @property
@@ -66,7 +66,7 @@ def _with_height(recipe: Recipe, height: int) -> Recipe:
 
 
 def keeps_values(old: Cast, new: Cast) -> bool:
-    """Whether a weight goes from one cast to the other by repeating its scales."""
+    """Return whether a weight goes from one cast to the other by repeating its scales."""
     (height, width), (new_height, new_width) = old.block, new.block
     same = (old.format, old.levels, old.scale_dtype, width) == (new.format, new.levels, new.scale_dtype, new_width)
     nested = height is None or (new_height is not None and height % new_height == 0)
@@ -74,7 +74,7 @@ def keeps_values(old: Cast, new: Cast) -> bool:
 
 
 def recast(weight: FrozenWeight, recipe: Recipe, start: int = 0, stop: int | None = None) -> FrozenWeight:
-    """Some rows under a recipe for which `keeps_values` holds. Calibration stays if it still applies."""
+    """Return some rows of a weight under a recipe for which `keeps_values` holds, with any calibration that fits."""
     old, new, total = weight.recipe.forward, recipe.forward, weight.shape[0]
     shape = ((total if stop is None else stop) - start, weight.shape[1])
     tensors = {}
@@ -92,7 +92,7 @@ def recast(weight: FrozenWeight, recipe: Recipe, start: int = 0, stop: int | Non
 
 
 def rows(entry: Entry, start: int, stop: int) -> Entry:
-    """Of a plain tensor, or of a quantized one's matrix."""
+    """Return a range of the rows of a plain tensor, or of a quantized one's matrix."""
     if entry.recipe is None:
         return replace(entry, shape=(stop - start, *entry.shape[1:]), read=lambda: entry.read()[start:stop])
     aligned = start % (entry.recipe.forward.rhs.block[0] or 1) == 0
@@ -106,7 +106,7 @@ def _inputs(recipe: Recipe | None) -> Recipe | None:
 
 
 def concatenate(parts: Sequence[Entry]) -> Entry:
-    """Along the rows. Parts that are quantized in different ways are dequantized."""
+    """Join entries along their rows. Parts that are quantized in different ways are dequantized."""
     first, heights = parts[0], [part.shape[0] for part in parts]
     if odd := [part for part in parts if part.shape[1:] != first.shape[1:]]:
         raise ValueError(
@@ -139,7 +139,7 @@ def concatenate(parts: Sequence[Entry]) -> Entry:
 
 
 def stack(parts: Sequence[Entry], experts: int) -> Entry:
-    """Matrices, expert after expert, as one weight of (experts, rows, columns)."""
+    """Join matrices, expert after expert, into one weight of (experts, rows, columns)."""
     whole = concatenate(parts)
     shape = (experts, whole.shape[0] // experts, *whole.shape[1:])
     read = whole.read if whole.recipe else lambda: whole.read().view(shape)
@@ -147,7 +147,7 @@ def stack(parts: Sequence[Entry], experts: int) -> Entry:
 
 
 def transposed(entry: Entry) -> Entry:
-    """A stack of experts with each matrix transposed, exactly.
+    """Return a stack of experts with each matrix transposed, exactly.
 
     Square blocks of scales are transposed along with the values. Any other quantized stack keeps its matrix, and
     only its `transposed` flag changes.

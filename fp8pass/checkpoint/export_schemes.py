@@ -11,16 +11,17 @@ from torch import Tensor
 from fp8pass.checkpoint.codes import pack_words
 from fp8pass.checkpoint.entries import Entry
 from fp8pass.checkpoint.native import tensors_of
-from fp8pass.formats import E4M3, INT4, INT8, PER_ROW, PER_TENSOR, Cast, Matmul
+from fp8pass.formats import BLOCK, E4M3, INT4, INT8, PER_ROW, PER_TENSOR, Cast, Matmul
 from fp8pass.frozen.weights import freeze
 from fp8pass.kernels import reference
 from fp8pass.recipes import Recipe
 
 WAY_OUT = "save with format='fp8pass'"
+_VLLM_GROUPS = (32, 64, 128)  # those of its Marlin kernels, which cover every group size of its other bf16 kernels
 
 
 def is_packed(recipe: Recipe) -> bool:
-    """Whether it is stored as W4A16 or W8A16."""
+    """Return whether a recipe is stored as W4A16 or W8A16, with its integers packed into words."""
     step = recipe.forward
     return step.lhs is None and step.rhs.format.is_integer and step.rhs.block[0] == 1
 
@@ -34,14 +35,14 @@ def without_offsets(recipe: Recipe) -> Recipe:
 
 
 def symmetric(entry: Entry) -> Entry:
-    """The matrix quantized a second time, if it has offsets."""
+    """Return the matrix quantized a second time if it has offsets, and otherwise as it is."""
     if entry.recipe is None or (recipe := without_offsets(entry.recipe)) == entry.recipe:
         return entry
     return replace(entry, recipe=recipe, read=lambda: freeze(entry.values(), recipe))
 
 
 def _arguments(cast: Cast, row: str) -> dict[str, Any]:
-    """Its QuantizationArgs. `row` is the side's word for one."""
+    """Return a cast as QuantizationArgs. `row` is "channel" for a weight, and "token" for an input."""
     kind, bits = "int" if cast.format.is_integer else "float", 4 if cast.format == INT4 else 8
     fields: dict[str, Any] = {"num_bits": bits, "type": kind, "symmetric": True}
     fields["dynamic"] = row == "token" and cast.scaling == "dynamic"
@@ -69,6 +70,19 @@ def describe(name: str, recipe: Recipe) -> dict[str, Any]:
         "input_activations": step.lhs and _arguments(step.lhs, "token"),
         "format": f"{layout}-quantized",
     }
+
+
+def why_not_for_vllm(recipe: Recipe) -> str | None:
+    """Return why vLLM has no kernel for a recipe that the export can hold, if it has none."""
+    lhs, cast = recipe.forward.lhs, recipe.forward.rhs
+    if cast.format.is_fp8:
+        if cast.grouped and cast.block != (BLOCK, BLOCK):
+            return f"vLLM runs e4m3 with a scale for each tensor, row or {BLOCK} x {BLOCK} block, as 'float8' has"
+    elif cast.grouped and cast.block[1] not in _VLLM_GROUPS:
+        return f"vLLM runs integer weights in groups of {' or '.join(map(str, _VLLM_GROUPS))}, or by row"
+    elif lhs and not lhs.per_row:
+        return "vLLM quantizes dynamic int8 inputs by token, as 'int8' does"
+    return None
 
 
 def exported_tensors(key: str, entry: Entry) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8pass.checkpoint.entries import Entry, keeps_values, recast, rows, transposed
 from fp8pass.checkpoint.experts import STACKS
-from fp8pass.checkpoint.export_schemes import WAY_OUT, describe, is_packed, symmetric, without_offsets
+from fp8pass.checkpoint.export_schemes import WAY_OUT, describe, is_packed, symmetric, why_not_for_vllm, without_offsets
 from fp8pass.checkpoint.key_mapping import from_transformers, is_transformers, published_transposed
 from fp8pass.frozen.targets import find_targets
 from fp8pass.layers.structure import join
@@ -36,7 +36,7 @@ _FOR_EXPERTS = tuple(FROZEN[name] for name in ("float8", "float8_blockwise", "in
 
 
 def _fused_groups(entries: dict[str, Entry]) -> Iterable[list[str]]:
-    """The keys of the weights that vLLM runs as one layer, as it does a module's stacks of experts."""
+    """Return the keys of the weights that vLLM runs as one layer, as it does a module's stacks of experts."""
     groups: dict[object, list[str]] = {}
     for key, entry in entries.items():
         parent, _, name = key.removesuffix(".weight").rpartition(".")
@@ -60,13 +60,13 @@ def _check(entries: dict[str, Entry]) -> None:
 
 
 def _reverted(root: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """What save_pretrained would write, which is the layout that other readers know."""
+    """Return the state as save_pretrained would write it, which is the layout that other readers know."""
     revert = from_transformers("revert_weight_conversion")
     return revert(root, dict(state)) if revert and is_transformers(root) else state
 
 
 def _one_by_one(root: Any, key: str, entry: Entry, usual_names: bool) -> Parts:
-    """A stack of experts as one matrix each, or {} if a plain one is stored whole.
+    """Return a stack of experts as one matrix each, or {} if a plain one is stored whole.
 
     Row numbers go through transformers' conversion in place of the weights. With `usual_names` there is no such
     conversion, and the matrices are named as llm-compressor names them.
@@ -92,7 +92,7 @@ def _one_by_one(root: Any, key: str, entry: Entry, usual_names: bool) -> Parts:
 
 
 def _split(root: Any, entries: dict[str, Entry], targets: set[str], reader: Reader) -> dict[str, Parts]:
-    """Each of the model's tensors under the keys that it has in the file."""
+    """Return each of the model's tensors under the keys that it has in the file."""
     either_way = published_transposed(root, entries)
     blanks = {key: torch.empty(entry.shape, device="meta") for key, entry in entries.items() if key not in either_way}
     renamed = {id(blank): key for key, blank in _reverted(root, blanks).items()}
@@ -105,7 +105,7 @@ def _split(root: Any, entries: dict[str, Entry], targets: set[str], reader: Read
 
 
 def _why_plain(entry: Entry, parts: Parts, reader: Reader) -> str | None:
-    """Why a frozen weight cannot be quantized in the file."""
+    """Return why a frozen weight cannot be quantized in the file, or None if it can."""
     if entry.recipe is None:
         return None
     cast = entry.recipe.forward.rhs
@@ -122,7 +122,7 @@ def _why_plain(entry: Entry, parts: Parts, reader: Reader) -> str | None:
 
 
 def _spared(entries: dict[str, Entry], files: dict[str, Parts], reader: Reader) -> dict[str, str]:
-    """The frozen weights that are written as plain ones, each with the reason."""
+    """Return the frozen weights that are written as plain ones, each with the reason."""
     reasons = {key: why for key, entry in entries.items() if (why := _why_plain(entry, files[key], reader))}
     for keys in _fused_groups(entries):
         if why := next((reasons[key] for key in keys if key in reasons), None):
@@ -183,7 +183,7 @@ def _config(entries: dict[str, Entry], files: dict[str, Parts], targets: set[str
 
 
 def export(root: Any, entries: dict[str, Entry], reader: Reader) -> tuple[dict[str, Entry], dict[str, Any]]:
-    """The entries by their keys in the file, and the quantization_config. It warns of each departure from the model."""
+    """Return the entries by their keys in the file, and the quantization_config. Warn of each weight that changes."""
     _check(entries)
     targets = {name if name in entries else join(name, "weight") for name in find_targets(root)}
     files = _split(root, entries, targets, reader)
@@ -213,6 +213,14 @@ def export(root: Any, entries: dict[str, Entry], reader: Reader) -> tuple[dict[s
                 message = f"{message}. {unread.format('experts')}" if message else unread
         if message:
             departures.setdefault(message, []).append(key)
+        exported = next(iter(files[key].values())).recipe
+        if exported and reader != "transformers" and (why := why_not_for_vllm(exported)):
+            if reader == "vllm":
+                raise ValueError(
+                    f"{key!r} is {recipe.forward.rhs.format} in blocks of {recipe.forward.rhs.block}, and {why}; "
+                    "freeze the 16-bit weights that way, or load this model with such a recipe="
+                )
+            departures.setdefault(f"only transformers can run {{}}: {why}", []).append(key)
     config = _config(entries, files, targets)
     for message, keys in departures.items():
         warn(message.replace("{}", abbreviate(keys)))

@@ -19,7 +19,8 @@ _NAME = re.compile(r"(.*?)(?:-(\d+)-of-(\d+))?((?:\.\w+)?)\.(?:safetensors|sft)(
 _PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _REFUSAL = "is pickled, and unpickling can run any code. If you trust it, convert it to safetensors first"
 _MAPPED_BYTES = 1 << 28
-# Limits, which docs/checkpoints.md states. The largest indexes have tens of megabytes and a few hundred shards.
+# docs/reference/checkpoint-format.md states these limits.
+# The largest indexes have tens of megabytes and a few hundred shards.
 MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_SHARDS = 250_000_000, 64, 99_999
 _LFS = "is a Git LFS pointer; run 'git lfs pull' to fetch the file"
 _DTYPES = {
@@ -36,7 +37,7 @@ _DTYPES = {
 
 
 class _Reader:
-    """Pages that were read count as the process's memory until their file is unmapped, so it is, now and then."""
+    """Reads tensors, and unmaps the files now and then, since mapped pages count as the process's memory."""
 
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
@@ -63,7 +64,7 @@ class _Reader:
 
 
 @dataclass(frozen=True)
-class Stored:
+class FileTensor:
     """A tensor in a file."""
 
     file: Path
@@ -76,7 +77,7 @@ class Stored:
         return f"{self.file}: {self.key!r}"
 
     def read(self) -> Tensor:
-        """It may be a view of the file, so copy what is to be kept."""
+        """Return the tensor. It may be a view of the file, so copy whatever is to be kept."""
         return self.reader.read(self.file, self.key)
 
 
@@ -115,9 +116,9 @@ def parse_json(text: str | bytes, where: object) -> dict[str, Any]:
     return value
 
 
-def read_json(source: Path | Stored) -> dict[str, Any]:
+def read_json(source: Path | FileTensor) -> dict[str, Any]:
     """The JSON object in a file, or in a tensor of bytes."""
-    if isinstance(source, Stored):
+    if isinstance(source, FileTensor):
         _check_size(math.prod(source.shape) * source.dtype.itemsize, source)
         return parse_json(source.read().flatten().view(torch.uint8).numpy().tobytes(), source)
     _check_size(source.stat().st_size, source)
@@ -173,7 +174,7 @@ def _shards(file: Path) -> dict[Path, list[str]]:
 
 
 def _diagnose(file: Path, error: Exception) -> str:
-    """The library does not say which tensor is cut off, or what else a file is."""
+    """Return why safetensors cannot open a file. It does not say which tensor is cut off, or what the file is."""
     with open(file, "rb") as stream:
         start, size = stream.read(8), file.stat().st_size
         if file.suffix in _PICKLED or start.startswith((b"PK\x03\x04", b"\x80\x02\x8a", b"\x80\x04\x95")):
@@ -201,7 +202,7 @@ class Checkpoint:
                 "huggingface_hub.snapshot_download returns"
             )
         self._first = _choose(self.path) if self.path.is_dir() else self.path
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, FileTensor] = {}
         self.metadata: dict[Path, dict[str, str]] = {}
         reader = _Reader()
         for file, promised in _shards(self._first).items():
@@ -224,7 +225,7 @@ class Checkpoint:
                 raise ValueError(f"{self.tensors[key]} is also in {file.name}; keep each checkpoint in its own folder")
             if header.get_dtype() not in _DTYPES:
                 raise ValueError(f"{file}: {key!r} is {header.get_dtype()}, which is not read; load the 16-bit weights")
-            self.tensors[key] = Stored(file, key, tuple(header.get_shape()), _DTYPES[header.get_dtype()], reader)
+            self.tensors[key] = FileTensor(file, key, tuple(header.get_shape()), _DTYPES[header.get_dtype()], reader)
 
     def config(self, name: str) -> tuple[Path, dict[str, Any]]:
         """A JSON file beside the weights, or {}. A lone file with a name of its own may lie among strangers."""

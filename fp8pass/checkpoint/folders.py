@@ -23,9 +23,10 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from fp8pass.checkpoint.files import STEMS, stem
+from fp8pass.checkpoint.files import STEMS, read_json, stem
 
-_CONFIGS = ("config.json", "hf_quant_config.json")  # they describe the weights, so they go with them
+# A config.json with any of these describes the weights beside it, and goes with them. Any other is the user's own.
+_MODEL_FIELDS = {"transformers_version", "_diffusers_version", "architectures", "quantization_config"}
 _SWAP, _DRAFT = ".fp8pass-swap", ".fp8pass-draft-"
 
 
@@ -82,10 +83,32 @@ def _finish_swap(folder: Path) -> None:
         shutil.rmtree(swap)
 
 
+def _describes_weights(config: Path) -> bool:
+    try:
+        return not _MODEL_FIELDS.isdisjoint(read_json(config))
+    except (OSError, ValueError):
+        return False
+
+
+def _earlier_checkpoint(folder: Path, arriving: list[Path]) -> set[Path]:
+    """Return the files of the checkpoint that `load_` would read in a folder. Raise if any other is in the way."""
+    files = [file for file in folder.iterdir() if not file.is_dir()]
+    earlier, *others = [name for name in STEMS if name in map(stem, files)] or [STEMS[0]]
+    leaving = {file for file in files if stem(file) == earlier}
+    if not others:
+        leaving |= {file for file in files if file.name == "hf_quant_config.json"}
+        leaving |= {file for file in files if file.name == "config.json" and _describes_weights(file)}
+    for file in sorted(set(files) - leaving):
+        if (stem(file) in others and stem(file) in map(stem, arriving)) or (
+            file.name == "config.json" and Path(file.name) in arriving
+        ):
+            raise FileExistsError(f"{file} would be replaced, but is not part of the earlier checkpoint; move it")
+    return {Path(file.name) for file in leaving}
+
+
 def _swap(draft: Path, folder: Path) -> None:
     swap, arriving = folder / _SWAP, _files(draft / "new")
-    leaving = {Path(file.name) for file in folder.iterdir() if stem(file) in STEMS or file.name in _CONFIGS}
-    leaving = {name for name in leaving if not (folder / name).is_dir()}
+    leaving = _earlier_checkpoint(folder, arriving)
     for name in arriving:
         parents = [folder / parent for parent in name.parents]
         if (folder / name).is_dir() or any(os.path.lexists(parent) and not parent.is_dir() for parent in parents):

@@ -12,7 +12,7 @@ from fp8pass.checkpoint import codes as unpacking
 from fp8pass.checkpoint import scales
 from fp8pass.checkpoint.codes import FORMATS, Codes
 from fp8pass.checkpoint.entries import Entry, recast, stack, transposed
-from fp8pass.checkpoint.files import Checkpoint, Stored
+from fp8pass.checkpoint.files import Checkpoint, FileTensor
 from fp8pass.checkpoint.header_schemes import comfy_schemes, torchao_schemes
 from fp8pass.checkpoint.scales import Scale, take_scale
 from fp8pass.checkpoint.schemes import STATIC, WAY_OUT, Inputs, Scheme, config_schemes
@@ -42,7 +42,7 @@ def _block(scale: Scale, found: tuple[int, ...], matrix: tuple[int, int], declar
 
 
 def _outline(step: Matmul) -> object:
-    """All that a file says. How scales are rounded and products summed is our choice."""
+    """Return the part of a matmul that a file can describe. How to round scales and sum is our choice."""
     return [replace(cast, exact_scale=True) for cast in step.casts], step.outlier_threshold, step.fixed_outliers
 
 
@@ -58,7 +58,7 @@ def _recipe(weight: Cast, inputs: Inputs, threshold: float | None) -> Recipe:
     return next((known for known in FROZEN.values() if _outline(known.forward) == _outline(step)), Recipe(step))
 
 
-def _inputs(codes: Codes, start: str, scheme: Scheme, left: dict[str, Stored]) -> tuple[Inputs, Tensor | None]:
+def _inputs(codes: Codes, start: str, scheme: Scheme, left: dict[str, FileTensor]) -> tuple[Inputs, Tensor | None]:
     """How a layer's input is cast, and its static scale. The keys that concern the input are taken out of `left`."""
     flux_api, inputs = codes.stored.key.endswith("float8_data"), scheme.inputs
     left.pop(start + "input_scale_ub", None)  # fbgemm's cap on a dynamic scale: we never clip
@@ -107,7 +107,7 @@ def _convolution(codes: Codes, scale: Scale) -> Entry:
     return Entry(str(codes.stored), shape, torch.float32, read, remark="dequantized")
 
 
-def _reordered(codes: Codes, scale: Scale, zeros: unpacking.Zeros | None, groups: Stored) -> Entry:
+def _reordered(codes: Codes, scale: Scale, zeros: unpacking.Zeros | None, groups: FileTensor) -> Entry:
     """A matrix whose groups are not runs of columns: `groups` gives each column's."""
     fits = groups.shape == codes.shape[1:] and len(scale.shape) == 2 and groups.dtype in (torch.int32, torch.int64)
     if not fits or groups.read().min() < 0 or groups.read().max() >= scale.shape[1]:
@@ -122,9 +122,9 @@ def _reordered(codes: Codes, scale: Scale, zeros: unpacking.Zeros | None, groups
 
 
 def _zero_points(
-    codes: Codes, scale: Scale, start: str, scheme: Scheme, left: dict[str, Stored]
+    codes: Codes, scale: Scale, start: str, scheme: Scheme, left: dict[str, FileTensor]
 ) -> unpacking.Zeros | None:
-    """None for a symmetric weight, whose zero points may be stored, but must be zero."""
+    """Return a weight's zero points, or None if it is symmetric. Any that are stored for such a one must be zero."""
     stored, order = left.pop(start + "weight_zero_point", None), left.pop(start + "weight_format", None)
     if order and order.read().float().any():
         raise ValueError(f"{order} is not zero; only row-major weights are read, or 16-bit ones")
@@ -140,7 +140,7 @@ def _zero_points(
     return unpacking.zero_points(stored, codes, scale.shape)
 
 
-def _weight(codes: Codes, start: str, scheme: Scheme, left: dict[str, Stored]) -> Entry | None:
+def _weight(codes: Codes, start: str, scheme: Scheme, left: dict[str, FileTensor]) -> Entry | None:
     """Take the scales whose keys begin with `start` out of `left`, and pair them with the codes. None without any."""
     names = scales.STACK if start.endswith("_") else scales.WEIGHT
     names = scales.FLUX_API_WEIGHT if codes.stored.key.endswith("float8_data") else names
@@ -195,14 +195,14 @@ def _weight(codes: Codes, start: str, scheme: Scheme, left: dict[str, Stored]) -
     return transposed(whole) if turned else whole
 
 
-def _has_no_scale(stored: Stored) -> ValueError:
+def _has_no_scale(stored: FileTensor) -> ValueError:
     return ValueError(
         f"{stored} is {stored.dtype} and has no scale beside it, though this checkpoint is scaled. "
         f"Scales are known as {', '.join(scales.WEIGHT)}; fetch the checkpoint again, or rename them"
     )
 
 
-def _stack_scheme(scheme: Scheme, name: str, tensors: dict[str, Stored]) -> Scheme:
+def _stack_scheme(scheme: Scheme, name: str, tensors: dict[str, FileTensor]) -> Scheme:
     """fbgemm scales the last axis of both stacks. For `down_proj` it stores [E, N, 1], which reads as rows if square.
 
     Its `gate_up_proj_scale` of [E, 1, N] shows the layout even if there is no config.
@@ -213,7 +213,7 @@ def _stack_scheme(scheme: Scheme, name: str, tensors: dict[str, Stored]) -> Sche
 
 
 def read(checkpoint: Checkpoint, prefix: str) -> dict[str, Entry]:
-    """The tensors whose keys begin with `prefix`. FP8 ones that rightly have no scale stay plain."""
+    """Return the tensors whose keys begin with `prefix`. FP8 ones that rightly have no scale stay plain."""
     schemes, tensors = torchao_schemes(checkpoint)
     schemes = schemes or comfy_schemes(checkpoint) or config_schemes(checkpoint)
     left = {key: stored for key, stored in tensors.items() if key.startswith(prefix)}

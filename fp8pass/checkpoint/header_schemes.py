@@ -1,11 +1,23 @@
-"""How each layer is quantized, for the libraries that say so in the safetensors file itself: ComfyUI and torchao."""
+"""How each layer is quantized, for the libraries that say so in the safetensors file itself.
+
+They are ComfyUI, ModelOpt when it writes ComfyUI's header, and torchao.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-from fp8pass.checkpoint.files import Checkpoint, Stored, parse_json, read_json
-from fp8pass.checkpoint.schemes import DYNAMIC_INT8, MX, Scheme, Schemes, parsing, unsupported
+from fp8pass.checkpoint.files import Checkpoint, FileTensor, parse_json, read_json
+from fp8pass.checkpoint.schemes import (
+    DYNAMIC_INT8,
+    MODELOPT,
+    MX,
+    Scheme,
+    Schemes,
+    modelopt_scheme,
+    parsing,
+    unsupported,
+)
 from fp8pass.formats import E4M3, E5M2, PER_TENSOR
 
 _COMFY = {
@@ -26,9 +38,12 @@ _TORCHAO_PARTS = {
 }
 
 
-def _comfy_layer(where: object, layer: Any, has_input_scale: bool) -> Scheme:
+def _comfy_layer(where: object, layer: Any, has_input_scale: bool, by_modelopt: bool) -> Scheme:
+    """ModelOpt gives its own algorithm as the format. Its "mxfp8" differs from ComfyUI's, whose scales are tiled."""
     with parsing(where):
         layer = layer if isinstance(layer, dict) else {"format": layer}
+        if str(layer.get("format")).upper() in MODELOPT and (by_modelopt or layer["format"] not in _COMFY):
+            return modelopt_scheme(where, layer["format"])
         if layer.get("format") not in _COMFY:
             raise unsupported(where, "format", layer.get("format"))
         if layer.get("convrot") or (layer.get("params") or {}).get("convrot"):  # its inputs must be rotated too
@@ -43,6 +58,7 @@ def comfy_schemes(checkpoint: Checkpoint) -> Schemes | None:
     """None unless the file has ComfyUI's markers. A layer's is checked only when it is read, as bundles mix formats."""
     tensors = checkpoint.tensors
     markers = {key.removesuffix("scaled_fp8"): value for key, value in tensors.items() if key.endswith("scaled_fp8")}
+    by_modelopt = any("quant_algo" in each.get("quantization_config", "") for each in checkpoint.metadata.values())
     layers: dict[str, tuple[object, Any]] = {}
     for file, metadata in checkpoint.metadata.items():
         fields = parse_json(metadata.get("_quantization_metadata", "{}"), f"{file}: '_quantization_metadata'")
@@ -56,14 +72,14 @@ def comfy_schemes(checkpoint: Checkpoint) -> Schemes | None:
 
     def scheme(name: str) -> Scheme:
         if found := layers.get(name) or layers.get(name.removeprefix("model.diffusion_model.")):
-            return _comfy_layer(*found, f"{name}.input_scale" in tensors)
+            return _comfy_layer(*found, f"{name}.input_scale" in tensors, by_modelopt)
         marker = markers.get(max((prefix for prefix in markers if name.startswith(prefix)), key=len, default=""))
         return Scheme(None if marker and marker.shape == (2,) else "any", scaled=False)
 
     return scheme if markers or layers else None
 
 
-def _torchao_weight(where: str, fields: dict[str, Any], parts: dict[str, Stored]) -> Scheme:
+def _torchao_weight(where: str, fields: dict[str, Any], parts: dict[str, FileTensor]) -> Scheme:
     kind, settings, shape = fields["_type"], fields["_data"], parts["qdata"].shape
     if kind not in _TORCHAO_TYPES:
         raise unsupported(where, "_type", kind)
@@ -91,7 +107,7 @@ def _torchao_weight(where: str, fields: dict[str, Any], parts: dict[str, Stored]
     return scheme._replace(replaced_inputs=DYNAMIC_INT8) if asymmetric or "act_quant_scale" in parts else scheme
 
 
-def torchao_schemes(checkpoint: Checkpoint) -> tuple[Schemes | None, dict[str, Stored]]:
+def torchao_schemes(checkpoint: Checkpoint) -> tuple[Schemes | None, dict[str, FileTensor]]:
     """The schemes, or None if torchao did not write the file, and the tensors under the keys that others give them."""
     described = {key: (file, text) for file, metadata in checkpoint.metadata.items() for key, text in metadata.items()}
     tensors, schemes = dict(checkpoint.tensors), {}

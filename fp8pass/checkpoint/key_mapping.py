@@ -23,7 +23,7 @@ _STALE = re.compile(r"(^|\.)(rotary_emb\.inv_freq|position_ids|attn\.masked_bias
 
 
 def from_transformers(name: str) -> Any:
-    """None unless the user has imported it. Its functions for converting checkpoints came with version 5."""
+    """Return a name from transformers' modeling_utils, or None if that is not imported or is too old to have it."""
     return getattr(sys.modules.get("transformers.modeling_utils"), name, None)
 
 
@@ -37,7 +37,7 @@ def find_prefix(file_keys: Collection[str], model_keys: Collection[str]) -> str:
 
 
 def drop_cache_scales(entries: dict[str, Entry], places: dict[str, Place]) -> list[str]:
-    """They are for an FP8 key-value cache, and the model's outputs do not depend on them."""
+    """Remove the scales of an FP8 key-value cache, on which the model's outputs do not depend, and return a warning."""
     own = {key.rpartition(".")[2] for key in places}
     keys = [key for key in entries if _CACHE_SCALE.search(key) and key.rpartition(".")[2] not in own]
     for key in keys:
@@ -46,7 +46,7 @@ def drop_cache_scales(entries: dict[str, Entry], places: dict[str, Place]) -> li
 
 
 def refuse_unused_scales(entries: dict[str, Entry], places: dict[str, Place]) -> None:
-    """Before any renaming, which could lose them. A weight without its scale loads well and gives noise."""
+    """Raise if a scale has no use, since its weight would load and give noise. Call it before keys are renamed."""
     own = {key.rpartition(".")[2] for key in places}
     for key, entry in entries.items():
         name, dot, attribute = key.rpartition(".")
@@ -92,7 +92,7 @@ def published_transposed(root: Any, keys: Collection[str]) -> set[str]:
 def _as_transformers_would(
     root: Any, entries: dict[str, Entry], places: dict[str, Place], ours: bool
 ) -> dict[str, Entry]:
-    """Its files keep the names of older releases, and may be those of the model with or without its head."""
+    """Rename keys as transformers does. Its files keep older names, and may have or lack the base model's prefix."""
     mapping = from_transformers("get_model_conversion_mapping")
     transforms = mapping(root) if mapping else []
     modules, base = {name for name, _, _ in walk(root)}, f"{root.base_model_prefix}."
@@ -120,7 +120,7 @@ def _as_transformers_would(
 
 
 def match_names(root: Any, entries: dict[str, Entry], places: dict[str, Place], ours: bool) -> dict[str, Entry]:
-    """What convert="auto" does."""
+    """Return the entries under the model's keys, which is what convert="auto" asks for."""
     entries = _unwrapped(entries, places)
     if converter := single_files.find_converter(root):
         return entries if ours else single_files.to_diffusers(root, converter, entries, places)

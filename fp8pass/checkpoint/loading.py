@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from fp8pass._torch import require_supported_version
-from fp8pass.checkpoint import foreign, key_mapping, native
+from fp8pass.checkpoint import foreign, hooks, key_mapping, native, packed
 from fp8pass.checkpoint.entries import Entry, recast
 from fp8pass.checkpoint.files import Checkpoint
 from fp8pass.checkpoint.folders import recover
 from fp8pass.checkpoint.lazy import Converter, converted
-from fp8pass.checkpoint.places import Place, base_model, find_places, rebuild_buffers, retie, walk
+from fp8pass.checkpoint.places import Place, base_model, find_places, rebuild_buffers, retie
 from fp8pass.checkpoint.planning import REQUANTIZED, LoadAction, Planner, choose_dtypes, fitted, pair
+from fp8pass.frozen import checksums
 from fp8pass.frozen.calibration import still_calibrating
+from fp8pass.frozen.device_maps import check_not_offloaded
 from fp8pass.frozen.freezing import check_placement, device_notes, finish_conversion
 from fp8pass.frozen.modules import install, restore
 from fp8pass.frozen.targets import count_bytes, find_targets
@@ -29,8 +31,12 @@ from fp8pass.report import Report, abbreviate, warn
 _CPU = torch.device("cpu")
 
 
-def _entries(checkpoint: Checkpoint, prefix: str) -> dict[str, Entry]:
-    found = native.read(checkpoint) if native.wrote(checkpoint) else foreign.read(checkpoint, prefix)
+def _read(checkpoint: Checkpoint, prefix: str, config: dict[str, Any] | None) -> dict[str, Entry]:
+    """Return the entries under a prefix, less that prefix. `config` is what `packed.settings` found."""
+    if config is not None:
+        found = packed.read(checkpoint, config)
+    else:
+        found = native.read(checkpoint) if native.wrote(checkpoint) else foreign.read(checkpoint, prefix)
     entries = {key.removeprefix(prefix): entry for key, entry in found.items() if key.startswith(prefix)}
     if prefix and not entries:
         starts = sorted({key.partition(".")[0] for key in checkpoint.tensors})
@@ -44,8 +50,8 @@ def _device_of(place: Place) -> torch.device:
     return _CPU if place.tensor.is_meta else place.tensor.device
 
 
-def _fill(step: LoadAction, work: torch.device, home: torch.device) -> None:
-    place, entry, dtype, target, recipe, _ = step
+def _fill(action: LoadAction, work: torch.device, home: torch.device) -> None:
+    place, entry, dtype, target, recipe, _ = action
     if target and recipe:
         shape = entry.laid_out if entry.recipe else target.laid_out(recipe)
         if entry.recipe:
@@ -64,7 +70,7 @@ def _fill(step: LoadAction, work: torch.device, home: torch.device) -> None:
 
 
 def _copy(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """What was read may be a view of the file, which the model must outlive."""
+    """Copy a tensor that was read, since it may be a view of the file and the model must outlive that."""
     return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
@@ -105,60 +111,66 @@ def load_(
     planner, work = Planner(recipe, filter, exclude, protect), check_placement(device, dtype)
     if not (convert is None or convert == "auto" or callable(convert)):
         raise ValueError(f"convert={convert!r} is not an option; choose 'auto', None or a function of a state dict")
-    if work is not None and work.type == "meta":
-        raise ValueError("device='meta' holds no weights; pass the device that the model should run on")
     recover(path)
     root, checkpoint = base_model(model), Checkpoint(path)
-    if hooked := [name for name, module, _ in walk(root) if getattr(vars(module).get("_hf_hook"), "offload", False)]:
-        raise ValueError(f"{hooked[0]!r} is offloaded, and its hook would undo the load; load first, then offload")
+    check_not_offloaded(root, "load_")
 
-    places, ours = find_places(root), native.wrote(checkpoint)
+    places, from_save = find_places(root), native.wrote(checkpoint)
+    config = None if from_save else packed.settings(checkpoint)
+    ours = from_save or config is not None
     retie(root, places)
     if prefix is None:
         prefix = key_mapping.find_prefix(checkpoint.tensors, places) if convert else ""
-    entries = _entries(checkpoint, prefix and prefix.removesuffix(".") + ".")
+    entries = _read(checkpoint, prefix and prefix.removesuffix(".") + ".", config)
     warnings = key_mapping.drop_cache_scales(entries, places)
     key_mapping.refuse_unused_scales(entries, places)
     if convert:
         entries = (
             converted(entries, convert) if callable(convert) else key_mapping.match_names(root, entries, places, ours)
         )
+    if not from_save:  # `save` stores tensors as the model holds them, and not as its state-dict hooks give them
+        entries = hooks.before_loading(root, entries, checkpoint.path)
     sources, notes = pair(root, checkpoint.path, entries, places, strict)
     targets, dtypes = find_targets(model), choose_dtypes(root, sources, dtype, ours)
     by_holder = {(target.module, target.layer.attribute): target for target in targets.values()}
     quantized = any(entry.recipe for entry in sources.values())
-    steps = []
+    actions = []
     for place, entry in sources.items():
         target = next((by_holder[holder] for holder in place.holders if holder in by_holder), None)
-        steps.append(planner.step(place, fitted(place, entry, target), dtypes[place], target, ours, quantized))
+        actions.append(planner.plan(place, fitted(place, entry, target), dtypes[place], target, ours, quantized))
+    generation = None if prefix else hooks.generation_config(root, checkpoint)
+    checksums.verify(checkpoint.metadata)
 
     before, home = count_bytes(model), _CPU if offload else work
     with torch.inference_mode(False), torch.no_grad():
         buffers = rebuild_buffers(root, places)
         try:
-            for step in track(steps, "Loading", progress):
-                _fill(step, work or _device_of(step.place), home or _device_of(step.place))
+            for action in track(actions, "Loading", progress):
+                _fill(action, work or _device_of(action.place), home or _device_of(action.place))
             for place, value in buffers.items():
                 place.put(value.to(home or _CPU))
             if home is not None:
                 model.to(home)
         finally:
             finish_conversion(model)
+        hooks.after_loading(root, from_save)
+    if generation is not None:
+        root.generation_config = generation
 
-    reasons = {step.target.layer.name: step.reason for step in steps if step.target}
+    reasons = {action.target.layer.name: action.reason for action in actions if action.target}
     warnings += device_notes(targets.values())
     if names := [name for name, reason in reasons.items() if reason.startswith(REQUANTIZED)]:
         warnings.append(
             f"{len(names)} layers were quantized a second time, which adds to their error ({abbreviate(names)}); "
             "leave recipe= out to run them as stored, or load the 16-bit weights"
         )
-    if (recipe is not None or filter is not None) and not any(step.recipe for step in steps):
+    if (recipe is not None or filter is not None) and not any(action.recipe for action in actions):
         why = [f"{name}: {reason}" for name, reason in reasons.items()][:2] or ["the model has no linear layers"]
         warnings.append(f"no layer was frozen ({'; '.join(why)})")
-    if names := [step.place.keys[0] for step in steps if step.entry.remark and not step.recipe]:
+    if names := [action.place.keys[0] for action in actions if action.entry.remark and not action.recipe]:
         notes.append(f"{len(names)} weights were dequantized ({abbreviate(names)})")
-    for note in dict.fromkeys(note for step in steps for note in step.entry.notes):
-        names = [step.place.keys[0] for step in steps if note in step.entry.notes]
+    for note in dict.fromkeys(note for action in actions for note in action.entry.notes):
+        names = [action.place.keys[0] for action in actions if note in action.entry.notes]
         notes.append(f"for {len(names)} weights, {note} ({abbreviate(names)})")
     if names := still_calibrating(model):
         notes.append(

@@ -1,5 +1,6 @@
-"""Our own format, which docs/checkpoints.md specifies. Whatever a released version wrote must stay readable.
+"""The format that `save` writes, which docs/reference/checkpoint-format.md specifies.
 
+Whatever a released version wrote must stay readable.
 Recipes are spelled out here rather than by `Recipe.to_dict`, so that renaming a field cannot change the format.
 """
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fp8pass.checkpoint.entries import Entry
-from fp8pass.checkpoint.files import Checkpoint, Stored, parse_json, stem
+from fp8pass.checkpoint.files import Checkpoint, FileTensor, parse_json, stem
 from fp8pass.formats import E4M3, E5M2, INT4, INT8, Cast, Matmul
 from fp8pass.frozen.modules import Shape
 from fp8pass.frozen.weights import FrozenWeight, layout
@@ -71,7 +72,7 @@ def _decode(fields: dict[str, Any]) -> Recipe:
 
 
 def field_key(key: str, field: str) -> str:
-    """P.weight, P.weight_scale and P.input_scale; for a stack of experts, P.down_proj and P.down_proj_scale."""
+    """Return a field's key, such as `P.weight_scale`, `P.input_scale` or, for experts, `P.down_proj_scale`."""
     if field.startswith("input_") and key.rpartition(".")[2] == "weight":
         return key.removesuffix("weight") + field
     return key if field == "data" else f"{key}_{field}"
@@ -84,12 +85,12 @@ def tensors_of(key: str, entry: Entry) -> dict[str, Tensor]:
 
 
 def _checksum(fields: dict[str, Any]) -> int:
-    """Of the fields that say what the tensors mean. One changed digit there could otherwise give another model."""
+    """Return the CRC-32 of the fields that say what the tensors mean, where one wrong digit gives another model."""
     return zlib.crc32(json.dumps([fields[name] for name in ("recipes", "weights", "aliases")], sort_keys=True).encode())
 
 
 def header(entries: dict[str, Entry], aliases: dict[str, str], shard: int, shards: int) -> dict[str, str]:
-    """The metadata of a shard that holds these entries."""
+    """Return the metadata of a shard that holds these entries."""
     recipes = list(dict.fromkeys(entry.recipe for entry in entries.values() if entry.recipe))
     weights = {
         key: {
@@ -113,11 +114,14 @@ def header(entries: dict[str, Entry], aliases: dict[str, str], shard: int, shard
 
 
 def wrote(checkpoint: Checkpoint) -> bool:
-    """A file of ours that has lost its metadata still counts: read as another library's, it would get other recipes."""
+    """Return whether `save` wrote the checkpoint in our format.
+
+    A file that has lost its metadata still counts, since it would get other recipes if it were read as a foreign one.
+    """
     return any(HEADER in metadata or stem(file) == HEADER for file, metadata in checkpoint.metadata.items())
 
 
-def _weight(key: str, fields: dict[str, Any], recipes: Sequence[Recipe], left: dict[str, Stored]) -> Entry:
+def _weight(key: str, fields: dict[str, Any], recipes: Sequence[Recipe], left: dict[str, FileTensor]) -> Entry:
     recipe, shape = recipes[fields["recipe"]], Shape(tuple(fields["shape"]), fields["transposed"])
     if len(shape.sizes) not in (2, 3) or not all(type(size) is int and size > 0 for size in shape.sizes):
         raise ValueError(f"{key!r} cannot have the shape {shape.sizes}")

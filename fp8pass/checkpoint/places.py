@@ -32,7 +32,7 @@ class Place:
     @property
     def frozen(self) -> bool:
         module, attribute = self.holders[0]
-        return isinstance(module, Frozen) and attribute in module.frozen_slots
+        return isinstance(module, Frozen) and attribute in module.held_slots
 
     def put(self, value: Tensor) -> None:
         """Replace a tensor that is not frozen."""
@@ -43,13 +43,13 @@ class Place:
 
 
 def base_model(model: nn.Module) -> Any:
-    """Without the wrappers of torch.compile, DDP and PEFT."""
+    """Return the model inside the wrappers of torch.compile, DDP and PEFT."""
     inner: Any = unwrapped(model)
     return base_model(inner.get_base_model()) if hasattr(type(inner), "get_base_model") else inner
 
 
 def walk(root: nn.Module) -> Iterator[tuple[str, Any, bool]]:
-    """Each module under each of its names, and whether it is part of an adapter."""
+    """Yield each module under each of its names, and whether it is part of an adapter."""
     seen = {"": ("", root, False)}
     for path, module in root.named_modules(remove_duplicate=False):
         if path:
@@ -61,11 +61,11 @@ def walk(root: nn.Module) -> Iterator[tuple[str, Any, bool]]:
 
 
 def find_places(root: nn.Module) -> dict[str, Place]:
-    """Every parameter and buffer, by each of its keys. The model's state-dict hooks have no say in it."""
+    """Return every parameter and buffer, by each of its keys. The model's state-dict hooks have no say in it."""
     places: dict[str, Place] = {}
     by_identity: dict[object, Place] = {}
     for name, module, adapter in walk(root):
-        slots = module.frozen_slots if isinstance(module, Frozen) else {}
+        slots = module.held_slots if isinstance(module, Frozen) else {}
         parts = {part for slot in slots.values() for part in slot.names.values()}
         own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
         own |= module.named_buffers(recurse=False, remove_duplicate=False)
@@ -73,7 +73,8 @@ def find_places(root: nn.Module) -> dict[str, Place]:
             key, tensor = join(name, attribute), None if attribute in slots else own[attribute]
             if tensor is not None and (not is_plain(tensor) or nn.parameter.is_lazy(tensor)):
                 raise ValueError(
-                    f"{key!r} is a {type(tensor).__name__}, which is sharded, lazy or quantized by another library; "
+                    f"{key!r} is a {type(tensor).__name__}, which is sharded, lazy, or frozen "
+                    "under a parametrization or by another library; "
                     "save and load a plain model, or use torch.distributed.checkpoint for a sharded one"
                 )
             new = Place([], [], False, adapter)
@@ -136,7 +137,7 @@ def _initialized(owner: Any, module: nn.Module, attribute: str, fill: int) -> Te
 
 
 def rebuild_buffers(root: nn.Module, places: dict[str, Place]) -> dict[Place, Tensor]:
-    """Values for the meta tensors that no file holds, such as rotary frequencies. The model is left as it is."""
+    """Return values for the meta tensors that no file holds, such as rotary frequencies. The model is not changed."""
     modules = {name: module for name, module, _ in walk(root)}
     blanks = [place for place in dict.fromkeys(places.values()) if not place.persistent and place.tensor.is_meta]
     for name, module in modules.items():

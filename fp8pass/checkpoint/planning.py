@@ -54,7 +54,7 @@ def _source(place: Place, entries: dict[str, Entry], ties: dict[str, str]) -> En
 def pair(
     root: Any, path: object, entries: dict[str, Entry], places: dict[str, Place], strict: bool
 ) -> tuple[dict[Place, Entry], list[str]]:
-    """Each place's entry, and notes on what has no partner."""
+    """Return the entry that fills each place, and notes on the places and entries that have no partner."""
     ties, wanted = declared_ties(root), [place for place in dict.fromkeys(places.values()) if place.persistent]
     sources = {place: entry for place in wanted if (entry := _source(place, entries, ties))}
     extra = [key for key in entries if key not in places]
@@ -83,7 +83,7 @@ def pair(
 
 
 def fitted(place: Place, entry: Entry, target: Target | None) -> Entry:
-    """The entry as the module lays it out, if it suits the place."""
+    """Return the entry as the module lays it out. Raise a ValueError if its shape or dtype does not suit the place."""
     tensor, found = place.tensor, entry.shape
     if entry.recipe and entry.transposed is None and target and target.shape.transposed:
         entry = replace(entry, shape=entry.shape[::-1], transposed=True)
@@ -108,7 +108,7 @@ def fitted(place: Place, entry: Entry, target: Target | None) -> Entry:
 def choose_dtypes(
     root: Any, sources: dict[Place, Entry], dtype: torch.dtype | None, ours: bool
 ) -> dict[Place, torch.dtype]:
-    """A model that is on the meta device and in fp32 has chosen no dtype, so it takes the file's."""
+    """Return each place's dtype. An fp32 model on the meta device has chosen none, so it takes the file's."""
     floats = [place for place in sources if place.tensor.is_floating_point()]
     weights = [parameter for parameter in root.parameters() if parameter.is_floating_point()]
     blank = all(weight.is_meta for weight in weights) and compute_dtype(root) == torch.float32
@@ -133,7 +133,7 @@ def choose_dtypes(
 
 
 class Planner:
-    """The options that say which layers end up frozen, checked."""
+    """Checks the options that say which layers end up frozen, and then plans each tensor."""
 
     def __init__(self, recipe: Recipes | None, filter: Filter, exclude: Filter, protect: bool) -> None:
         self.asked = None if recipe is None else Chooser(recipe, filter, exclude, protect)
@@ -142,10 +142,13 @@ class Planner:
         self._casts = Chooser("float8_weight_only", filter, exclude, protect)
         self._protect = protect
 
-    def step(
+    def plan(
         self, place: Place, entry: Entry, dtype: torch.dtype, target: Target | None, ours: bool, quantized: bool
     ) -> LoadAction:
-        """`quantized` tells whether any weight of the file is."""
+        """Return what a place becomes.
+
+        `ours` is True for a file that fp8pass wrote, and `quantized` if the file holds at least one quantized weight.
+        """
         if target is None:
             return LoadAction(place, entry.dequantized("it is not a linear layer"), dtype)
         tied = "its weight is tied to another module's" if len(place.holders) > 1 else None
@@ -181,7 +184,7 @@ class Planner:
         return LoadAction(place, entry, dtype, target, recipe, reason)
 
     def _as_stored(self, recipe: Recipe, target: Target) -> tuple[Recipe, str]:
-        """Another library's recipe, with the exceptions that `quantize_` makes, unless it calibrated the layer."""
+        """Return a foreign recipe with the exceptions that `quantize_` makes, unless the layer is calibrated."""
         if recipe.forward.calibrated and target.layer.role != "experts":
             return recipe, ""
         adapted, remark = Chooser(recipe, "", protect=self._protect).choose(target)

@@ -18,6 +18,7 @@ from fp8pass.checkpoint.entries import Entry
 from fp8pass.checkpoint.folders import replacing
 from fp8pass.checkpoint.key_mapping import is_transformers
 from fp8pass.checkpoint.places import Place, base_model, find_places
+from fp8pass.frozen import checksums
 from fp8pass.frozen.calibration import still_calibrating
 from fp8pass.frozen.targets import compute_dtype
 from fp8pass.frozen.weights import layout, stored_bytes
@@ -38,7 +39,7 @@ def _entry(place: Place) -> Entry:
 
 
 def _split(entries: dict[str, Entry], limit: int) -> list[dict[str, Entry]]:
-    """A weight is never parted from its scales, so one that is over the limit gets a shard to itself."""
+    """Group the entries into shards. A weight stays with its scales, so one over the limit gets a shard to itself."""
     shards: list[dict[str, Entry]] = [{}]
     used = 0
     for key, entry in entries.items():
@@ -90,7 +91,7 @@ def save(
 
     Args:
         format: "fp8pass" holds every recipe, for `load_`. vLLM and transformers also read "compressed-tensors".
-        reader: Which of the two an export is for. It matters only for experts that they cannot both read quantized.
+        reader: Which of the two an export is for. What that reader cannot run is converted or refused.
         overwrite: Replace the checkpoint that is there. A folder that holds none is never replaced.
         max_shard_bytes: The most that one file holds, and so the most that is copied to the host at once.
         tokenizer: Anything with `save_pretrained`, such as a tokenizer or processor, to store beside the weights.
@@ -143,7 +144,7 @@ def save(
                 for key, tensor in tensors_of(*item).items()
             }
             metadata = native.header(shard, aliases, number, len(shards)) if ours else {}
-            save_file(tensors, folder / name, {"format": "pt", **metadata})
+            save_file(tensors, folder / name, {"format": "pt", **metadata, **checksums.describe(tensors)})
             index |= dict.fromkeys(tensors, name)
             total += sum(tensor.nbytes for tensor in tensors.values())
             del tensors

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8pass.checkpoint.files import Stored
+from fp8pass.checkpoint.files import FileTensor
 from fp8pass.kernels.launch import ceil_div
 
 Names = dict[str, Callable[[Tensor], Tensor]]
@@ -25,20 +25,20 @@ FLUX_API_INPUT: Names = {f"input_{name}": convert for name, convert in FLUX_API_
 
 
 class Scale(NamedTuple):
-    """It is read again when its weight is: a model's scales by group, in fp32, can take gigabytes."""
+    """A scale in a file. It is not kept in memory, since a model's scales by group can take gigabytes in fp32."""
 
-    stored: Stored
+    stored: FileTensor
     shape: tuple[int, ...]
     convert: Callable[[Tensor], Tensor]
 
     def read(self, expert: int | None = None) -> Tensor:
-        """In fp32. With `expert`, only that entry of the first axis, unless all experts share one value."""
+        """Return the factors in fp32: with `expert`, only that expert's, unless all experts share one value."""
         raw = self.stored.read()
         raw = raw if expert is None or raw.numel() == 1 else raw[expert]
         return self.convert((raw.view(torch.float8_e8m0fnu) if raw.dtype == torch.uint8 else raw).float())
 
 
-def take_scale(left: dict[str, Stored], start: str, names: Names, exponents: bool = False) -> Scale | None:
+def take_scale(left: dict[str, FileTensor], start: str, names: Names, exponents: bool = False) -> Scale | None:
     """Remove from `left` the scale whose key is `start` and any of these names, and check it.
 
     One that goes by two names must say the same twice. With `exponents`, a byte b stands for 2 ** (b - 127).

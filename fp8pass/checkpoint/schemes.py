@@ -15,13 +15,13 @@ STATIC = Cast(E4M3, PER_TENSOR, "static", exact_scale=True)
 MX = (1, 32)  # the block of the microscaling formats
 WAY_OUT = "load the 16-bit weights with recipe= instead"
 DYNAMIC_INT8 = "the inputs get symmetric int8 scales for each token, in place of the file's scheme"
-_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8")
+MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8")
 
 Inputs = Cast | Literal["dynamic", "any"] | None
 
 
 class Scheme(NamedTuple):
-    """The default is for a file that says nothing.
+    """How a file says that a layer is quantized. The defaults are for a file that says nothing.
 
     Args:
         inputs: None for weight-only. "dynamic" leaves the granularity to us, and "any" also allows an input scale.
@@ -120,15 +120,20 @@ def _compressed_tensors(where: object, config: dict[str, Any]) -> Schemes:
     return lambda name: targets.get(name) or next((s for p, s in patterns.items() if p.match(name)), otherwise)
 
 
+def modelopt_scheme(where: object, name: object) -> Scheme:
+    """Return the scheme of one of ModelOpt's algorithms, by its name."""
+    if (algorithm := str(name).upper()) not in MODELOPT:
+        raise unsupported(where, "quant_algo", name)
+    if algorithm == "FP8_PB_WO":
+        return Scheme(None, (BLOCK, BLOCK), scaled=True)
+    if algorithm == "MXFP8":
+        return Scheme("dynamic", MX, scaled=True, exponents=True)
+    return Scheme(STATIC if algorithm == "FP8" else "dynamic", scaled=True)
+
+
 def _modelopt(where: object, config: dict[str, Any]) -> Schemes:
     def scheme(fields: dict[str, Any]) -> Scheme:
-        if (algorithm := str(fields.get("quant_algo")).upper()) not in _MODELOPT:
-            raise unsupported(where, "quant_algo", fields.get("quant_algo"))
-        if algorithm == "FP8_PB_WO":
-            return Scheme(None, (BLOCK, BLOCK), scaled=True)
-        if algorithm == "MXFP8":
-            return Scheme("dynamic", MX, scaled=True, exponents=True)
-        return Scheme(STATIC if algorithm == "FP8" else "dynamic", scaled=True)
+        return modelopt_scheme(where, fields.get("quant_algo"))
 
     layers = {name: scheme(fields) for name, fields in (config.get("quantized_layers") or {}).items()}
     otherwise = Scheme(scaled=True) if layers else scheme(config)
@@ -137,11 +142,6 @@ def _modelopt(where: object, config: dict[str, Any]) -> Schemes:
 
 def _configured(where: object, config: dict[str, Any]) -> Schemes:
     method = config.get("quant_method", "bitsandbytes" if "load_in_8bit" in config else None)
-    if method == "fp8pass":
-        raise ValueError(
-            f"{where} is that of a frozen model from save_pretrained, which load_ does not read; "
-            "import fp8pass.huggingface, and load the folder with from_pretrained"
-        )
     if method == "compressed-tensors":
         return _compressed_tensors(where, config)
     if method == "modelopt" or "quant_algo" in config:

@@ -78,11 +78,11 @@ def make_parser() -> argparse.ArgumentParser:
     quantize.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
     quantize.add_argument(
         "--format",
-        choices=["fp8pass", "pretrained", "compressed-tensors"],
-        default="fp8pass",
-        help="for fp8pass.load_, for from_pretrained, or for vLLM",
+        choices=["pretrained", "fp8pass", "compressed-tensors"],
+        default="pretrained",
+        help="pretrained, also called fp8pass, is for from_pretrained; compressed-tensors is for vLLM",
     )
-    quantize.add_argument("--reader", choices=["vllm", "transformers"], help="which an export's experts must suit")
+    quantize.add_argument("--reader", choices=["vllm", "transformers"], help="which one must be able to run an export")
     quantize.add_argument(
         "--drop-unused", action="store_true", help="leave out tensors that the model has no place for"
     )

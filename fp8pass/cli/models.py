@@ -14,7 +14,7 @@ import torch
 
 from fp8pass.checkpoint.files import Checkpoint
 from fp8pass.checkpoint.key_mapping import stale_keys
-from fp8pass.cli.sources import Source, locate, open_weights, quantized_already, require
+from fp8pass.cli.sources import ModelFiles, locate, open_weights, quantized_already, require
 from fp8pass.frozen.freezing import check_placement
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.report import abbreviate
@@ -35,13 +35,11 @@ class Loaded(NamedTuple):
 def choose_device(name: str | None) -> torch.device:
     device = check_placement(name or ("cuda" if torch.cuda.is_available() else "cpu"), None)
     assert device is not None
-    if device.type == "meta":
-        raise ValueError("--device meta holds no weights; name a real device, or for explain pass --config-only")
     return device
 
 
 @contextlib.contextmanager
-def _reading(source: Source, library: Any, what: str) -> Iterator[None]:
+def _reading(source: ModelFiles, library: Any, what: str) -> Iterator[None]:
     """A library raises anything on a damaged file, and logs pages on a mismatch. Here either becomes one line."""
     logging = library.utils.logging
     verbosity = logging.get_verbosity()
@@ -59,8 +57,8 @@ def _reading(source: Source, library: Any, what: str) -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def _model_class(source: Source, library: Any, config: dict[str, Any]) -> tuple[Any, list[str]]:
-    """The class that the config names, or else the Auto class with the same head, and a note if it is the latter."""
+def _model_class(source: ModelFiles, library: Any, config: dict[str, Any]) -> tuple[Any, list[str]]:
+    """Return the class that the config names, or else the Auto class with the same head and a note that says so."""
     names = [config["_class_name"]] if "_class_name" in config else config.get("architectures") or ["AutoModel"]
     if not isinstance(names, list) or not isinstance(name := names[0], str):
         raise ValueError(f"the config.json of {source} gives its class as {names!r:.80}; list the class's name there")
@@ -77,7 +75,7 @@ def _model_class(source: Source, library: Any, config: dict[str, Any]) -> tuple[
     return kind, [f"transformers has no {name}, so the model was built by {auto}."]
 
 
-def _account(source: Source, model: Any, info: dict[str, Any], stored: Checkpoint | None, drop: bool) -> list[str]:
+def _account(source: ModelFiles, model: Any, info: dict[str, Any], stored: Checkpoint | None, drop: bool) -> list[str]:
     """Raise unless the files filled the model and nothing in them was lost. Return a note on what may be left out."""
     kind, missing, unused = type(model).__name__, sorted(info["missing_keys"]), sorted(info["unexpected_keys"])
     if scales := [key for key in unused if _SCALE.search(key)]:
@@ -107,14 +105,14 @@ def _account(source: Source, model: Any, info: dict[str, Any], stored: Checkpoin
 
 
 def _stored_dtype(stored: Checkpoint | None) -> torch.dtype:
-    """That of the largest weight. diffusers would otherwise widen every model to fp32."""
+    """Return the dtype of the largest weight. diffusers would otherwise widen every model to fp32."""
     if stored is None or not stored.tensors:
         return torch.float32
     dtype = max(stored.tensors.values(), key=lambda tensor: math.prod(tensor.shape)).dtype
     return dtype if dtype in MODEL_DTYPES else torch.bfloat16
 
 
-def _open(args: argparse.Namespace) -> tuple[Source, dict[str, Any], Any]:
+def _open(args: argparse.Namespace) -> tuple[ModelFiles, dict[str, Any], Any]:
     source, config = locate(args.model, args.subfolder, args.revision)
     library = require("diffusers" if "_class_name" in config else "transformers", f"loading {args.model}")
     if not sys.stderr.isatty():
@@ -122,7 +120,7 @@ def _open(args: argparse.Namespace) -> tuple[Source, dict[str, Any], Any]:
     return source, config, library
 
 
-def _without_weights(source: Source, config: dict[str, Any], library: Any, dtype: str | None) -> Loaded:
+def _without_weights(source: ModelFiles, config: dict[str, Any], library: Any, dtype: str | None) -> Loaded:
     kind, notes = _model_class(source, library, config)
     with _reading(source, library, "config"), torch.device("meta"):
         if "_class_name" in config:
@@ -138,7 +136,7 @@ def _without_weights(source: Source, config: dict[str, Any], library: Any, dtype
 
 
 def load(args: argparse.Namespace, default_dtype: str, writing: bool) -> Loaded:
-    """The model on the CPU, in `--dtype` or else `default_dtype`, where "auto" is the checkpoint's own.
+    """Load the model on the CPU, in `--dtype` or else `default_dtype`, where "auto" is the checkpoint's own.
 
     Unless the command is `writing` the model, the files may hold tensors that it does not use, and with
     `--config-only` or a folder that has no weights it is built on the meta device.

@@ -15,6 +15,7 @@ from fp8pass.checkpoint.export_schemes import describe, without_offsets
 from fp8pass.checkpoint.folders import check_target, recover, replacing
 from fp8pass.cli.models import Loaded, choose_device, load
 from fp8pass.cli.samples import check_sample, sample
+from fp8pass.cli.sources import ModelFiles, locate
 from fp8pass.frozen.calibration import calibrate
 from fp8pass.frozen.freezing import quantize_
 from fp8pass.frozen.targets import Chooser
@@ -22,31 +23,48 @@ from fp8pass.recipes import get_recipe
 from fp8pass.report import Fp8Warning
 
 
+def _check_apart(source: ModelFiles, out: Path) -> None:
+    """Raise if replacing the checkpoint in `out` would change the model that is being read."""
+    config = source.find("config.json")
+    assert config is not None
+    top = Path(source.name) if source.folder else config.parent
+    if any(out.samefile(part) for part in (top, config.parent, *top.iterdir()) if part.is_dir()):
+        raise ValueError(f"{out} holds the model itself, whose weights would be lost; choose another folder")
+    for file in top.rglob("*"):
+        link = file
+        while link.is_symlink() and link.exists():
+            link = link.parent / link.readlink()
+            if out.samefile(link.parent):
+                raise ValueError(f"{file} is a link to a file in {out}, which would be lost; choose another folder")
+
+
 def _check(args: argparse.Namespace) -> None:
-    """Before the model is loaded, which takes a while."""
+    """Check the arguments before the model is loaded, which takes a while."""
     check_sample(args)
     Chooser(args.recipe, args.filter, args.exclude)
     if args.format == "compressed-tensors":
         describe("each layer", get_recipe(args.recipe))
     elif args.reader:
         raise ValueError(f"--reader {args.reader} is not for --format {args.format}; pass --format compressed-tensors")
-    out, source = args.out.expanduser(), Path(args.model).expanduser()
-    source = source.parent if source.is_file() else source
-    parts = (source, source / (args.subfolder or ""), *source.iterdir()) if source.is_dir() else ()
-    if out.is_dir() and any(out.samefile(part) for part in parts if part.is_dir()):
-        raise ValueError(f"{args.out} holds the model itself, whose weights would be lost; choose another folder")
+    out, (source, _) = args.out.expanduser(), locate(args.model, args.subfolder, args.revision)
+    if source.find("adapter_config.json"):
+        raise ValueError(
+            f"{source} holds an adapter beside its model, and only one of them could be written. Merge them with "
+            "fp8pass.merge_ and save the result, or move adapter_config.json away to quantize the base alone"
+        )
     if out.is_dir():
+        _check_apart(source, out)
         recover(out)
     check_target(out, args.overwrite, "--overwrite")
 
 
 def _for_a_terminal(warning: str) -> str:
-    """A warning of `save` as a note, in this command's terms."""
+    """Return a warning of `save` with this command's options in place of the function's."""
     return re.sub(r"reader='(\w+)'", r"--reader \1", warning.replace("from quantize_", "with --exclude"))
 
 
 def _write(loaded: Loaded, args: argparse.Namespace) -> None:
-    if args.format != "pretrained":
+    if args.format == "compressed-tensors":
         options = {"format": args.format, "reader": args.reader, "overwrite": args.overwrite}
         save(loaded.model, args.out, tokenizer=loaded.tokenizer, **options)
         return
@@ -83,8 +101,8 @@ def run(args: argparse.Namespace) -> None:
         print(report.to_json())
         return
     Console(highlight=False).print(report)
-    kind, others = type(model).__name__, f"{args.reader} or " if args.reader else "vLLM, transformers or "
-    reader = f"fp8pass.load_(model, {str(args.out)!r}), into a {kind} built from its config.json"
-    pretrained = f"{kind}.from_pretrained({str(args.out)!r}), after importing fp8pass.huggingface"
-    readers = {"fp8pass": reader, "pretrained": pretrained, "compressed-tensors": others + reader}
-    print(f"Wrote {args.out}. Read it with {readers[args.format]}.")
+    if args.format == "compressed-tensors":
+        reader = args.reader or "vLLM or transformers"
+    else:
+        reader = f"{type(model).__name__}.from_pretrained({str(args.out)!r}) after importing fp8pass.huggingface"
+    print(f"Wrote {args.out}. Read it with {reader}, or with fp8pass.load_.")

@@ -36,7 +36,7 @@ bought on board, children under five travel free, and in winter the last boat re
 
 
 def check_sample(args: argparse.Namespace) -> None:
-    """Before the model is loaded, which takes a while."""
+    """Check `--text` and `--inputs` before the model is loaded, which takes a while."""
     for option, path in (("--text", args.text), ("--inputs", args.inputs)):
         if path is not None and not path.is_file():
             raise FileNotFoundError(f"there is no file {path}; give {option} one that exists")

@@ -26,7 +26,9 @@ def require(package: str, purpose: str, install: str | None = None) -> Any:
         raise ImportError(f"{purpose} needs {package} ({error}); run: pip install {install or package}") from error
 
 
-class Source(NamedTuple):
+class ModelFiles(NamedTuple):
+    """Where a model is: a folder or a name on the hub."""
+
     name: str
     subfolder: str = ""
     revision: str | None = None
@@ -36,12 +38,12 @@ class Source(NamedTuple):
 
     @property
     def folder(self) -> Path | None:
-        """None for a model on the hub."""
+        """The local folder, or None for a model on the hub."""
         return Path(self.name, self.subfolder) if Path(self.name).is_dir() else None
 
     @property
     def options(self) -> dict[str, Any]:
-        """For `from_pretrained`."""
+        """The keyword arguments that `from_pretrained` needs to find the model."""
         return {"subfolder": self.subfolder, **({"revision": self.revision} if self.revision else {})}
 
     def find(self, file: str) -> Path | None:
@@ -66,8 +68,8 @@ class Source(NamedTuple):
         return next((file for file in files if file.is_file() and is_lfs_pointer(file)), None)
 
 
-def locate(name: str, subfolder: str | None, revision: str | None) -> tuple[Source, dict[str, Any]]:
-    """The model that a command's arguments mean, and its config."""
+def locate(name: str, subfolder: str | None, revision: str | None) -> tuple[ModelFiles, dict[str, Any]]:
+    """Return the model that a command's arguments mean, and its config."""
     path = Path(name).expanduser()
     path = path.parent if path.name == "config.json" and path.is_file() else path
     if not path.is_dir() and (
@@ -76,7 +78,7 @@ def locate(name: str, subfolder: str | None, revision: str | None) -> tuple[Sour
         raise FileNotFoundError(f"there is no folder {name}; give a model's folder, or a hub name such as owner/model")
     if path.is_dir() and revision is not None:
         raise ValueError(f"--revision {revision} is for a hub name, but {name} is a folder; leave it out")
-    source = Source(str(path) if path.is_dir() else name, subfolder or "", revision)
+    source = ModelFiles(str(path) if path.is_dir() else name, subfolder or "", revision)
     if source.folder:
         recover(source.folder)
     config = source.read("config.json")
@@ -96,13 +98,13 @@ def locate(name: str, subfolder: str | None, revision: str | None) -> tuple[Sour
     return source, config
 
 
-def quantized_already(source: Source, evidence: str) -> ValueError:
+def quantized_already(source: ModelFiles, evidence: str) -> ValueError:
     return ValueError(
         f"{source} is quantized already ({evidence}); start from its 16-bit weights, or read it with fp8pass.load_"
     )
 
 
-def open_weights(source: Source, config: dict[str, Any]) -> Checkpoint | None:
+def open_weights(source: ModelFiles, config: dict[str, Any]) -> Checkpoint | None:
     """The checked headers of the safetensors files that the library will read, or None if it has none.
 
     This raises if the model is quantized: a library would load the stored values without their scales.

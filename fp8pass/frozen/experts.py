@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fp8pass._torch.modules import own_parameter
 from fp8pass._torch.tensors import constant_while_tracing, is_plain, outside_tracing
+from fp8pass.frozen.device_maps import has_replaced_forward, is_on_another_gpu
 from fp8pass.frozen.tensor import FrozenTensor, refuse_layout
 from fp8pass.kernels.experts.gates import Gate, identify, probe_input
 from fp8pass.ops import support
@@ -59,7 +60,7 @@ def form_of(module: Any) -> Form | None:
     known = routes or any(kind.__name__ == _DENSE for kind in type(module).__mro__)
     own: Any = next(kind for kind in type(module).__mro__ if "forward" in vars(kind) and kind.__module__ != _OURS)
     swappable = hasattr(own.forward, "__wrapped__") if routes else own.__name__ == _DENSE
-    if not known or not swappable or getattr(module, "has_post_expert_norm", False) or "forward" in vars(module):
+    if not known or not swappable or getattr(module, "has_post_expert_norm", False) or has_replaced_forward(module):
         return None
     transposed = not routes or module.is_transposed
     shapes: list[Any] = [getattr(getattr(module, name, None), "shape", ()) for name in STACKS]
@@ -79,7 +80,7 @@ def why_weight_only(form: Form | None, recipe: Recipe) -> str | None:
 
 
 class Call(NamedTuple):
-    """What `forward` needs, flat, since compiled code checks it at every call."""
+    """What `forward` needs to know of a module. It is flat, since compiled code checks it at every call."""
 
     experts: int
     width: int
@@ -143,4 +144,8 @@ def forward(module: Any, call: Call, *args: Any, **kwargs: Any) -> Tensor | None
         return None
     up_bias, down_bias = (module.gate_up_proj_bias, module.down_proj_bias) if call.biased else (None, None)
     stacks = (up.codes, up.scale, up_bias, down.codes, down.scale, down_bias)
-    return FROZEN_EXPERTS(x, choices, weights, *stacks, call.experts, call.gate, call.blocked, call.source)
+    operands = (x, choices, weights, *stacks, call.experts, call.gate, call.blocked, call.source)
+    if not torch.compiler.is_compiling() and is_on_another_gpu(x):
+        with torch.cuda.device(x.device):
+            return FROZEN_EXPERTS(*operands)
+    return FROZEN_EXPERTS(*operands)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -13,8 +14,10 @@ from fp8pass._torch import require_supported_version
 from fp8pass.conversion import reset_compile_caches
 from fp8pass.frozen import pretrained
 from fp8pass.frozen.calibration import connect_layers
-from fp8pass.frozen.modules import Frozen, install, restore
+from fp8pass.frozen.device_maps import check_not_offloaded
+from fp8pass.frozen.modules import Frozen, forget, install, restore
 from fp8pass.frozen.targets import Chooser, Target, compute_dtype, count_bytes, find_targets
+from fp8pass.frozen.tensor import FrozenTensor
 from fp8pass.frozen.weights import freeze
 from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.layers.selection import Filter, Recipes
@@ -27,7 +30,7 @@ from fp8pass.report import Report, first_line, warn
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def check_placement(device: Any, dtype: Any) -> torch.device | None:
+def check_placement(device: torch.device | str | None, dtype: torch.dtype | None) -> torch.device | None:
     if dtype is not None and dtype not in MODEL_DTYPES:
         raise ValueError(f"dtype={dtype!r} is not one to compute in; choose torch.bfloat16, float16 or float32")
     try:
@@ -41,7 +44,7 @@ def check_placement(device: Any, dtype: Any) -> torch.device | None:
 
 
 def device_notes(targets: Iterable[Target]) -> list[str]:
-    """What a user should hear about the GPUs that frozen layers are on."""
+    """Return a note for each GPU that has no kernel for the recipe of a layer on it."""
     uses = {(t.weight.device, t.layer.frozen_recipe) for t in targets if t.layer.frozen_recipe is not None}
     reasons = {support.describe(device).why_not(recipe) for device, recipe in uses if recipe and device.type == "cuda"}
     return [
@@ -56,7 +59,7 @@ def _no_fast_path(module: nn.Module, inputs: Any) -> None:
 
 
 def finish_conversion(model: nn.Module) -> None:
-    """What must follow any freezing or thawing of a model's layers."""
+    """Update the hooks, calibration, quantizers and compile caches after layers were frozen or thawed."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             if hook := vars(module).pop("fp8pass_hook", None):
@@ -144,12 +147,22 @@ def report_on(
 def dequantize_(model: Model) -> Model:
     """Turn every frozen layer back into a plain one, in place, and return the model. What rounding lost stays lost."""
     check_model("dequantize_", model)
+    frozen = [module for module in model.modules() if isinstance(module, Frozen)]
+    if frozen:
+        check_not_offloaded(model, "dequantize_")
+    weights = deque((module, name, module.frozen_weight(name)) for module in frozen for name in module.held_slots)
     try:
-        for module in model.modules():
-            if isinstance(module, Frozen):
-                for attribute, slot in reversed(list(module.frozen_slots.items())):
-                    matrix = module.frozen_weight(attribute).dequantize(getattr(module, attribute).dtype)
-                    restore(module, attribute, slot.shape.from_matrix(matrix))
+        while weights:  # each is freed as soon as it is replaced
+            module, attribute, weight = weights.popleft()
+            matrix = weight.dequantize(getattr(module, attribute).dtype)
+            restore(module, attribute, module.frozen_slots[attribute].shape.from_matrix(matrix))
+        for module in frozen:
+            for attribute in vars(module).get("frozen_slots", ()):
+                forget(module, attribute)
+        for holder in model.modules():  # pruning and parametrizations keep a weight under a name of their own
+            for name, parameter in list(holder.named_parameters(recurse=False)):
+                if type(parameter) is FrozenTensor:
+                    setattr(holder, name, nn.Parameter(parameter.compute(), requires_grad=False))
     finally:
         finish_conversion(model)
     return model

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from fp8pass._torch import read_only
 from fp8pass._torch.distributed import local_part
-from fp8pass._torch.modules import Conversion, SelfConvertingModule, own_parameter, put_first, put_parameter
+from fp8pass._torch.modules import Conversion, SelfConvertingModule, own_parameter, put_parameter
 from fp8pass._torch.replay import runs_eagerly
 from fp8pass.conversion import result_dtype
-from fp8pass.frozen import experts, observing, states
+from fp8pass.frozen import device_maps, experts, observing, states, upgrades
 from fp8pass.frozen.sharding import FrozenShard
 from fp8pass.frozen.tensor import READ_ONLY, FrozenTensor, describe_layout, refuse_layout
 from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape
@@ -31,6 +31,8 @@ _ATTRIBUTES = ("frozen_slots", "frozen_call", "experts_call", "calibrating", "ca
 
 
 class Slot(NamedTuple):
+    """What a module records about one of its frozen weights."""
+
     recipe: Recipe
     encoded_recipe: str
     shape: Shape
@@ -43,17 +45,30 @@ class Slot(NamedTuple):
 
 
 class Frozen(SelfConvertingModule):
-    """A module with frozen weights."""
+    """A module with frozen weights.
+
+    A parametrization takes a weight out of the module, and PEFT's for experts puts it back after each call. The slot
+    stays meanwhile, and the module computes with whatever the attribute gives.
+    """
 
     frozen_slots: dict[str, Slot]
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        return own_parameter(self, next(iter(self.frozen_slots))).dtype
+        return getattr(self, next(iter(self.frozen_slots))).dtype
+
+    @property
+    def held_slots(self) -> dict[str, Slot]:
+        """The slots whose weights are parameters of the module now."""
+        return {name: slot for name, slot in self.frozen_slots.items() if own_parameter(self, name) is not None}
 
     def frozen_weight(self, attribute: str = "weight") -> FrozenWeight:
-        """It shares the module's memory."""
+        """Return a frozen weight with its calibration. It shares the module's memory."""
         slot, weight = self.frozen_slots[attribute], own_parameter(self, attribute)
+        if weight is None:
+            raise ValueError(
+                f"the frozen {attribute} of this {original_class(self).__name__} is parametrized; undo that"
+            )
         if type(weight) is not FrozenTensor:
             raise ValueError(
                 f"the frozen {attribute} of this {original_class(self).__name__} is now a {type(weight).__name__}; "
@@ -65,21 +80,43 @@ class Frozen(SelfConvertingModule):
         return FrozenWeight(slot.recipe, slot.shape.matrix, weight.fields | calibration)
 
     def _read(self, attribute: str) -> Tensor:
-        """Return the parameter, or to Dynamo, which cannot put that in a graph, its values."""
+        """Return the parameter. Dynamo cannot put a frozen tensor in a graph, so it gets the values instead."""
         weight = own_parameter(self, attribute)
-        if not torch.compiler.is_dynamo_compiling() or type(weight) is not FrozenTensor:
+        if weight is None:
+            raise AttributeError(attribute)
+        if type(weight) is not FrozenTensor:
             return weight
+        if not torch.compiler.is_dynamo_compiling():
+            return read_only.fit_to_parametrize(weight)
         shape, stored = weight.laid_out, (weight.codes, weight.scale, weight.offset)
         return shape.from_matrix(FROZEN_WEIGHT(*stored, shape.matrix[1], weight.dtype, weight.encoded_cast))
 
+    def _thaws_for(self, name: str, value: object) -> bool:
+        """Check a value that is about to be set, and return whether the module gave up that slot for it.
+
+        A frozen weight gives way only to another of its format, or to FSDP2's shard of one. Once pruning or a
+        parametrization has taken the weight out, a refusal would lose it, so anything may take its place.
+        """
+        if (slot := vars(self).get("frozen_slots", {}).get(name)) is None:
+            return False
+        local = local_part(value)
+        found = isinstance(local, FrozenTensor) and (local.cast, local.laid_out)
+        found = local.unsharded if isinstance(local, FrozenShard) else found
+        if isinstance(value, nn.Parameter) and found == (slot.recipe.forward.rhs, slot.shape):
+            return False
+        if own_parameter(self, name) is not None:
+            raise RuntimeError(READ_ONLY)
+        forget(self, name)
+        return True
+
     def __setattr__(self, name: str, value: Any) -> None:
-        """A frozen weight gives way only to another of its format, or to FSDP2's shard of one."""
-        if slot := vars(self).get("frozen_slots", {}).get(name):
-            local = local_part(value)
-            found = isinstance(local, FrozenTensor) and (local.cast, local.laid_out)
-            if (local.whole if isinstance(local, FrozenShard) else found) != (slot.recipe.forward.rhs, slot.shape):
-                raise RuntimeError(READ_ONLY)
-        super().__setattr__(name, value)
+        (self if self._thaws_for(name, value) else super()).__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        (self if self._thaws_for(name, param) else super()).register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        (self if self._thaws_for(name, tensor) else super()).register_buffer(name, tensor, persistent)
 
     def converted(self, conversion: Conversion) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
@@ -97,12 +134,16 @@ class Frozen(SelfConvertingModule):
         return found
 
     def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str], assign: bool) -> None:
-        for attribute, slot in self.frozen_slots.items():
+        for attribute, slot in self.held_slots.items():
             key, current = prefix + attribute, own_parameter(self, attribute)
-            states.join_released_keys(state, prefix, attribute, slot.recipe, slot.shape, current.dtype)
+            upgrades.join_integer_keys(state, key, slot, current.dtype)
             if key not in state:
                 continue
             try:
+                if states.is_packed(state[key].shape, state[key].dtype):
+                    weight = states.unpack_without_config(state[key], slot.recipe, slot.shape)
+                    state[key] = FrozenTensor.of(weight, slot.shape, current.dtype)
+                    state |= {prefix + name: weight.tensors[field] for field, name in slot.names.items()}
                 state[key] = states.fitted(state[key], current, slot.recipe, slot.shape, assign)
             except ValueError as error:
                 errors.append(f"{key} {error}")
@@ -118,25 +159,21 @@ class Frozen(SelfConvertingModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.frozen_slots = dict(self.frozen_slots)
-        released_dtype = vars(self).pop("compute_dtype", None)
-        for attribute, slot in reversed(list(self.frozen_slots.items())):
-            if released_dtype is not None:
-                slot = slot._replace(names=self._upgrade(attribute, slot, released_dtype))
-            # An encoded recipe holds a hash of the fp8pass that pickled it.
+        upgrades.upgrade_pickled_module(self)
+        for attribute, slot in self.frozen_slots.items():  # an encoded recipe holds a hash of the code that pickled it
             self.frozen_slots[attribute] = slot._replace(encoded_recipe=encode_recipe(slot.recipe))
         _prepare_compilers()
 
-    def _upgrade(self, attribute: str, slot: Slot, dtype: torch.dtype) -> dict[str, str]:
-        """Replace the integer tensors of a module that release e95edcd pickled, and return its slot's new names."""
-        state = {name: getattr(self, name).detach() for name in slot.names.values()}
-        for name in state:
-            delattr(self, name)
-        states.join_released_keys(state, "", attribute, slot.recipe, slot.shape, dtype)
-        put_parameter(self, attribute, nn.Parameter(state.pop(attribute), requires_grad=False))
-        put_first(self, attribute)
-        for name, value in state.items():
-            self.register_buffer(name, value)
-        return {name.removeprefix(f"{attribute}_"): name for name in state}
+
+def _linear_eagerly(x: Tensor, operands: tuple[Any, ...], needs_gradient: bool) -> Tensor:
+    """Run `frozen_linear` outside any compiler, through its prepared launches if autograd has nothing to record."""
+    if runs_eagerly(x):
+        if not needs_gradient and (result := eager_frozen.linear(x, *operands)) is not None:
+            return result
+    elif device_maps.is_on_another_gpu(x):
+        with torch.cuda.device(x.device):
+            return _linear_eagerly(x, operands, needs_gradient)
+    return FROZEN_LINEAR(x, *operands)
 
 
 class FrozenLinear(Frozen):
@@ -169,13 +206,13 @@ class FrozenLinear(Frozen):
         vars(self).setdefault("watch", observing.Watch())
 
     def resume(self, calibration: Tensor | None) -> None:
-        """Calibrate over the next calls, unless this is the result of calibration."""
+        """Start calibrating if the layer's calibration is all zeros, and otherwise take it as finished."""
         self.calibrating = calibration is not None and (calibration.is_meta or not bool(calibration.any()))
         self.calls_left = self.recipe.calibration_calls if self.calibrating else 0
 
     def forward(self, input: Tensor) -> Tensor:
         weight, (width, layout, recipe, calibrated) = own_parameter(self, "weight"), self.frozen_call
-        if type(weight) is not FrozenTensor:  # as under functional_call with other weights
+        if type(weight) is not FrozenTensor:  # as under a parametrization, or functional_call with plain weights
             return super().forward(input)
         if weight.stored_layout != layout:
             refuse_layout(weight, layout)
@@ -193,12 +230,16 @@ class FrozenLinear(Frozen):
             if calibrated == "weight_input_scale" and not compiling:
                 self.watch.check_saturation(input, calibration, self.recipe)
         bias: Any = self.bias
-        operands = (input, codes, weight.scale, weight.offset, bias, calibration, result_dtype(input), recipe)
-        if not compiling and runs_eagerly(input):
-            recorded = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
-            if not recorded and (result := eager_frozen.linear(*operands)) is not None:
-                return result
-        return FROZEN_LINEAR(*operands)
+        operands = (codes, weight.scale, weight.offset, bias, calibration, result_dtype(input), recipe)
+        if compiling:
+            return FROZEN_LINEAR(input, *operands)
+        recorded = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
+        return _linear_eagerly(input, operands, recorded)
+
+    def amend_saved_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Store an unfinished calibration as zeros. Any other values would be loaded as a finished one."""
+        if self.calibrating and (key := f"{prefix}{self.frozen_call[-1]}") in state:
+            state[key] = torch.zeros_like(state[key])
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe.name}".removeprefix(", ")
@@ -224,15 +265,8 @@ class FrozenExperts(Frozen):
         return super().forward(*args, **kwargs) if result is None else result
 
     def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str], assign: bool) -> None:
-        """Release e95edcd froze transposed experts along their last axis, so their values are quantized afresh."""
-        former = {name: slot._replace(shape=Shape(slot.shape.sizes)) for name, slot in self.frozen_slots.items()}
-        if self.experts_call and former != self.frozen_slots:
-            joined, keys = dict(state), [prefix + name for name in former]
-            for name, slot in former.items():
-                states.join_released_keys(joined, prefix, name, slot.recipe, slot.shape, self.compute_dtype)
-            if all(key in joined and key not in state for key in keys):  # a square stack alone would fit either way
-                state.clear()
-                state |= joined | {key: joined[key].compute() for key in keys}
+        if self.experts_call:
+            upgrades.dequantize_transposed_experts(state, prefix, self)
         super().adapt_state(state, prefix, errors, assign)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -241,22 +275,27 @@ class FrozenExperts(Frozen):
 
 
 def original_class(module: nn.Module) -> type:
-    """FSDP2 puts a class of its own above ours."""
+    """Return the class that a module had before it was frozen. FSDP2 and parametrizations subclass ours."""
     ours = [
         kind for kind in type(module).__mro__ if kind.__bases__[:1] in ((Frozen,), (FrozenLinear,), (FrozenExperts,))
     ]
     return ours[0].__bases__[1] if ours else type(module)
 
 
+def _reader(attribute: str) -> property:
+    def read(module: Frozen) -> Tensor:
+        return module._read(attribute)
+
+    read_only.compile_only_inline(read, Frozen._read)  # eager code must get the parameter itself, and not its values
+    return property(read)
+
+
 @functools.cache
 def _frozen_class(original: type, attributes: tuple[str, ...]) -> type:
-    def reader(attribute: str) -> property:
-        return property(lambda self: self._read(attribute))
-
     base = (
         FrozenLinear if attributes == ("weight",) else FrozenExperts if {*attributes} == {*experts.STACKS} else Frozen
     )
-    return type(f"Frozen{original.__name__}", (base, original), {name: reader(name) for name in attributes})
+    return type(f"Frozen{original.__name__}", (base, original), {name: _reader(name) for name in attributes})
 
 
 def _blank(original: type, attributes: tuple[str, ...]) -> Any:
@@ -270,18 +309,36 @@ def _prepare_compilers() -> None:
 
 
 def _release_slot(module: Any, attribute: str) -> bool:
-    """Forget that a weight is frozen, if it is, and tell whether it was trainable. `_set_class` must follow."""
+    """Drop a weight's slot if it has one, and return whether the weight was trainable. `_set_class` must follow."""
     if attribute not in vars(module).get("frozen_slots", ()):
         return getattr(module, attribute).requires_grad
-    slot = module.frozen_slots.pop(attribute)
+    slots = dict(module.frozen_slots)
+    slot, module.frozen_slots = slots.pop(attribute), slots
     for name in slot.names.values():
         delattr(module, name)
     return slot.was_trainable
 
 
 def _set_class(module: Any) -> None:
-    original = original_class(module)
-    module.__class__ = _frozen_class(original, tuple(module.frozen_slots)) if module.frozen_slots else original
+    """Give a module the class that suits its slots."""
+    current = type(module)
+    parametrized = isinstance(getattr(module, "parametrizations", None), nn.ModuleDict)  # even while it is empty
+    kind = original_class(module) if isinstance(module, Frozen) or not parametrized else current.__bases__[0]
+    if module.frozen_slots:
+        kind = _frozen_class(kind, tuple(module.frozen_slots))
+    if parametrized:  # torch's subclass has a property for each parametrized tensor, and must stay on top
+        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(current)))
+    device_maps.change_class(module, kind)
+
+
+def forget(module: Any, attribute: str) -> bool:
+    """Stop treating an attribute as a frozen weight, and return whether it was trainable before it was frozen."""
+    trainable = _release_slot(module, attribute)
+    _set_class(module)
+    if not module.frozen_slots:
+        for name in _ATTRIBUTES:
+            vars(module).pop(name, None)
+    return trainable
 
 
 @torch.inference_mode(False)
@@ -311,9 +368,5 @@ def install(module: Any, attribute: str, shape: Shape, weight: FrozenWeight, dty
 @torch.inference_mode(False)
 def restore(module: Any, attribute: str, weight: Tensor) -> None:
     """Put a plain weight, laid out as the module has it, in place of a frozen one."""
-    trainable = _release_slot(module, attribute)
-    _set_class(module)
+    trainable = forget(module, attribute)
     put_parameter(module, attribute, nn.Parameter(weight.clone() if weight.is_inference() else weight, trainable))
-    if not module.frozen_slots:
-        for name in _ATTRIBUTES:
-            vars(module).pop(name, None)

@@ -64,7 +64,7 @@ class Watch:
 
 
 def register(layer: Any) -> Tensor:
-    """The key by which the op finds a layer. Being a tensor, it lets layers share compiled code."""
+    """Return the key by which the op finds a layer. It is a tensor so that layers can share compiled code."""
     _LAYERS[id(layer)] = layer
     with torch.inference_mode(False):
         return torch.tensor([id(layer)], device="cpu")

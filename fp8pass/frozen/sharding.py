@@ -25,17 +25,17 @@ class FrozenShard(FrozenTensor):
     """Some rows of a frozen weight. Each row has its own copy of any scale that it shares with others."""
 
     rules: ClassVar[dict[Any, Callable[..., Any]]] = dict(FrozenTensor.rules)
-    whole: tuple[Cast, Shape]
+    unsharded: tuple[Cast, Shape]
 
     @classmethod
-    def of_rows(cls, rows: FrozenTensor, whole: tuple[Cast, Shape]) -> FrozenShard:
+    def of_rows(cls, rows: FrozenTensor, unsharded: tuple[Cast, Shape]) -> FrozenShard:
         shard = cls.wrap(rows.codes, rows.scale, rows.offset, rows.cast, rows.laid_out, rows.dtype)
-        shard.whole = whole
+        shard.unsharded = unsharded
         return shard
 
     def map(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Any:
         shard = super().map(function, dtype)
-        shard.whole = self.whole
+        shard.unsharded = self.unsharded
         return shard
 
     def resized(self, length: int, function: Callable[[Tensor, int], Tensor]) -> FrozenShard:
@@ -43,10 +43,10 @@ class FrozenShard(FrozenTensor):
         shape = Shape((length, *self.shape[1:]), self.laid_out.transposed)
         codes, scale, *offset = (function(part, shape.matrix[0]) for part in self.parts)
         rows = FrozenTensor.wrap(codes, scale, next(iter(offset), None), self.cast, shape, self.dtype)
-        return self.of_rows(rows, self.whole)
+        return self.of_rows(rows, self.unsharded)
 
     def quantize_(self, values: Tensor) -> None:
-        if self.whole[0].block[0] != 1:
+        if self.unsharded[0].block[0] != 1:
             raise ReadOnlyError(
                 "the scales of this weight, which is frozen by fp8pass, span several ranks, so one rank cannot "
                 "quantize new values; load the weights before fully_shard"
@@ -60,11 +60,11 @@ class FrozenShard(FrozenTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         rows = FrozenTensor.wrap(self.codes, self.scale, self.offset, self.cast, self.laid_out, self.dtype)
-        return rebuild_shard, (rows, describe_layout(*self.whole))
+        return rebuild_shard, (rows, describe_layout(*self.unsharded))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names, context = super().__tensor_flatten__()
-        return names, (context, self.whole)
+        return names, (context, self.unsharded)
 
     @classmethod
     def __tensor_unflatten__(cls, parts: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> FrozenTensor:
@@ -72,8 +72,8 @@ class FrozenShard(FrozenTensor):
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], list[Tensor]]:
         """Return the parts, padded to the first rank's length. With one rank, torch 2.11 copies only the first."""
-        sizes = self.whole[1].sizes
-        height = ceil_div(sizes[0], mesh.size()) * self.whole[1].matrix[0] // sizes[0]
+        sizes = self.unsharded[1].sizes
+        height = ceil_div(sizes[0], mesh.size()) * self.unsharded[1].matrix[0] // sizes[0]
         parts = [F.pad(part, (0, 0, 0, height - len(part))) if len(part) < height else part for part in self.parts]
         sent = len(parts) if mesh.size() > 1 else 1
         return tuple(parts[:sent]), parts[sent:]
@@ -82,7 +82,7 @@ class FrozenShard(FrozenTensor):
         self, gathered: tuple[Tensor, ...], kept: list[Tensor], dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
         """The weight is a view of FSDP2's own buffers, which it frees after the forward and fills again."""
-        cast, shape = self.whole
+        cast, shape = self.unsharded
         codes, *others = (part[: shape.matrix[0]] for part in (*gathered, *kept))
         step = cast.block[0] or shape.matrix[0]
         scale, *offset = (part[0, 0] if cast.block == PER_TENSOR else part[::step].contiguous() for part in others)
@@ -95,9 +95,9 @@ class FrozenShard(FrozenTensor):
         return None
 
 
-def rebuild_shard(rows: FrozenTensor, whole: str) -> FrozenShard:
+def rebuild_shard(rows: FrozenTensor, unsharded: str) -> FrozenShard:
     """Pickles, and so sharded checkpoints, name this function."""
-    return FrozenShard.of_rows(rows, parse_layout(whole))
+    return FrozenShard.of_rows(rows, parse_layout(unsharded))
 
 
 torch.serialization.add_safe_globals([rebuild_shard])

@@ -1,42 +1,69 @@
-"""What a state dict may hold for a frozen weight: a frozen tensor, plain values, or the keys of release e95edcd."""
+"""What a state dict may hold for a frozen weight: a frozen tensor, plain values, or the bytes of `save_pretrained`."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fp8pass._torch.distributed import local_part, with_local_part
+from fp8pass.formats import INT8
 from fp8pass.frozen.sharding import FrozenShard
 from fp8pass.frozen.tensor import FrozenTensor
-from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape, freeze, layout
+from fp8pass.frozen.weights import FrozenWeight, Shape, freeze, layout, stored_bytes
 from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.recipes import Recipe
 
 
-def join_released_keys(
-    state: dict[str, Any], prefix: str, attribute: str, recipe: Recipe, shape: Shape, dtype: torch.dtype
-) -> None:
-    """Replace keys such as `weight_e4m3` and `weight_scale_bits`, which held each field's bits as integers.
+def is_packed(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """Return whether a tensor has the form in which `save_pretrained` writes a frozen weight."""
+    return dtype == torch.uint8 and len(shape) == 1
 
-    Keys that do not fit the layer are left, for `load_state_dict` to name.
-    """
+
+def pack(fields: Sequence[Tensor]) -> Tensor:
+    """Return the bytes of a frozen weight's fields, in the order of `layout`, as one flat tensor on the CPU."""
+    return torch.cat([field.cpu().reshape(-1).view(torch.uint8) for field in fields])
+
+
+def check_packed_size(size: int, recipe: Recipe, shape: Shape) -> None:
+    """Raise a ValueError, whose message lacks its subject, unless a packed weight has the right number of bytes."""
+    if size != (wanted := stored_bytes(layout(shape.matrix, recipe).values())):
+        raise ValueError(f"has {size} bytes, but a {recipe.name} weight of shape {shape.sizes} has {wanted}")
+
+
+def unpack(
+    packed: Tensor, recipe: Recipe, shape: Shape, device: torch.device | str | int | None = None
+) -> FrozenWeight:
+    """Return the weight that `pack` made a tensor of, in memory of its own."""
     specs = layout(shape.matrix, recipe)
-    keys = {field: f"{prefix}{attribute}_{field}_bits" for field in specs}
-    keys["data"] = f"{prefix}{attribute}_{recipe.forward.rhs.format}"
-    if not all(key in state and not state[key].is_floating_point() for key in keys.values()):
-        return
-    tensors = {field: state[key].detach().contiguous().view(specs[field].dtype) for field, key in keys.items()}
-    if all(tensors[field].shape == spec.shape for field, spec in specs.items()):
-        for key in keys.values():
-            del state[key]
-        state[prefix + attribute] = FrozenTensor.of(FrozenWeight(recipe, shape.matrix, tensors), shape, dtype)
-        state |= {f"{prefix}{attribute}_{field}": tensors[field] for field in CALIBRATION if field in tensors}
+    parts = packed.split([stored_bytes([spec]) for spec in specs.values()])
+    tensors = {
+        field: part.to(packed.device if device is None else device, copy=True).view(spec.dtype).view(spec.shape)
+        for (field, spec), part in zip(specs.items(), parts, strict=True)
+    }
+    return FrozenWeight(recipe, shape.matrix, tensors)
+
+
+def unpack_without_config(packed: Tensor, recipe: Recipe, shape: Shape) -> FrozenWeight:
+    """Unpack a weight for the layer that is taken to have saved it, as when a Trainer reads its own checkpoint.
+
+    The bytes do not name their recipe, and an int8 weight is as long as an FP8 one. But int8's 127 and -1, which
+    every real weight holds, are the two codes that FP8 keeps for NaN.
+    """
+    check_packed_size(packed.numel(), recipe, shape)
+    weight, format = unpack(packed, recipe, shape), recipe.forward.rhs.format
+    codes = weight.tensors["data"].view(torch.uint8)
+    if (format.is_fp8 or format == INT8) and codes.any() and bool(((codes | 0x80) == 0xFF).any()) == format.is_fp8:
+        raise ValueError(f"does not hold {format} values; freeze the model as it was saved, or use fp8pass.load_")
+    return weight
 
 
 def fitted(value: Tensor, current: Tensor, recipe: Recipe, shape: Shape, assign: bool) -> Tensor:
-    """Return a state dict's value in the form of the `current` frozen weight, or raise the end of a ValueError."""
+    """Return a state dict's value in the form of the `current` frozen weight.
+
+    If it has no such form, this raises a ValueError whose message lacks its subject, which is the key.
+    """
     cast, local, own = recipe.forward.rhs, local_part(value), local_part(current)
     if tuple(value.shape) != shape.sizes:
         raise ValueError(f"has shape {tuple(value.shape)}, but the frozen layer's is {shape.sizes}")

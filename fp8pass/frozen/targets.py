@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 from fp8pass._torch.tensors import is_plain
 from fp8pass.formats import E5M2
 from fp8pass.frozen import experts
+from fp8pass.frozen.device_maps import has_replaced_forward, is_offloaded
 from fp8pass.frozen.modules import Shape, original_class
 from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.layers.selection import Filter, Recipes, Selection
@@ -47,7 +48,7 @@ class Target(NamedTuple):
         return self.shape._replace(transposed=form.transposed) if form else self.shape
 
     def decision(self, reason: str = "") -> Decision:
-        """As the layer is now."""
+        """Return the report's line for the layer, as it is now."""
         recipe, (outputs, inputs) = self.layer.frozen_recipe, self.shape.matrix
         return Decision(
             self.layer.name, bool(recipe), reason, recipe, f"any x {inputs} x {outputs}", frozen=bool(recipe)
@@ -82,19 +83,21 @@ def _obstacle(layer: Layer, uses: Counter[int], read_directly: set[nn.Module]) -
         return f"its weight has shape {tuple(weight.shape)}, which is not a matrix"
     if uses[id(weight)] > 1:
         return "its weight is tied to another module's, so freezing it would free nothing; untie it first"
+    if is_offloaded(module):
+        return "a hook holds its weight; freeze the model before offloading it"
     if layer.role == "experts":
         return None
     if module in read_directly or isinstance(module, nn.MultiheadAttention):
         return "nn.MultiheadAttention reads its weight directly; fp8_backend can convert it"
     if not is_plain_linear(module) and not _is_conv1d(module):
         return f"{type(module).__name__} has a forward of its own; fp8_backend can convert it"
-    if "forward" in vars(module):
-        return "a hook has replaced its forward; freeze the model before offloading or dispatching it"
+    if has_replaced_forward(module):
+        return "a hook has replaced its forward; freeze the model before adding that hook"
     return None
 
 
 def find_targets(model: nn.Module) -> dict[str, Target]:
-    """Every linear layer and stack of experts, frozen or not, by its name in the report."""
+    """Return every linear layer and stack of experts, frozen or not, by its name in the report."""
     structure = Structure(model)
     modules = {name: module for module, name in structure.names.items()}
     uses = Counter(id(weight) for module in structure.names for weight in module.parameters(recurse=False))
@@ -110,14 +113,14 @@ def find_targets(model: nn.Module) -> dict[str, Target]:
 
 
 class Chooser:
-    """The options that say what to freeze, checked."""
+    """Checks the options that say what to freeze, and then chooses each layer's recipe."""
 
     def __init__(self, recipe: Recipes, filter: Filter = None, exclude: Filter = None, protect: bool = True) -> None:
         self.selection = Selection(filter, exclude, recipe, protect, why_unfit=Recipe.why_not_storable)
         self._protect = protect
 
     def choose(self, target: Target) -> tuple[Recipe | None, str]:
-        """A recipe and perhaps a remark on it, or None and the reason."""
+        """Return the layer's recipe and perhaps a remark on it, or None and the reason that it stays plain."""
         if target.layer.frozen_recipe is not None:
             return None, "frozen already"
         recipe, reason, *_ = self.selection.choose(target.layer)
@@ -135,7 +138,7 @@ class Chooser:
 
 
 def compute_dtype(model: nn.Module) -> torch.dtype:
-    """The dtype of a model's first parameter that is not FP8; bf16 if they all are."""
+    """Return the dtype of a model's first parameter that is not FP8, or bf16 if they all are."""
     dtypes = (weight.dtype for module in model.modules() for weight in own_weights(module).values())
     return next((dtype for dtype in dtypes if dtype.is_floating_point and not is_fp8(dtype)), torch.bfloat16)
 

@@ -49,7 +49,7 @@ class FrozenTensor(ReadOnlyTensor):
     encoded_cast: str
     stored_layout: str  # the cast and the shape as one string, which compiled code compares quickly
     is_copy = False  # made by an op such as `clone`, rather than held by a model
-    alias_of: FrozenTensor | None = None  # the copy that this one was detached from
+    alias_of: FrozenTensor | None = None  # the tensor that this one was detached from, unless that is a parameter
 
     def __new__(cls, data: Tensor, requires_grad: bool = False, **attributes: Any) -> Any:
         """accelerate moves a parameter by calling its class on the moved tensor."""
@@ -67,7 +67,7 @@ class FrozenTensor(ReadOnlyTensor):
 
     @classmethod
     def of(cls, weight: FrozenWeight, shape: Shape, dtype: torch.dtype) -> FrozenTensor:
-        """It shares the weight's memory."""
+        """Return a tensor that shares the memory of `weight`, and computes in `dtype`."""
         cast, tensors = (
             weight.recipe.forward.rhs,
             {key: value.detach().contiguous() for key, value in weight.tensors.items()},
@@ -81,7 +81,7 @@ class FrozenTensor(ReadOnlyTensor):
 
     @property
     def fields(self) -> dict[str, Tensor]:
-        """The parts as a FrozenWeight has them."""
+        """The parts by their names in a FrozenWeight, with FP8 data in its own dtype."""
         fields = dict(zip(("data", "scale", "offset"), self.parts, strict=False))
         return fields | {"data": fields["data"].view(self.cast.format.dtype)}
 
@@ -133,13 +133,17 @@ class FrozenTensor(ReadOnlyTensor):
 
     def thaw(self, values: Tensor | None = None) -> bool:
         """A copy that no model holds may be written to or trained, as a copy of any tensor may."""
-        if not self._is_free:
-            return False
-        values, source = self.compute() if values is None else values, self.alias_of
+        if self._is_free:
+            self._become(self.compute() if values is None else values)
+            return True
+        return False
+
+    def _become(self, values: Tensor) -> None:
+        """Turn into a plain tensor, along with the tensors that this one was detached from."""
+        source = self.alias_of
         torch.utils.swap_tensors(self, values.detach())
         if isinstance(source, FrozenTensor):
-            source.thaw(values)
-        return True
+            source._become(values)
 
     @property
     def is_traced(self) -> bool:
@@ -157,15 +161,18 @@ class FrozenTensor(ReadOnlyTensor):
     def requires_grad_(self, mode: bool = True, *, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
         if not (mode and requires_grad):
             return self
-        if not self.thaw():
+        if isinstance(self, nn.Parameter) or type(self) is not FrozenTensor:
             raise ReadOnlyError(self.refusal)
+        self._become(self.compute())  # as for nn.Parameter(weight.data), which leaves the model's weight frozen
         return self.requires_grad_()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad":
             self.requires_grad_(value)
-        else:
-            super().__setattr__(name, value)
+            return
+        super().__setattr__(name, value)
+        if name == "_is_param":  # nn.Parameter marks a detached tensor
+            self.alias_of = None  # it would keep the old parts alive after the parameter has moved
 
     def is_floating_point(self) -> bool:
         """Dynamo can trace this, and not torch's own method, on a tensor that it treats as an ordinary object."""
@@ -175,9 +182,9 @@ class FrozenTensor(ReadOnlyTensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return sum(part.nbytes for part in self.parts)
 
-    def element_size(self) -> int:
-        """Libraries report a model's memory as this times the number of values."""
-        return 1
+    def element_size(self) -> float:  # type: ignore[override]
+        """Return the stored bytes for each value, scales included. Libraries report memory by it."""
+        return self.nbytes / max(self.numel(), 1)
 
     def untyped_storage(self) -> Any:
         """Libraries count memory and find shared tensors by it. torch's tracers need the wrapper's own."""
@@ -252,8 +259,8 @@ def rule(*ops: Any, of: type[FrozenTensor] = FrozenTensor) -> Callable[[Any], An
 @rule(aten.detach.default, aten.alias.default)
 def _alias(tensor: FrozenTensor) -> Tensor:
     alias = tensor.map(lambda part: part)
-    if tensor._is_free:
-        alias.is_copy, alias.alias_of = True, tensor
+    if not isinstance(tensor, nn.Parameter):
+        alias.is_copy, alias.alias_of = tensor._is_free, tensor
     return alias
 
 
@@ -301,7 +308,7 @@ def _copy_bits(tensor: FrozenTensor, source: Any, non_blocking: bool = False) ->
 
 @rule(aten.select.int)
 def _one_expert(stack: FrozenTensor, dim: int, index: int) -> Any:
-    """A loop over experts then dequantizes each once, rather than the whole stack for each."""
+    """Return a view that dequantizes only its own expert, so that a loop over experts reads the stack once."""
     if stack.dim() != 3 or dim != 0 or stack.is_traced:
         return NotImplemented
     like, start = read_only.on_meta(stack)[index], index % len(stack)

@@ -44,7 +44,7 @@ class Spec(NamedTuple):
 
 
 def layout(shape: Sequence[int], recipe: Recipe) -> dict[str, Spec]:
-    """The fields of a FrozenWeight for a matrix of (outputs, inputs)."""
+    """Return the shape and dtype of each field of a FrozenWeight, for a matrix of (outputs, inputs)."""
     (outputs, inputs), step, cast = shape, recipe.forward, recipe.forward.rhs
     specs = {
         "data": Spec((outputs, ceil_div(inputs, 2) if cast.format == INT4 else inputs), cast.format.dtype),
@@ -60,7 +60,7 @@ def layout(shape: Sequence[int], recipe: Recipe) -> dict[str, Spec]:
 
 
 def stored_bytes(specs: Iterable[Any]) -> int:
-    """Of anything with a shape and a dtype."""
+    """Return the total size in bytes of objects that have a `shape` and a `dtype`."""
     return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
 
 

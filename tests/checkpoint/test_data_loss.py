@@ -74,30 +74,46 @@ class Tokenizer:
     def save_pretrained(self, folder):
         (folder / "templates").mkdir()
         for name in ("config.json", "templates/chat.jinja"):
-            (folder / name).write_text(f'{{"version": "{self.text}"}}')
+            (folder / name).write_text(f'{{"transformers_version": "{self.text}"}}')
 
 
-def killed_at(step, function):
-    """Run it in a child that gets SIGKILL before its nth change to a folder. Return whether it came that far."""
+def in_a_child(function):
+    """Run it in a forked process, and return that one's status."""
     if not (child := os.fork()):
         try:
-            steps = itertools.count()
-
-            def counted(real):
-                def call(*args, **kwargs):
-                    if next(steps) == step:
-                        os.kill(os.getpid(), signal.SIGKILL)
-                    return real(*args, **kwargs)
-
-                return call
-
-            os.rename, os.unlink, os.rmdir, os.mkdir = map(counted, (os.rename, os.unlink, os.rmdir, os.mkdir))
-            Path.rename = lambda path, target: os.rename(path, target) or Path(target)  # 3.10 binds os.rename early
             function()
             os._exit(0)
         finally:
             os._exit(1)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def run_out_of_room(size=100):
+    """Make any write past this size of a file fail, as on a full disk. It is for a child process."""
+    import resource
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def killed_at(step, function):
+    """Run it in a child that gets SIGKILL before its nth change to a folder. Return whether it came that far."""
+    steps = itertools.count()
+
+    def counted(real):
+        def call(*args, **kwargs):
+            if next(steps) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*args, **kwargs)
+
+        return call
+
+    def run():
+        os.rename, os.unlink, os.rmdir, os.mkdir = map(counted, (os.rename, os.unlink, os.rmdir, os.mkdir))
+        Path.rename = lambda path, target: os.rename(path, target) or Path(target)  # 3.10 binds os.rename early
+        function()
+
+    status = in_a_child(run)
     assert status in (0, -signal.SIGKILL)
     return bool(status)
 

@@ -159,3 +159,16 @@ def test_for_vllm_qwen3_vl_moe_s_experts_stay_quantized_one_by_one(tmp_path):
     assert all(map(torch.equal, stacks(ours).values(), stacks(model).values()))
     with pytest.raises(ValueError, match="vllm does not read format='fp8pass'"):
         save(model, tmp_path / "other", reader="vllm")
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [get_recipe("float8_wo", group_size=32), get_recipe(W4A16, group_size=16), get_recipe("int4_wo", group_size=16)],
+    ids=["e4m3 in groups", "W4A16", "W4A16 from offsets"],
+)
+def test_what_vllm_has_no_kernel_for_is_refused_for_it_and_otherwise_named(recipe, tmp_path):
+    model = frozen(recipe, llama()[0])
+    with pytest.raises(ValueError, match=r"in blocks of \(1, \d+\), and vLLM runs"):
+        export(model, tmp_path / "vllm", reader="vllm")
+    assert not list(tmp_path.iterdir()) and "only transformers can run" in export(model, tmp_path / "any")[2]
+    assert "vLLM" not in export(model, tmp_path / "transformers", reader="transformers")[2]

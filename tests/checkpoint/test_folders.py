@@ -19,7 +19,7 @@ def test_overwriting_is_opt_in_and_replaces_only_the_checkpoint(tmp_path):
     folder = tmp_path / "a" / "b"
     save(frozen(), folder, max_shard_bytes=9000)
     (folder / "notes.txt").write_text("mine")
-    (folder / "config.json").write_text("{}")
+    (folder / "config.json").write_text('{"quantization_config": {}}')
     write(folder / "adapter", {"a": torch.ones(1)})
     with pytest.raises(FileExistsError, match="overwrite=True"):
         save(frozen(), folder)
@@ -29,6 +29,20 @@ def test_overwriting_is_opt_in_and_replaces_only_the_checkpoint(tmp_path):
     assert (folder / "fp8pass.safetensors").stat().st_mode == (folder / "notes.txt").stat().st_mode
     load_(other := meta(), tmp_path / "link")
     assert bits(other) == bits(model)
+
+
+@pytest.mark.parametrize("beside", [False, True])
+def test_a_config_of_the_users_own_and_another_models_weights_stay(beside, tmp_path):
+    save(frozen(), tmp_path)
+    (tmp_path / "config.json").write_text('{"learning_rate": 0.1}')
+    if beside:
+        write(tmp_path, {"a": torch.ones(1)})
+    mine = {name: data for name, data in contents(tmp_path).items() if "fp8pass" not in name}
+    save(frozen("int8"), tmp_path, overwrite=True)
+    assert len(mine) == 1 + beside and mine.items() <= (before := contents(tmp_path)).items()
+    with pytest.raises(FileExistsError, match="is not part of the earlier checkpoint"):
+        save(frozen(), tmp_path, overwrite=True, format="compressed-tensors")
+    assert contents(tmp_path) == before
 
 
 def test_what_is_not_a_checkpoint_is_never_replaced(tmp_path):

@@ -271,3 +271,21 @@ def test_what_would_load_as_noise_is_refused(config, changes, message, tmp_path)
     write(tmp_path, {key: value for key, value in tensors.items() if value is not None}, config)
     with refused(model := one_layer(), message):
         load_(model, tmp_path, strict=False)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "shape", "recipe"),
+    [("FP8", (), "float8_static"), ("FP8_PER_CHANNEL_PER_TOKEN", (32,), "float8"), ("MXFP8", (32, 2), "custom")],
+)
+def test_modelopts_layerwise_header(algorithm, shape, recipe, tmp_path):
+    data, scale = torch.randn(32, 64).to(E4M3), torch.randint(-3, 3, shape).float().exp2()
+    stored = scale.to(torch.float8_e8m0fnu).view(torch.uint8) if algorithm == "MXFP8" else scale
+    tensors = {"a.weight": data, "a.weight_scale": stored} | ({} if shape else {"a.input_scale": torch.tensor(0.1)})
+    layers = {"format_version": "1.0", "layers": {"a": {"format": algorithm.lower()}}}
+    metadata = {
+        "_quantization_metadata": json.dumps(layers),
+        "quantization_config": json.dumps({"quant_algo": algorithm}),
+    }
+    load_(model := nn.ModuleDict({"a": nn.Linear(64, 32, bias=False)}), write(tmp_path, tensors, metadata=metadata))
+    want = data.float().view(32, 2, 32) * (scale.view(32, -1, 1) if shape else scale)
+    assert model.a.recipe.name == recipe and torch.equal(values(model.a), want.flatten(1))

@@ -142,7 +142,7 @@ def test_a_base_checkpoint_loads_under_adapters_and_they_are_saved_too(tmp_path)
 def test_an_offloaded_model_is_refused(tmp_path):
     save(model := zoo.llama()[0], tmp_path / "out")
     pytest.importorskip("accelerate").cpu_offload(model, execution_device="cpu")
-    with refused(model, "is offloaded.*load first"):
+    with refused(model, "is offloaded.*call load_ first"):
         load_(model, tmp_path / "out")
     with pytest.raises(ValueError, match="before offloading"):
         save(model, tmp_path / "other")

@@ -1,16 +1,20 @@
-"""What release e95edcd stored opens whole."""
+"""What releases e95edcd and 72ec0c0 stored opens whole."""
 
 from pathlib import Path
 
+import diffusers
 import pytest
 import torch
+import transformers
 
 import fp8pass
+import fp8pass.huggingface
 from fp8pass.frozen.calibration import still_calibrating
-from tests.frozen.released import models
+from tests.frozen.released import models, with_experts
 from tests.harness import error
 
 FOLDER = Path(models.__file__).parent
+LATER = FOLDER / "72ec0c0"
 
 
 def assert_gives_the_stored_outputs(model):
@@ -41,3 +45,33 @@ def test_a_pickle_runs_goes_on_calibrating_and_thaws():
         key: (p.shape, p.requires_grad) for key, p in plain.items()
     }
     assert not model["encoder"]._forward_pre_hooks
+
+
+@pytest.mark.parametrize("kind", ["state dict", "pickle"])
+def test_the_later_releases_state_dict_and_pickle_open(kind):
+    if kind == "pickle":
+        model = torch.load(LATER / "model.pickle", weights_only=False)
+    else:
+        fp8pass.quantize_(model := with_experts.build(), models.RECIPES, filter="", exclude=models.SPARED)
+        model.load_state_dict(torch.load(LATER / "state_dict.pt"))
+    expected = torch.load(LATER / "expected.pt")
+    found = with_experts.outputs(model, expected["x"])
+    assert model["gated"].experts_call and not still_calibrating(model) and len(found) == 19
+    assert {name: e for name, got in found.items() if not (e := error(got, expected[name])) < 1e-5} == {}
+
+
+@pytest.mark.parametrize("reader", ["from_pretrained", "load_"])
+@pytest.mark.parametrize("library", ["transformers", "diffusers"])
+@torch.no_grad()
+def test_the_later_releases_save_pretrained_folders_open(library, reader):
+    folder = LATER / library
+    kind = transformers.MixtralForCausalLM if library == "transformers" else diffusers.DiTTransformer2DModel
+    if reader == "from_pretrained":
+        model = kind.from_pretrained(folder)
+    else:
+        own = library == "transformers"
+        model = kind(kind.config_class.from_pretrained(folder)) if own else kind.from_config(kind.load_config(folder))
+        fp8pass.load_(model.eval(), folder)
+    got = model(with_experts.TOKENS).logits if library == "transformers" else with_experts.denoise(model)
+    assert error(got, torch.load(LATER / "expected.pt")[library]) < 1e-5
+    assert library == "diffusers" or model.generation_config.eos_token_id == [5, 6]

@@ -33,7 +33,7 @@ def _support(name: str) -> Any:
 
 def register() -> None:
     if not [name for name in _LIBRARIES if _support(name)]:
-        raise ImportError("fp8pass.huggingface needs transformers 5 or diffusers; run: pip install 'transformers>=5'")
+        raise ImportError("fp8pass.huggingface needs transformers 5 or diffusers; run: pip install 'transformers>=5.8'")
 
 
 def update_quantizers(model: nn.Module) -> None:

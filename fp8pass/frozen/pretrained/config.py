@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from fp8pass.frozen.pretrained.stored import VERSION, Table, decode_table, encode_table
+from fp8pass.frozen.pretrained.stored import VERSION, Table, decode_table, encode_table, table_id
 from fp8pass.frozen.targets import Chooser
 from fp8pass.layers.selection import Filter, Recipes
 from fp8pass.recipes import get_recipe
@@ -32,6 +32,8 @@ class Fp8PassConfig(QuantizationConfigMixin):
     decides, so a filter need not be one that JSON can hold.
     """
 
+    table_id: int | None = None
+
     def __init__(
         self, recipe: Recipes = "float8", *, filter: Filter = None, exclude: Filter = None, protect: bool = True
     ) -> None:
@@ -45,7 +47,7 @@ class Fp8PassConfig(QuantizationConfigMixin):
         """Return the config of a model whose frozen weights these are."""
         recipes = [stored.recipe for stored in weights.values()]
         config = cls(max(dict.fromkeys(recipes), key=recipes.count))
-        config.weights = weights
+        config.weights, config.table_id = weights, table_id(weights)
         return config
 
     def to_dict(self) -> dict[str, Any]:
@@ -55,13 +57,14 @@ class Fp8PassConfig(QuantizationConfigMixin):
         else:
             fields["recipe"] = get_recipe(self.recipe).name
         if self.weights:
-            return fields | {"weights": encode_table(self.weights)}
+            return fields | {"weights": encode_table(self.weights), "table_id": self.table_id}
         return fields | {"filter": _as_json(self.filter), "exclude": _as_json(self.exclude), "protect": self.protect}
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         if weights := decode_table(config_dict):
             config = cls.of(weights)
+            config.table_id = config_dict.get("table_id")
         else:
             config = cls(**{key: value for key, value in config_dict.items() if key not in ("quant_method", "version")})
         return (config, kwargs) if return_unused_kwargs else config

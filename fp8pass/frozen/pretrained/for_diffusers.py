@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8pass.frozen import freezing
 from fp8pass.frozen.pretrained.config import Fp8PassConfig, Method
-from fp8pass.frozen.pretrained.loader import Loader, check_device_map
+from fp8pass.frozen.pretrained.loader import Loader, check_device_map, check_files
 from fp8pass.frozen.pretrained.stored import pack_state, table_of
 from fp8pass.report import Report
 
@@ -39,6 +39,11 @@ class Fp8PassQuantizer(DiffusersQuantizer):
         """Leave room for the scales, and for the weight that is being read."""
         return {device: room * 0.9 for device, room in max_memory.items()}
 
+    def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
+        """This is the only call that shows a quantizer the files."""
+        check_files(checkpoint_files, self.quantization_config)
+        return loaded_keys
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         self._loader = Loader(model, self.quantization_config)
 
@@ -57,7 +62,7 @@ class Fp8PassQuantizer(DiffusersQuantizer):
         self.report = loader.finish()
 
     def get_state_dict_and_metadata(self, state_dict: dict[str, Any], **kwargs: Any) -> tuple[Any, dict[str, str]]:
-        return pack_state(state_dict, self.quantization_config.weights), {}
+        return pack_state(state_dict, self.quantization_config.weights)
 
     def _dequantize(self, model: Any) -> Any:
         freezing.dequantize_(model)

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import copy
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
+import torch
+import transformers
+from packaging.version import Version
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from fp8pass.frozen import freezing
+from fp8pass.frozen import freezing, states
 from fp8pass.frozen.pretrained.config import Fp8PassConfig, Method
-from fp8pass.frozen.pretrained.loader import Loader, check_device_map
-from fp8pass.frozen.pretrained.stored import pack_state, table_of
+from fp8pass.frozen.pretrained.loader import Loader, check_device_map, check_files
+from fp8pass.frozen.pretrained.stored import Table, pack_state, table_of
+from fp8pass.frozen.tensor import FrozenTensor
+from fp8pass.frozen.weights import CALIBRATION
 from fp8pass.report import Report
+
+_OLDEST_READER = (5, 8)  # earlier releases ignore `update_weight_conversions`, and load a broken model
 
 
 class _Put(ConversionOps):
@@ -57,12 +66,18 @@ class Fp8PassQuantizer(HfQuantizer):
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         check_device_map(device_map)
+        if self.pre_quantized and Version(transformers.__version__).release < _OLDEST_READER:
+            raise ImportError(
+                f"loading a saved frozen model needs transformers 5.8 or newer, not {transformers.__version__}; "
+                "run: pip install 'transformers>=5.8', or fill the model with fp8pass.load_"
+            )
 
     def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
         """Leave room for the weight that is being read."""
         return {device: room * 0.9 for device, room in max_memory.items()}
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        check_files(kwargs.get("checkpoint_files"), self.quantization_config)
         ties = model.all_tied_weights_keys
         self._loader = Loader(model, self.quantization_config, {*ties, *ties.values()}, model.base_model_prefix)
 
@@ -95,21 +110,53 @@ class Fp8PassQuantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, str]]:
-        """transformers calls this before it writes the config."""
+        """Return what `save_pretrained` is to write. It calls this before it writes the config.
+
+        It also replaces its own `state_dict` argument with the result, and does not pass that argument on. Its frame
+        is the only place where the user's state dict can be found.
+        """
+        given = inspect.currentframe().f_back.f_locals.get("state_dict")  # type: ignore[union-attr]
         if getattr(model, "_hf_peft_config_loaded", False) or not (table := table_of(model)):
-            return None, {}  # in the first case only the adapter is saved
+            return given, {}  # in the first case only the adapter is saved
         state = model.state_dict()
         for key in table:
             if key in state and state[key].is_meta:
                 state[key] = _offloaded(model, key, state[key])
+        if given is not None:
+            state = _frozen_like(state, given, table)
+        packed = pack_state(state, table)
         _unshare_config(model)
         model.config.quantization_config = self.quantization_config = Fp8PassConfig.of(table)
         model._weight_conversions = []  # undoing them would slice and transpose the packed bytes
-        return pack_state(state, table), {}
+        return packed
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         freezing.dequantize_(model)
         return model if dtype is None else nn.Module.to(model, dtype)
+
+
+def _frozen_like(own: Mapping[str, Tensor], given: Mapping[str, Tensor], table: Table) -> dict[str, Tensor]:
+    """Return a user's state dict with each weight of the table frozen as it is in `own`, which is the model's."""
+    state = dict(given)
+    for key in table.keys() & given.keys() & own.keys():
+        value, current, (recipe, shape, _) = given[key], own[key], table[key]
+        plain = not isinstance(value, FrozenTensor)
+        if (
+            isinstance(current, FrozenTensor)
+            and not current.is_meta
+            and plain
+            and torch.equal(value.to(current), current)
+        ):
+            state[key] = current  # quantizing its own values again could change them
+        else:
+            try:
+                like = value if plain else current  # so that plain values are frozen whole, even for a sharded model
+                state[key] = states.fitted(value, like, recipe, shape, assign=False)
+            except ValueError as error:
+                raise ValueError(f"{key!r} in state_dict= {error}") from None
+        for name in {f"{key}_{field}" for field in CALIBRATION} & own.keys():
+            state.setdefault(name, own[name])
+    return state
 
 
 def _offloaded(model: nn.Module, key: str, blank: Tensor) -> Tensor:

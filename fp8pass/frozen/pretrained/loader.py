@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fp8pass._torch import require_supported_version
-from fp8pass.frozen import freezing
+from fp8pass.frozen import checksums, freezing
 from fp8pass.frozen.modules import install
 from fp8pass.frozen.pretrained.config import Fp8PassConfig
-from fp8pass.frozen.pretrained.stored import Stored, is_packed, unpack
+from fp8pass.frozen.pretrained.stored import Stored, check_one_save, check_size
+from fp8pass.frozen.states import is_packed, unpack
 from fp8pass.frozen.targets import Chooser, count_bytes, find_targets
 from fp8pass.frozen.weights import freeze
 from fp8pass.kernels.codegen.program import is_fp8
@@ -31,6 +32,14 @@ def check_device_map(device_map: Any) -> None:
         )
 
 
+def check_files(files: Iterable[checksums.File] | None, config: Fp8PassConfig) -> None:
+    """Raise if the files of a saved frozen model are damaged, or do not belong together."""
+    if config.weights:
+        ours = [file for file in files or () if str(file).endswith(".safetensors")]
+        check_one_save(ours, config.table_id)
+        checksums.verify(ours)
+
+
 class Loader:
     """The model stays plain until a weight arrives, so one that the checkpoint lacks is initialised as usual.
 
@@ -40,6 +49,7 @@ class Loader:
     def __init__(self, model: nn.Module, config: Fp8PassConfig, tied: Collection[str] = (), prefix: str = "") -> None:
         self._model, self._targets = model, find_targets(model)
         self._chooser = Chooser(config.recipe, config.filter, config.exclude, config.protect)
+        self._saved_frozen = bool(config.weights)
         self._reasons: dict[str, str] = {}
         self.plan: dict[str, Stored] = {}
         paths = {module: path for path, module in model.named_modules()}
@@ -58,7 +68,7 @@ class Loader:
                 self.plan[key] = stored
 
     def takes(self, key: str, tensor: Tensor) -> bool:
-        """Whether a checkpoint's tensor is for `put`. Packed bytes always are, if only to be refused."""
+        """Return whether a checkpoint's tensor should go to `put`. Packed bytes always do, if only to be refused."""
         if key in self.plan or not is_packed(tensor.shape, tensor.dtype):
             return key in self.plan
         module, _, attribute = key.rpartition(".")
@@ -80,7 +90,11 @@ class Loader:
                 "freeze it; leave the layer out with exclude=, and shard a model only after loading it"
             )
         if packed:
-            weight, dtype = unpack(key, tensor, stored, device), torch.float32 if stored.in_float32 else blank.dtype
+            check_size(repr(key), tensor.numel(), stored)
+            weight = unpack(tensor, stored.recipe, stored.shape, device)
+            dtype = torch.float32 if stored.in_float32 else blank.dtype
+        elif self._saved_frozen:
+            raise ValueError(f"{key!r} is not frozen, though config.json says that it is; save the model again")
         elif tensor.is_floating_point():
             weight = freeze(stored.shape.to_matrix(tensor), stored.recipe, device)
             dtype = blank.dtype if is_fp8(tensor.dtype) else tensor.dtype

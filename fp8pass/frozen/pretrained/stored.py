@@ -1,26 +1,30 @@
 """Frozen weights in the folders that `save_pretrained` writes. Whatever a released version wrote must stay readable.
 
 A weight is one flat uint8 tensor under its own key, so no loader can cast it, part it from its scales, or take it for
-a plain weight. The config's table says how to read it. docs/checkpoints.md specifies both.
+a plain weight. The config's table says how to read it. docs/reference/checkpoint-format.md specifies both.
 """
 
 from __future__ import annotations
 
-import math
+import json
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fp8pass._torch.tensors import is_plain
+from fp8pass.frozen import checksums, states
 from fp8pass.frozen.modules import Frozen
 from fp8pass.frozen.tensor import FrozenTensor
-from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape, layout, stored_bytes
+from fp8pass.frozen.weights import CALIBRATION, Shape, layout, stored_bytes
 from fp8pass.layers.structure import join
 from fp8pass.recipes import Recipe
 
 VERSION = 1
+TABLE_ID = "fp8pass_table_id"  # in the metadata of each file: the `table_id` of the config that was saved with it
 
 
 class Stored(NamedTuple):
@@ -47,7 +51,7 @@ def table_of(model: nn.Module) -> Table:
         )
         for name, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, Frozen)
-        for attribute, slot in module.frozen_slots.items()
+        for attribute, slot in module.held_slots.items()
     }
 
 
@@ -88,39 +92,51 @@ def decode_table(config: Mapping[str, Any]) -> Table:
     return table
 
 
-def is_packed(shape: Sequence[int], dtype: torch.dtype) -> bool:
-    return dtype == torch.uint8 and len(shape) == 1
+def table_id(table: Table) -> int:
+    """Return a number that ties files to their config. Readers only compare the two stored numbers."""
+    return zlib.crc32(json.dumps(encode_table(table)).encode())
 
 
-def pack_state(state: Mapping[str, Any], table: Table) -> dict[str, Any]:
-    """Return a state dict in which each frozen weight and its calibration are one tensor of bytes, on the CPU."""
+def pack_state(state: Mapping[str, Any], table: Table) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return a state dict in which each frozen weight and its calibration are one tensor of bytes, and its metadata."""
     packed = dict(state)
     for key, tensor in state.items():
         if not isinstance(tensor, FrozenTensor):
             continue
         if key not in table or (tensor.cast, tensor.laid_out) != (table[key].recipe.forward.rhs, table[key].shape):
             raise ValueError(
-                f"{key!r} was frozen or renamed after fp8pass last saw the whole model; unload any adapter, "
-                "call fp8pass.quantize_(model, exclude=''), which freezes nothing more, and save again"
+                f"{key!r} was frozen or renamed after fp8pass last saw the whole model; unload any adapter or "
+                "parametrization, call fp8pass.quantize_(model, exclude=''), which freezes nothing more, and save again"
             )
         if tensor.is_meta:
             raise ValueError(f"{key!r} is on the meta device and has no values; save the model before offloading it")
         calibration = [packed.pop(name).float() for field in CALIBRATION if (name := f"{key}_{field}") in packed]
-        packed[key] = torch.cat([part.cpu().reshape(-1).view(torch.uint8) for part in (*tensor.parts, *calibration)])
-    return packed
+        packed[key] = states.pack([*tensor.parts, *calibration])
+    known = {key: value for key, value in packed.items() if isinstance(value, Tensor) and is_plain(value)}
+    metadata = checksums.describe({key: value for key, value in known.items() if not value.is_meta})
+    return packed, metadata | {TABLE_ID: str(table_id(table))}
 
 
-def unpack(key: str, packed: Tensor, stored: Stored, device: torch.device | str | int | None = None) -> FrozenWeight:
-    """Return the weight that a tensor of bytes holds, in memory of its own."""
-    if packed.numel() != stored.nbytes:
-        raise ValueError(
-            f"{key!r} has {packed.numel()} bytes, but the {stored.recipe.name} weight of shape {stored.shape.sizes} "
-            f"that config.json describes has {stored.nbytes}; fetch or save the model again"
-        )
-    specs = layout(stored.shape.matrix, stored.recipe)
-    parts = packed.split([math.prod(spec.shape) * spec.dtype.itemsize for spec in specs.values()])
-    tensors = {
-        field: part.to(packed.device if device is None else device, copy=True).view(spec.dtype).view(spec.shape)
-        for (field, spec), part in zip(specs.items(), parts, strict=True)
-    }
-    return FrozenWeight(stored.recipe, stored.shape.matrix, tensors)
+def check_size(where: object, size: int, stored: Stored) -> None:
+    try:
+        states.check_packed_size(size, stored.recipe, stored.shape)
+    except ValueError as error:
+        raise ValueError(f"{where} {error}, by config.json; fetch or save the model again") from None
+
+
+def check_one_save(files: Iterable[checksums.File], config_id: object) -> None:
+    """Raise unless the files and a config with this `table_id` come from one call of `save_pretrained`.
+
+    The libraries write the config first, and then each file over the one that was there. A call that is killed or runs
+    out of room therefore leaves a mixture of two models. Configs of earlier releases have no id, and pass.
+    """
+    first = None
+    for file in files if config_id is not None else ():
+        metadata = checksums.read_metadata(file)
+        first = first or metadata
+        if metadata.get(TABLE_ID) != str(config_id) or metadata.get(checksums.KEY) != first.get(checksums.KEY):
+            raise ValueError(
+                f"{file} was not saved together with the config.json and the other weights beside it, as happens when "
+                "save_pretrained is interrupted; save the model again. If the files were rewritten on purpose, remove "
+                "'table_id' from the quantization_config"
+            )
