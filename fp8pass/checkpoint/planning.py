@@ -12,9 +12,8 @@ import torch
 from fp8pass.checkpoint.entries import Entry, keeps_values
 from fp8pass.checkpoint.key_mapping import is_transformers, stale_keys
 from fp8pass.checkpoint.places import Place, declared_ties, left_out_of_state_dict
-from fp8pass.formats import E5M2
+from fp8pass.formats import E5M2, is_fp8
 from fp8pass.frozen.targets import Chooser, Target, compute_dtype
-from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.layers.selection import Filter, Recipes
 from fp8pass.layers.structure import Layer
 from fp8pass.recipes import Recipe, get_recipe

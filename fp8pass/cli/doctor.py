@@ -17,8 +17,6 @@ from fp8pass._torch import require_supported_version, untested_version
 from fp8pass._version import __version__
 from fp8pass.demo.machine import DemoError, plan_for
 from fp8pass.ops import support
-from fp8pass.ops.experts.primitives import why_no_kernels
-from fp8pass.ops.experts.stacks import why_no_experts
 from fp8pass.recipes import get_recipe
 
 _PACKAGES = ("triton", "safetensors", "transformers", "diffusers")
@@ -54,7 +52,7 @@ def _describe(device: torch.device) -> dict[str, Any]:
         found |= {"name": card.name, "capability": f"{card.major}.{card.minor}", "memory_bytes": card.total_memory}
     reasons = {"torch.compile": _why_no_compile(device)}
     reasons |= {path: support.describe(device).why_not(get_recipe(recipe)) for path, recipe in _PATHS.items()}
-    reasons["FP8 experts"] = why_no_kernels(support.describe(device)) or why_no_experts(support.describe(device))
+    reasons["FP8 experts"] = support.describe(device).why_no_grouped_matmul
     return found | {"paths": {path: {"works": not reason, "reason": reason} for path, reason in reasons.items()}}
 
 

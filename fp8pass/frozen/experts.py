@@ -19,7 +19,6 @@ from fp8pass.frozen.device_maps import has_replaced_forward, is_on_another_gpu
 from fp8pass.frozen.tensor import FrozenTensor, refuse_layout
 from fp8pass.kernels.experts.gates import Gate, identify, probe_input
 from fp8pass.ops import support
-from fp8pass.ops.experts import primitives
 from fp8pass.ops.experts.frozen import FROZEN_EXPERTS, why_not_frozen
 from fp8pass.ops.experts.routed import choices_from_offsets
 from fp8pass.ops.library import source_hash
@@ -107,7 +106,7 @@ def prepare(module: Any) -> Call | None:
 
 @constant_while_tracing
 def _has_kernels(device: torch.device) -> bool:
-    return primitives.why_no_kernels(support.describe(device)) is None
+    return support.describe(device).why_no_grouped_matmul is None
 
 
 def _named(hidden_states: Any = None, top_k_index: Any = None, top_k_weights: Any = None, **others: Any) -> Any:
@@ -119,6 +118,18 @@ def _is_routing(choices: Any, weights: Any, x: Tensor) -> bool:
         return False
     fits = choices.dim() == 2 and choices.shape[0] == x.shape[0] and weights.shape == choices.shape
     return fits and choices.shape[1] > 0 and choices.device == weights.device == x.device
+
+
+def _as_indices(module: Any, choices: Tensor, experts: int) -> Tensor:
+    """Return the experts that transformers' `batched_mm` reads for choices that are out of range.
+
+    Release 5.17 clamps them. Later ones index with them, so that -1 is the last expert, unless experts are sharded.
+    """
+    if not hasattr(module, "_is_expert_parallel"):
+        return choices.clamp(max=experts - 1)
+    if not module._is_expert_parallel:
+        return choices % experts
+    return choices
 
 
 def forward(module: Any, call: Call, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -142,6 +153,8 @@ def forward(module: Any, call: Call, *args: Any, **kwargs: Any) -> Tensor | None
         choices = choices_from_offsets(x, None, call.experts)[:, None]
     elif not _is_routing(choices, weights, x):
         return None
+    elif getattr(getattr(module, "config", None), "_experts_implementation", None) in ("batched_mm", "auto"):
+        choices = _as_indices(module, choices, call.experts)
     up_bias, down_bias = (module.gate_up_proj_bias, module.down_proj_bias) if call.biased else (None, None)
     stacks = (up.codes, up.scale, up_bias, down.codes, down.scale, down_bias)
     operands = (x, choices, weights, *stacks, call.experts, call.gate, call.blocked, call.source)

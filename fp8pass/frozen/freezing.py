@@ -12,6 +12,7 @@ from torch import nn
 
 from fp8pass._torch import require_supported_version
 from fp8pass.conversion import reset_compile_caches
+from fp8pass.formats import is_fp8
 from fp8pass.frozen import pretrained
 from fp8pass.frozen.calibration import connect_layers
 from fp8pass.frozen.device_maps import check_not_offloaded
@@ -19,7 +20,6 @@ from fp8pass.frozen.modules import Frozen, forget, install, restore
 from fp8pass.frozen.targets import Chooser, Target, compute_dtype, count_bytes, find_targets
 from fp8pass.frozen.tensor import FrozenTensor
 from fp8pass.frozen.weights import freeze
-from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.layers.selection import Filter, Recipes
 from fp8pass.layers.structure import check_model
 from fp8pass.ops import support

@@ -16,7 +16,7 @@ from torch import Tensor
 from fp8pass._torch.replay import is_real
 from fp8pass.kernels._scaling import SMALLEST_SCALE
 from fp8pass.kernels.reference import scale_for
-from fp8pass.ops.library import LIBRARY
+from fp8pass.ops.library import define
 from fp8pass.recipes import Recipe
 from fp8pass.report import warn
 
@@ -100,7 +100,11 @@ def _fake_observe(x: Tensor, key: Tensor, per_column: bool) -> Tensor:
     return x.new_empty(x.shape[-1:] if per_column else (), dtype=torch.float32)
 
 
-LIBRARY.define("observe(Tensor x, Tensor key, bool per_column) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,))
-LIBRARY.impl("observe", _observe, "CompositeExplicitAutograd")
-torch.library.register_fake("fp8pass::observe", _fake_observe, lib=LIBRARY)
+define(
+    "observe(Tensor x, Tensor key, bool per_column) -> Tensor",
+    _observe,
+    None,
+    _fake_observe,
+    torch.Tag.cudagraph_unsafe,
+)
 OBSERVE = torch.ops.fp8pass.observe.default

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from fp8pass._torch.distributed import local_part, with_local_part
-from fp8pass.formats import INT8
+from fp8pass.formats import INT8, is_fp8
 from fp8pass.frozen.sharding import FrozenShard
 from fp8pass.frozen.tensor import FrozenTensor
 from fp8pass.frozen.weights import FrozenWeight, Shape, freeze, layout, stored_bytes
-from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.recipes import Recipe
 
 

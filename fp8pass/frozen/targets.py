@@ -12,11 +12,10 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fp8pass._torch.tensors import is_plain
-from fp8pass.formats import E5M2
+from fp8pass.formats import E5M2, is_fp8
 from fp8pass.frozen import experts
 from fp8pass.frozen.device_maps import has_replaced_forward, is_offloaded
 from fp8pass.frozen.modules import Shape, original_class
-from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.layers.selection import Filter, Recipes, Selection
 from fp8pass.layers.structure import Layer, Structure, is_plain_linear, own_weights, uncalled_layers
 from fp8pass.recipes import Recipe, get_recipe

@@ -8,7 +8,6 @@ import torch
 import transformers as hf
 
 from fp8pass.checkpoint import load_, save
-from fp8pass.ops.experts import primitives
 from tests import zoo
 from tests.checkpoint.cases import E4M3, meta, refused, write
 from tests.checkpoint.test_foreign import CHANNEL, TOKEN, compressed
@@ -47,7 +46,7 @@ def check(build, folder, reference, want, device="cpu"):
     assert report.converted == list(want)
     reference.load_state_dict(want, strict=False)
     expected = call(reference.eval(), "cpu")
-    with mock.patch.object(primitives, "why_no_kernels", lambda device: "the stacks are to be dequantized"):
+    with mock.patch("fp8pass.frozen.experts._has_kernels", lambda device: False):
         assert error(call(model.eval(), device).cpu(), expected) < 1e-3
     if all(decision.recipe.forward.lhs for decision in report.decisions if decision.frozen) and device == "cpu":
         assert 1e-3 < error(call(model, device), expected) < ONE_MATMUL  # the file has their inputs quantized too

@@ -10,6 +10,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from fp8pass import calibrate, quantize_
+from fp8pass._torch import replay
 from fp8pass.frozen import modules
 from fp8pass.ops.linear import eager_frozen
 from fp8pass.recipes import FROZEN
@@ -42,7 +43,7 @@ def kernels(call):
 @torch.no_grad()
 def test_a_few_tokens_take_one_launch(name):
     layer, x = frozen(name), torch.randn(4, 2, 1024, device="cuda").bfloat16()
-    assert kernels(lambda: layer(x)) == {"fp8pass_decode_linear": 1}
+    assert kernels(lambda: layer(x)) == {"fp8pass_packed_matmul": 1}
     assert layer(x).shape == (4, 2, 256) and error(layer(x), on_the_cpu(layer, x)) < 8e-3
 
 
@@ -50,13 +51,13 @@ def test_a_few_tokens_take_one_launch(name):
 @pytest.mark.parametrize("name", ["float8", "int8", "int4_wo"])
 @pytest.mark.parametrize("tokens", [1, 24, 70, 300])
 def test_layers_of_one_shape_share_a_prepared_call_with_or_without_autograd(monkeypatch, name, tokens):
-    monkeypatch.setattr(eager_frozen, "_PREPARED", {})
+    monkeypatch.setattr(replay, "PREPARED", {})
     for layer in (frozen(name), frozen(name)):
         x = torch.randn(1024, tokens, device="cuda").bfloat16().t()
         with torch.no_grad():
             y = layer(x)
         assert error(y, on_the_cpu(layer, x)) < 8e-3 and torch.equal(layer(x.requires_grad_()).relu_(), y.relu())
-    assert [prepared is not None for prepared in eager_frozen._PREPARED.values()] == [True]
+    assert [prepared is not None for prepared in replay.PREPARED.values()] == [True]
 
 
 @pytest.mark.gpu
@@ -91,7 +92,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", torch._C._dynamo.guards._empty_strided_cpu)
     monkeypatch.setattr(eager_frozen, "scaled_mm", lambda x, w, *rest: torch.empty(len(x), w.shape[1], dtype=rest[3]))
-    monkeypatch.setattr(eager_frozen, "_PREPARED", {})
+    monkeypatch.setattr(replay, "PREPARED", {})
     monkeypatch.setattr(modules, "runs_eagerly", lambda x: True)
     return noted
 
@@ -112,8 +113,8 @@ def test_torchs_matmul_reads_what_the_quantize_wrote(launches, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "tokens", "expected"),
     [
-        ("float8", 16, ["decode_linear"]),
-        ("float8_tensorwise", 32, ["decode_linear"]),
+        ("float8", 16, ["packed_matmul"]),
+        ("float8_tensorwise", 32, ["packed_matmul"]),
         ("float8", 32, ["quantize_plain", "packed_matmul"]),
         ("float8", 300, ["quantize_plain"]),
         ("int8", 300, ["quantize_plain", "packed_matmul"]),
@@ -134,4 +135,4 @@ def test_a_prepared_call_passes_each_layers_own_addresses(launches, name, tokens
         for arguments in (arguments for _, arguments in launches if "data" in arguments):
             assert (arguments["data"], arguments["scale"]) == tuple(part.data_ptr() for part in layer.weight.parts[:2])
         assert tokens > 128 or launches[-1][1]["out"] == y.data_ptr()
-    assert len(eager_frozen._PREPARED) == 1
+    assert len(replay.PREPARED) == 1

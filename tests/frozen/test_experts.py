@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import fp8pass
-from fp8pass.ops.experts import primitives
 from tests import zoo
 from tests.experts import FAMILIES, family, on_each_device, routed_batch
 from tests.harness import ABOVE_BF16, assert_close, assert_fp8, error, results
@@ -96,14 +95,14 @@ def test_adapters_on_attention_train_through_frozen_experts():
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
     tokens = torch.randint(64, (2, 16))
     got = results(model, call=lambda: model(tokens).logits)
-    with mock.patch.object(primitives, "why_no_kernels", lambda device: "the stacks are to be dequantized"):
+    with mock.patch("fp8pass.frozen.experts._has_kernels", lambda device: False):
         assert_fp8(got, results(model, call=lambda: model(tokens).logits), 0.1)
     assert sum("lora" in name for name in got) == 2
 
 
 def test_a_card_without_the_kernels_dequantizes(monkeypatch):
     model, _, rounded = frozen("gpt-oss")
-    monkeypatch.setattr(primitives, "why_no_kernels", lambda device: "it is no Hopper")
+    monkeypatch.setattr("fp8pass.frozen.experts._has_kernels", lambda device: False)
     x = torch.randn(1, 9, 32).bfloat16()
     assert torch.equal(model(x), rounded(x))
 
@@ -131,3 +130,10 @@ def test_transposed_experts_survive_pickles_files_and_the_released_state_dict(tm
         state |= {f"{key}_e4m3": stack.codes, f"{key}_scale_bits": stack.scale.view(torch.int32)}
     model.load_state_dict(state)
     assert_close({"output": model(x)}, {"output": former(x)}, 0.1)
+
+
+@torch.no_grad()
+def test_a_negative_choice_reads_the_expert_that_the_module_would():
+    model, _, rounded = frozen("Mixtral", implementation="batched_mm")
+    batch = routed_batch(50, experts=(-1, 0, 1))
+    assert 0.002 < error(model.block.experts(*batch), rounded.block.experts(*batch)) < 0.08

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8pass._torch import require_supported_version
+from fp8pass.formats import is_fp8
 from fp8pass.frozen import checksums, freezing
 from fp8pass.frozen.modules import install
 from fp8pass.frozen.pretrained.config import Fp8PassConfig
@@ -16,7 +17,6 @@ from fp8pass.frozen.pretrained.stored import Stored, check_one_save, check_size
 from fp8pass.frozen.states import is_packed, unpack
 from fp8pass.frozen.targets import Chooser, count_bytes, find_targets
 from fp8pass.frozen.weights import freeze
-from fp8pass.kernels.codegen.program import is_fp8
 from fp8pass.layers.structure import join
 from fp8pass.report import Report
 
