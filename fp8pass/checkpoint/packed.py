@@ -10,7 +10,7 @@ import torch
 
 from fp8pass.checkpoint.entries import Entry
 from fp8pass.checkpoint.files import Checkpoint, FileTensor
-from fp8pass.frozen.pretrained.stored import Stored, check_one_save, check_size, decode_table
+from fp8pass.frozen.pretrained.stored import Stored, check_one_save, check_size, decode_table, is_ours
 from fp8pass.frozen.states import is_packed, unpack
 from fp8pass.ops.support import MODEL_DTYPES
 
@@ -18,7 +18,7 @@ from fp8pass.ops.support import MODEL_DTYPES
 def settings(checkpoint: Checkpoint) -> dict[str, Any] | None:
     """Return the `quantization_config` of a checkpoint if it is such a folder."""
     found = checkpoint.config("config.json")[1].get("quantization_config")
-    return found if isinstance(found, dict) and found.get("quant_method") == "fp8pass" else None
+    return found if is_ours(found) else None
 
 
 def _weight(tensor: FileTensor, stored: Stored, dtype: torch.dtype) -> Entry:

@@ -43,6 +43,17 @@ def test_load_sets_the_generation_config(save, tmp_path):
     assert loaded.generation_config.eos_token_id == [5, 6]
 
 
+@pytest.mark.parametrize("library", ["transformers", "diffusers"])
+def test_a_folder_that_is_loaded_dequantized_is_saved_as_a_plain_one(library, tmp_path):
+    (source := frozen(model=plain() if library == "transformers" else flux())).save_pretrained(tmp_path / "frozen")
+    kind, folder = type(source), tmp_path / "frozen"
+    own = library == "transformers"
+    model = kind(kind.config_class.from_pretrained(folder)) if own else kind.from_config(kind.load_config(folder))
+    assert not fp8pass.load_(model, folder, exclude="").converted
+    model.save_pretrained(tmp_path / "plain")
+    assert bits(kind.from_pretrained(tmp_path / "plain")) == bits(model)
+
+
 def test_a_given_state_dict_is_what_is_saved(tmp_path):
     model = frozen(fp8pass.get_recipe("int4").weight_only(), plain(dtype=torch.float32))
     state = {key: value.contiguous() for key, value in model.state_dict().items()}  # plain values, as an EMA holds

@@ -12,7 +12,7 @@ from torch import Tensor
 from fp8pass.frozen import freezing
 from fp8pass.frozen.pretrained.config import Fp8PassConfig, Method
 from fp8pass.frozen.pretrained.loader import Loader, check_device_map, check_files
-from fp8pass.frozen.pretrained.stored import pack_state, table_of
+from fp8pass.frozen.pretrained.stored import is_ours, pack_state, table_of
 from fp8pass.report import Report
 
 
@@ -82,7 +82,7 @@ def update_quantizer(model: Any) -> None:
         model.hf_quantizer = quantizer or Fp8PassQuantizer(Fp8PassConfig.of(table))
         model.hf_quantizer.quantization_config = Fp8PassConfig.of(table)
         model.register_to_config(quantization_config=model.hf_quantizer.quantization_config)
-    elif quantizer is not None:
+    elif quantizer is not None or is_ours(model.config.get("quantization_config")):
         for name in ("hf_quantizer", "is_quantized", "quantization_method"):
             vars(model).pop(name, None)
         model._internal_dict = FrozenDict({key: v for key, v in model.config.items() if key != "quantization_config"})

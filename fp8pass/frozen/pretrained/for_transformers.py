@@ -17,7 +17,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from fp8pass.frozen import freezing, states
 from fp8pass.frozen.pretrained.config import Fp8PassConfig, Method
 from fp8pass.frozen.pretrained.loader import Loader, check_device_map, check_files
-from fp8pass.frozen.pretrained.stored import Table, pack_state, table_of
+from fp8pass.frozen.pretrained.stored import Table, is_ours, pack_state, table_of
 from fp8pass.frozen.tensor import FrozenTensor
 from fp8pass.frozen.weights import CALIBRATION
 from fp8pass.report import Report
@@ -181,6 +181,9 @@ def update_quantizer(model: Any) -> None:
     elif not table and isinstance(quantizer, Fp8PassQuantizer):
         quantizer.remove_quantization_config(model)
         vars(model.config).pop("_is_quantized", None)
+    elif not table and is_ours(getattr(model.config, "quantization_config", None)):  # it was built from a saved config
+        _unshare_config(model)
+        del model.config.quantization_config
 
 
 register_quantization_config(Method.FP8PASS.value)(Fp8PassConfig)

@@ -71,6 +71,11 @@ def encode_table(table: Table) -> list[dict[str, Any]]:
     ]
 
 
+def is_ours(config: object) -> bool:
+    """Return whether a `quantization_config`, as config.json holds it, is that of a frozen model."""
+    return isinstance(config, Mapping) and config.get("quant_method") == "fp8pass"
+
+
 def decode_table(config: Mapping[str, Any]) -> Table:
     """Return the table of a `quantization_config` as config.json holds it."""
     if (version := config.get("version", VERSION)) != VERSION:
