@@ -120,7 +120,7 @@ def _is_routing(choices: Any, weights: Any, x: Tensor) -> bool:
     return fits and choices.shape[1] > 0 and choices.device == weights.device == x.device
 
 
-def _as_indices(module: Any, choices: Tensor, experts: int) -> Tensor:
+def _as_indices(module: Any, choices: Any, experts: int) -> Tensor:
     """Return the experts that transformers' `batched_mm` reads for choices that are out of range.
 
     Release 5.17 clamps them. Later ones index with them, so that -1 is the last expert, unless experts are sharded.

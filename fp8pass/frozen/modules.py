@@ -113,10 +113,10 @@ class Frozen(SelfConvertingModule):
         (self if self._thaws_for(name, value) else super()).__setattr__(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        (self if self._thaws_for(name, param) else super()).register_parameter(name, param)
+        (self if self._thaws_for(name, param) else super()).register_parameter(name, param)  # type: ignore[union-attr]
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        (self if self._thaws_for(name, tensor) else super()).register_buffer(name, tensor, persistent)
+        (self if self._thaws_for(name, tensor) else super()).register_buffer(name, tensor, persistent)  # type: ignore[union-attr]
 
     def converted(self, conversion: Conversion) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
