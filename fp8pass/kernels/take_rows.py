@@ -20,7 +20,9 @@ def take_rows_reference(x: Tensor, index: Tensor) -> Tensor:
 
 
 @jit
-def fp8pass_take_rows(x, index, out, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def fp8pass_take_rows(
+    x: tl.tensor, index: tl.tensor, out: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     blocks = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)

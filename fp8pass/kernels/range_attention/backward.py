@@ -27,12 +27,14 @@ from fp8pass.kernels.range_attention.tiles import Tiles
 
 @jit
 def fp8pass_range_queries(
-    q, k, v, ranges, seed, grad, out, log_sum, delta, grad_q, length, grad_b, grad_s, grad_h, grad_d,
-    q_b, q_h, q_s, q_d, k_b, k_h, k_s, k_d, v_b, v_h, v_s, v_d, ranges_b, ranges_l, ranges_s,
-    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, D_PADDED: tl.constexpr, DV: tl.constexpr,
-    DV_PADDED: tl.constexpr, LOG2_SCALE: tl.constexpr, DROPOUT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    SCALE: tl.constexpr,
-):  # fmt: skip
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, ranges: tl.tensor, seed: tl.tensor, grad: tl.tensor, out: tl.tensor,
+    log_sum: tl.tensor, delta: tl.tensor, grad_q: tl.tensor, length: tl.tensor, grad_b: tl.tensor, grad_s: tl.tensor,
+    grad_h: tl.tensor, grad_d: tl.tensor, q_b: tl.tensor, q_h: tl.tensor, q_s: tl.tensor, q_d: tl.tensor,
+    k_b: tl.tensor, k_h: tl.tensor, k_s: tl.tensor, k_d: tl.tensor, v_b: tl.tensor, v_h: tl.tensor, v_s: tl.tensor,
+    v_d: tl.tensor, ranges_b: tl.tensor, ranges_l: tl.tensor, ranges_s: tl.tensor, KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, D: tl.constexpr, D_PADDED: tl.constexpr, DV: tl.constexpr, DV_PADDED: tl.constexpr,
+    LOG2_SCALE: tl.constexpr, DROPOUT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr,
+) -> None:  # fmt: skip
     length = tl.cast(length, tl.int32)
     batch, key_head, rows = place_rows(length, KEY_HEADS, GROUP, ROWS)
     inside = rows < length * GROUP
@@ -70,7 +72,16 @@ def fp8pass_range_queries(
 
 
 @jit
-def _work_class(ranges, tile, count, tiles, ranges_b, ranges_l, ranges_s, KEYS: tl.constexpr):
+def _work_class(
+    ranges: tl.tensor,
+    tile: tl.tensor,
+    count: tl.tensor,
+    tiles: tl.tensor,
+    ranges_b: tl.tensor,
+    ranges_l: tl.tensor,
+    ranges_s: tl.tensor,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
     """Estimate a tile's work from its first key, in classes of half an octave: a float's exponent and one more bit."""
     bounds = ranges + (tile // tiles).to(tl.int64) * ranges_b + tile % tiles * KEYS * ranges_s + 2 * ranges_l
     first = tl.load(bounds, mask=tile < count, other=0)
@@ -79,7 +90,16 @@ def _work_class(ranges, tile, count, tiles, ranges_b, ranges_l, ranges_s, KEYS: 
 
 
 @jit
-def fp8pass_range_order(ranges, order, count, tiles, ranges_b, ranges_l, ranges_s, KEYS: tl.constexpr):
+def fp8pass_range_order(
+    ranges: tl.tensor,
+    order: tl.tensor,
+    count: tl.tensor,
+    tiles: tl.tensor,
+    ranges_b: tl.tensor,
+    ranges_l: tl.tensor,
+    ranges_s: tl.tensor,
+    KEYS: tl.constexpr,
+) -> None:
     """Sort the tiles of keys so that the longest run first. Within a class, neighbours stay together for the cache."""
     count = tl.cast(count, tl.int32)
     own = tl.program_id(0) * 16 + tl.arange(0, 16)
@@ -94,12 +114,15 @@ def fp8pass_range_order(ranges, order, count, tiles, ranges_b, ranges_l, ranges_
 
 @jit
 def fp8pass_range_keys(
-    q, k, v, ranges, seed, grad, log_sum, delta, order, grad_k, grad_v, length, grad_b, grad_s, grad_h, grad_d,
-    q_b, q_h, q_s, q_d, k_b, k_h, k_s, k_d, v_b, v_h, v_s, v_d, ranges_b, ranges_l, ranges_s,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, ranges: tl.tensor, seed: tl.tensor, grad: tl.tensor, log_sum: tl.tensor,
+    delta: tl.tensor, order: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor, length: tl.tensor, grad_b: tl.tensor,
+    grad_s: tl.tensor, grad_h: tl.tensor, grad_d: tl.tensor, q_b: tl.tensor, q_h: tl.tensor, q_s: tl.tensor,
+    q_d: tl.tensor, k_b: tl.tensor, k_h: tl.tensor, k_s: tl.tensor, k_d: tl.tensor, v_b: tl.tensor, v_h: tl.tensor,
+    v_s: tl.tensor, v_d: tl.tensor, ranges_b: tl.tensor, ranges_l: tl.tensor, ranges_s: tl.tensor,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, D_PADDED: tl.constexpr, DV: tl.constexpr,
     DV_PADDED: tl.constexpr, LOG2_SCALE: tl.constexpr, DROPOUT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     SCALE: tl.constexpr, FOR_KEYS: tl.constexpr, FOR_VALUES: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     length = tl.cast(length, tl.int32)
     tile, tiles = tl.load(order + tl.program_id(0) // KEY_HEADS), (length + KEYS - 1) // KEYS
     batch, key_head = (tile // tiles).to(tl.int64), (tl.program_id(0) % KEY_HEADS).to(tl.int64)

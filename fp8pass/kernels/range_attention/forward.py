@@ -27,11 +27,13 @@ from fp8pass.kernels.range_attention.tiles import Tiles
 
 @jit
 def fp8pass_range_forward(
-    q, k, v, ranges, seed, out, log_sum, length,
-    q_b, q_h, q_s, q_d, k_b, k_h, k_s, k_d, v_b, v_h, v_s, v_d, ranges_b, ranges_l, ranges_s,
-    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, D_PADDED: tl.constexpr, DV: tl.constexpr,
-    DV_PADDED: tl.constexpr, LOG2_SCALE: tl.constexpr, DROPOUT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, ranges: tl.tensor, seed: tl.tensor, out: tl.tensor, log_sum: tl.tensor,
+    length: tl.tensor, q_b: tl.tensor, q_h: tl.tensor, q_s: tl.tensor, q_d: tl.tensor, k_b: tl.tensor, k_h: tl.tensor,
+    k_s: tl.tensor, k_d: tl.tensor, v_b: tl.tensor, v_h: tl.tensor, v_s: tl.tensor, v_d: tl.tensor, ranges_b: tl.tensor,
+    ranges_l: tl.tensor, ranges_s: tl.tensor, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
+    D_PADDED: tl.constexpr, DV: tl.constexpr, DV_PADDED: tl.constexpr, LOG2_SCALE: tl.constexpr, DROPOUT: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
     length = tl.cast(length, tl.int32)
     batch, key_head, rows = place_rows(length, KEY_HEADS, GROUP, ROWS)
     inside = rows < length * GROUP

@@ -41,27 +41,39 @@ def make_ranges_reference(first: Tensor, end: Tensor) -> Tensor:
 
 
 @jit
-def _no_spans(LINES: tl.constexpr, COLUMNS: tl.constexpr):
+def _no_spans(LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     zeros = tl.zeros((LINES, COLUMNS), tl.int32)
     return zeros + 0x7FFFFFFF, zeros, zeros
 
 
 @jit
-def _widen_spans(first, end, count, allowed, columns):
+def _widen_spans(
+    first: tl.tensor, end: tl.tensor, count: tl.tensor, allowed: tl.tensor, columns: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     first = tl.where(allowed, tl.minimum(first, columns), first)
     return first, tl.where(allowed, columns + 1, end), count + allowed.to(tl.int32)
 
 
 @jit
-def _finish_spans(first, end, count):
+def _finish_spans(first: tl.tensor, end: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     last = tl.max(end, 1)
     return tl.minimum(tl.min(first, 1), last), last, tl.sum(count, 1)
 
 
 @jit
 def fp8pass_mask_spans(
-    mask, firsts, ends, counts, height, width, mask_b, mask_q, mask_k, LINES: tl.constexpr, COLUMNS: tl.constexpr
-):
+    mask: tl.tensor,
+    firsts: tl.tensor,
+    ends: tl.tensor,
+    counts: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    mask_b: tl.tensor,
+    mask_q: tl.tensor,
+    mask_k: tl.tensor,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     tiles = (height + LINES - 1) // LINES
     batch = (tl.program_id(0) // tiles).to(tl.int64)
     queries = (tl.program_id(0) % tiles * LINES + tl.arange(0, LINES)).to(tl.int64)
@@ -79,14 +91,23 @@ def fp8pass_mask_spans(
 
 
 @jit
-def _load_clamped(pointers, inside, length):
+def _load_clamped(pointers: tl.tensor, inside: tl.tensor, length: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(pointers, mask=inside, other=0).to(tl.int64), 0), length).to(tl.int32)
 
 
 @jit
 def fp8pass_make_ranges(
-    firsts, ends, ranges, length, firsts_b, firsts_s, ends_b, ends_s, LINES: tl.constexpr, COLUMNS: tl.constexpr
-):
+    firsts: tl.tensor,
+    ends: tl.tensor,
+    ranges: tl.tensor,
+    length: tl.tensor,
+    firsts_b: tl.tensor,
+    firsts_s: tl.tensor,
+    ends_b: tl.tensor,
+    ends_s: tl.tensor,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     tiles = (length + LINES - 1) // LINES
     batch = (tl.program_id(0) // tiles).to(tl.int64)
     tokens = tl.program_id(0) % tiles * LINES + tl.arange(0, LINES)

@@ -12,7 +12,9 @@ from fp8pass.kernels.range_attention.tiles import Tile
 
 
 @jit
-def load_tile(base, lines, inside, stride, SIZE: tl.constexpr, PADDED: tl.constexpr):
+def load_tile(
+    base: tl.tensor, lines: tl.tensor, inside: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
     """Load the vectors that start at `base + lines`, with zeros for those not `inside` and beyond their SIZE."""
     columns = tl.arange(0, PADDED)[None, :]
     mask = inside[:, None]
@@ -22,7 +24,9 @@ def load_tile(base, lines, inside, stride, SIZE: tl.constexpr, PADDED: tl.conste
 
 
 @jit
-def store_tile(base, vectors, inside, tile, SIZE: tl.constexpr, PADDED: tl.constexpr):
+def store_tile(
+    base: tl.tensor, vectors: tl.tensor, inside: tl.tensor, tile: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr
+) -> None:
     """Store a tile as the given `vectors` of a contiguous tensor."""
     columns = tl.arange(0, PADDED)[None, :]
     mask = inside[:, None]
@@ -32,14 +36,14 @@ def store_tile(base, vectors, inside, tile, SIZE: tl.constexpr, PADDED: tl.const
 
 
 @jit
-def tile_bounds(first, end):
+def tile_bounds(first: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Return the bounds of what any of the ranges holds, and then of what all of them hold."""
     high = tl.max(end, 0)
     return tl.minimum(tl.min(tl.where(first < end, first, 0x7FFFFFFF), 0), high), high, tl.max(first, 0), tl.min(end, 0)
 
 
 @jit
-def loop_end(low, high):
+def loop_end(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """Return an end that gives a loop at least one step, which is wholly masked if the range is empty.
 
     If the loop could be skipped, ptxas would often make every wgmma in it wait for the one before (its warning C7515).
@@ -50,14 +54,16 @@ def loop_end(low, high):
 
 
 @jit
-def mask_scores(scores, start, first, count):
+def mask_scores(scores: tl.tensor, start: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Keep `count` columns from `first` on each line, where column 0 is `start`. One unsigned test checks both ends."""
     places = tl.arange(0, scores.shape[1])[None, :] + (start - first)
     return tl.where(places.to(tl.uint32) < count.to(tl.uint32), scores, float("-inf"))
 
 
 @jit
-def place_rows(length, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
+def place_rows(
+    length: tl.tensor, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return this program's batch index, key head and rows. Later rows run first, since causal ones take longer."""
     tiles = (length * GROUP + ROWS - 1) // ROWS
     tile = tl.program_id(0) // KEY_HEADS
@@ -66,7 +72,9 @@ def place_rows(length, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.co
 
 
 @jit
-def dropout_factors(seed, stream, rows, start, DROPOUT: tl.constexpr, KEYS: tl.constexpr):
+def dropout_factors(
+    seed: tl.tensor, stream: tl.tensor, rows: tl.tensor, start: tl.tensor, DROPOUT: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
     """Return 0 or 1 / (1 - DROPOUT) for each of `rows` and each key from `start`, which is a multiple of four."""
     zeros = tl.zeros((rows.shape[0], KEYS // 4), tl.int32)
     quads = zeros + start // 4 + tl.arange(0, KEYS // 4)[None, :]
