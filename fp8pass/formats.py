@@ -51,12 +51,12 @@ class Format:
 
     @property
     def storable(self) -> bool:
-        """Any other format can only be simulated."""
+        """Whether tensors can be stored in this format. Any other can only be simulated."""
         return (self.exponent_bits, self.mantissa_bits) in _DTYPES
 
     @property
     def dtype(self) -> torch.dtype:
-        """What holds it. INT4 goes two to a uint8, each as its value plus 8, the even column in the low half."""
+        """The dtype that holds it. A uint8 holds two INT4 values, each plus 8, the even column in the low half."""
         return _DTYPES[self.exponent_bits, self.mantissa_bits]
 
     @property
@@ -65,7 +65,7 @@ class Format:
 
     @property
     def largest(self) -> float:
-        """Only the two FP8 formats spend codes on NaN or inf."""
+        """The largest finite value. Only the two FP8 formats spend codes on NaN or inf."""
         if self.is_integer:
             return 2.0**self.mantissa_bits - 1
         if self.is_fp8:
@@ -131,7 +131,7 @@ class Cast:
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        """In fp32, the scales and offsets of groups of 32 would add half to an int4 weight."""
+        """The dtype of the scales. In fp32, those of groups of 32 would add half to an int4 weight."""
         return torch.bfloat16 if self.format.is_integer and None not in self.block else torch.float32
 
     def transposed(self) -> Cast:
@@ -187,7 +187,7 @@ class Matmul:
 
     @property
     def kernel(self) -> Kernel | None:
-        """What multiplies the operands without dequantizing them, if the matmul sums along the rows of both."""
+        """The kind of kernel that multiplies the operands undequantized, if the matmul sums along the rows of both."""
         lhs, rhs = self.lhs, self.rhs
         if lhs is None or self.simulated or "asymmetric" in (lhs.levels, rhs.levels):
             return None

@@ -46,9 +46,9 @@ class Recipe:
     def __post_init__(self) -> None:
         require("Recipe", "forward", self.forward, Matmul)
         for role in _ROLES[1:]:
-            if (step := getattr(self, role)) is not None:
-                require("Recipe", role, step, Matmul)
-                if step.lhs is None or step.calibrated or step.outlier_threshold:
+            if (spec := getattr(self, role)) is not None:
+                require("Recipe", role, spec, Matmul)
+                if spec.lhs is None or spec.calibrated or spec.outlier_threshold:
                     raise ValueError(f"Recipe.{role} needs two dynamic casts; calibration and outliers are for forward")
         if not isinstance(self.calibration_calls, int) or self.calibration_calls < 1:
             raise ValueError(f"calibration_calls must be a whole number above zero, not {self.calibration_calls!r}")
@@ -65,28 +65,28 @@ class Recipe:
 
     @property
     def steps(self) -> list[Matmul]:
-        return [step for step in (self.forward, self.grad_input, self.grad_weight) if step is not None]
+        return [spec for spec in (self.forward, self.grad_input, self.grad_weight) if spec is not None]
 
     @property
     def simulated(self) -> bool:
-        return any(step.simulated for step in self.steps)
+        return any(spec.simulated for spec in self.steps)
 
     @property
     def needs_fp8(self) -> bool:
-        return any(step.lhs and step.lhs.format.is_fp8 and not step.simulated for step in self.steps)
+        return any(spec.lhs and spec.lhs.format.is_fp8 and not spec.simulated for spec in self.steps)
 
     @functools.cached_property
     def reuses_rows(self) -> bool:
         """Whether the backward can be derived from row scales, so that no operand is reduced along its columns."""
-        casts = [cast for step in self.steps for cast in step.casts]
+        casts = [cast for spec in self.steps for cast in spec.casts]
         return (
-            all(step.kernel == "fp8" for step in self.steps)
+            all(spec.kernel == "fp8" for spec in self.steps)
             and all(cast.power_of_two and cast.scaling == "dynamic" for cast in casts)
             and not (self.grad_input and self.grad_input.rhs.per_row)
         )
 
     def along_rows(self) -> dict[str, Matmul | None]:
-        """Each matmul as `lhs @ rhs.T`: X and W, G and W.T, G.T and X.T."""
+        """Return each matmul in the form `lhs @ rhs.T`. The operands are X and W, G and W.T, and G.T and X.T."""
         return {
             "forward": self.forward,
             "grad_input": self.grad_input and self.grad_input.transposed(lhs=False),
@@ -98,8 +98,8 @@ class Recipe:
             return "a weight-only or calibrated forward is for frozen weights; pass it to quantize_"
         if self.reuses_rows:
             return None
-        for role, step in self.along_rows().items():
-            if step is not None and step.kernel is None and not step.simulated:
+        for role, spec in self.along_rows().items():
+            if spec is not None and spec.kernel is None and not spec.simulated:
                 casts = " by ".join(f"{cast.format} in blocks of {cast.block}" for cast in getattr(self, role).casts)
                 return (
                     f"no GPU kernel computes {role} from {casts}. A scale must not change along the summed axis, "
@@ -154,7 +154,7 @@ def _microscaled(format: Format) -> Recipe:
 
 
 def _research(forward: Format, backward: Format, *, runs: bool = True, saved: Format | None = None) -> Recipe:
-    """bitsandbytes' research layers. `saved` is the format of X in the weight gradient."""
+    """Return the recipe of bitsandbytes' research layers. `saved` is the format of X in the weight gradient."""
 
     def cast(format: Format, in_runs: bool = False) -> Cast:
         return Cast(format, PER_ROW if in_runs else PER_TENSOR, exact_scale=True, flattened=in_runs)

@@ -130,10 +130,16 @@ def assert_close(got, want, budget):
             assert error(got[name], want[name]) < budget, name
 
 
-def assert_quantized(got, want):
-    """Some matrix is further off than bf16 would leave it. A vector's terms can cancel, so its error shows nothing."""
+def assert_quantized(got, want, layers=()):
+    """Most matrices are further off than bf16 would leave them, and so is the weight gradient of each of `layers`.
+
+    A vector's terms can cancel, so its error shows nothing. An error also spreads to other layers, so a test that
+    depends on exactly which ones ran in FP8 must count their ops as well.
+    """
     matrices = [name for name in want if want[name].norm() > 1e-5 and (want[name].dim() > 1 or name == "output")]
-    assert max(error(got[name], want[name]) for name in matrices) > ABOVE_BF16, "FP8 was not used"
+    exact = [name for name in matrices if error(got[name], want[name]) <= ABOVE_BF16]
+    missed = [layer for layer in layers if f"{layer}.weight" in exact]
+    assert 2 * len(exact) <= len(matrices) and not missed, f"FP8 was not used for {missed or exact}"
 
 
 def assert_fp8(got, want, budget=A_FEW_LAYERS):

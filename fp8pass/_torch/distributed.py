@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
-    """torch.distributed takes a second to import, and until something has, there is no such tensor."""
+    """Test a type without importing torch.distributed, which is slow. Until it is imported, no such tensor exists."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -24,7 +24,7 @@ def is_dtensor(value: Any) -> bool:
 
 
 def local_part(tensor: Any) -> Any:
-    """What this rank holds of a DTensor, or of a collective's pending result; else the tensor. Not for autograd."""
+    """Return this rank's part of a DTensor or of a pending collective, or else the tensor. Autograd does not see it."""
     if is_dtensor(tensor):
         tensor = tensor._local_tensor
     pending = _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
@@ -32,7 +32,7 @@ def local_part(tensor: Any) -> Any:
 
 
 def with_local_part(tensor: Any, local: Tensor) -> Tensor:
-    """The inverse of `local_part`. It copies nothing, so that a checkpoint can be loaded into the result."""
+    """Undo `local_part` without copying, so that a checkpoint can be loaded into the result."""
     return type(tensor)(local, tensor._spec, requires_grad=False) if is_dtensor(tensor) else local
 
 
@@ -46,7 +46,7 @@ def keep_in_backward(node: fx.Node) -> None:
 
 
 def recompute_in_backward(node: fx.Node) -> None:
-    """As if the node were a checkpoint of its own. An id above all others spares it the rule for adjacent ones."""
+    """Mark a node as a checkpoint of its own. An id above all others spares it the rule for adjacent ones."""
     node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=sys.maxsize)
 
 
@@ -93,7 +93,7 @@ class TaggedTensor(Tensor):
 
 
 def _is_composite(op: Any) -> bool:
-    """In inference mode such ops arrive whole."""
+    """Whether an op is made of others. In inference mode such ops reach a subclass undecomposed."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
@@ -142,7 +142,7 @@ class GatheredWeight(Tensor):
 
 
 def _shape_after(op: Any, weight: Any, *args: Any) -> Any:
-    """The shape of an op's result, if that is the weight itself with at most some zeros below it and to its right."""
+    """Return the shape of an op's result, if that is just the weight padded with zeros below and to its right."""
     if op in (aten.detach.default, aten.alias.default):
         return weight.shape
     if op in (aten.view.default, aten.as_strided.default):

@@ -87,7 +87,7 @@ class Recording:
         self._descriptors: list[tuple[int, int]] = []  # the place of each, and that of the tensor it describes
 
         def place(value: Any) -> int:
-            """Among the tensors' addresses, followed by the constants."""
+            """Return a value's index in the list of the tensors' addresses followed by the constants."""
             if isinstance(value, Tensor):
                 return places[id(value)]
             if isinstance(getattr(value, "base", None), Tensor):
@@ -131,7 +131,7 @@ def prepared(key: tuple[Any, ...], prepare: Callable[..., Any], *args: Any) -> A
 
 
 def _record(record: Callable[..., Recording], tensors: Sequence[Tensor | None], options: tuple[Any, ...]) -> Recording:
-    """A recording tells its tensors apart by identity, and a caller may pass one tensor as several operands."""
+    """Record on detached tensors, as a recording tells them apart by identity and one may be passed twice."""
     return record([None if tensor is None else tensor.detach() for tensor in tensors], *options)
 
 

@@ -47,7 +47,7 @@ def constant_while_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def statically_known_true(condition: Any) -> bool:
+def statically_known_true(condition: bool | torch.SymBool) -> bool:
     """Whether a condition on sizes holds for every value of them. Adds no guard."""
     if isinstance(condition, bool):
         return condition
@@ -56,15 +56,15 @@ def statically_known_true(condition: Any) -> bool:
     return symbolic_shapes.statically_known_true(condition)
 
 
-def static_size(size: Any) -> int | None:
-    """The value of a size that cannot vary, else None. Adds no guard."""
+def static_size(size: Size) -> int | None:
+    """Return the value of a size that cannot vary, or else None. It adds no guard."""
     if not isinstance(size, torch.SymInt):
         return size
     return int(size.node.expr) if size.node.expr.is_number else None
 
 
-def size_hint(size: Any) -> Any:
-    """The value of a size in the call being compiled; None if it depends on data. Adds no guard."""
+def size_hint(size: Size) -> Any:
+    """Return a size's value in the call being compiled, or None if it depends on data. It adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
@@ -74,7 +74,7 @@ def count_rows(tensor: Any) -> Size:
 
 
 def fake_value(node: Any) -> Any:
-    """The fake value that Dynamo, export or make_fx recorded for a node."""
+    """Return the fake value that Dynamo, export or make_fx recorded for a node."""
     return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, fx.Node) else node
 
 

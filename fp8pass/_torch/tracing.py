@@ -52,7 +52,7 @@ def swapped_state(model: nn.Module, stand_in: Callable[[nn.Module, str, Tensor],
 
 
 def with_visible_body(function: Any) -> Callable[..., Any]:
-    """A Python function of torch that a TorchFunctionMode sees the inside of, where it would see only the call.
+    """Return a copy of one of torch's Python functions whose inner calls a TorchFunctionMode can see.
 
     torch.overrides.redispatch_function can replace this once 2.11 is dropped.
     """
@@ -63,7 +63,7 @@ def with_visible_body(function: Any) -> Callable[..., Any]:
 
 
 def unobserved() -> AbstractContextManager[Any]:
-    """No TorchFunctionMode sees the calls inside."""
+    """Return a context in which no TorchFunctionMode sees any call."""
     return torch._C.DisableTorchFunction()
 
 
@@ -84,14 +84,14 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def needs_values() -> tuple[type[Exception], ...]:
-    """What an op raises on fake tensors if its result depends on their values."""
+    """Return the errors that an op raises on fake tensors if its result depends on their values."""
     from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
     return DataDependentOutputException, DynamicOutputShapeException
 
 
 class _Captured(BaseException):
-    """Not an Exception, which AOTAutograd would log as a failure."""
+    """Carries the graphs out of the compiler. It is not an Exception, which AOTAutograd would log as a failure."""
 
 
 def lower(
@@ -100,7 +100,7 @@ def lower(
     weights: list[int],
     before_partition: Callable[[fx.Graph], None],
 ) -> tuple[fx.Graph, fx.Graph | None, list[fx.Node]]:
-    """The forward and backward graphs that Inductor would be given, and what the forward saves. No cache is used.
+    """Return the two graphs that Inductor would be given, and what the forward saves. No cache is used.
 
     `weights` are the positions of the inputs that cost nothing to save.
     """

@@ -29,7 +29,7 @@ def fold_patterns(patterns: Sequence[str]) -> list[str]:
 
 
 class Adviser:
-    """`decide(exclude)` gives the layers that are converted then. `worth` is what converting each one gains."""
+    """Suggests layers to exclude. `decide(exclude)` lists those still converted, and `worth` is each one's gain."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Adviser:
 
         @functools.cache
         def run(names: tuple[str, ...]) -> tuple[float, int]:
-            """The error and the number of converted layers, which may fall further: a group can stop paying."""
+            """Return the error and the number of converted layers. Excluding a layer can cost its group too."""
             next(ticks, None)
             recipes = self._decide(self._exclude(names))
             return output_error(self._trial.outputs(recipes), want), len(recipes.keys() & self._worth)
@@ -82,8 +82,8 @@ class Adviser:
             chosen = order[:count]
             error = run(chosen)[0]
             # The last layer to go may have freed more of the budget than was needed.
-            whole, left = run(())[0], sum(self._harm[name] for name in order[count:])
-            per_harm = error**2 / left if error and left else whole**2 / (sum(self._harm.values()) or math.inf)
+            all_converted, left = run(())[0], sum(self._harm[name] for name in order[count:])
+            per_harm = error**2 / left if error and left else all_converted**2 / (sum(self._harm.values()) or math.inf)
             fewer = self._refill(chosen, (target**2 - error**2) / per_harm if per_harm else 0)
             if len(fewer) < len(chosen) and run(fewer)[0] <= target:
                 chosen = fewer
@@ -92,7 +92,7 @@ class Adviser:
             if not (run(chosen)[1] and run(chosen)[0] <= target):
                 raise ValueError(
                     f"no exclude list keeps the output's error within {max_error:g}, less a margin of "
-                    f"{percent(margin)}, unless it excludes every layer. Converting all gives {whole:.3g}; "
+                    f"{percent(margin)}, unless it excludes every layer. Converting all gives {all_converted:.3g}; "
                     "raise max_error, lower margin, or explain a more precise recipe"
                 )
             return self._exclude(chosen)

@@ -54,7 +54,7 @@ class Options(NamedTuple):
     attention: Any = None
 
     def backend(self) -> Any:
-        """Building it checks the options. Frozen layers are fused by a backend that selects no others."""
+        """Build the backend, which checks the options. For frozen layers it selects no others and only fuses."""
         filter, recipe = ([], "rowwise") if self.frozen else (self.filter, self.recipe)
         shared = {"when": self.when, "activations": self.activations, "protect": self.protect}
         shared["attention"] = self.attention

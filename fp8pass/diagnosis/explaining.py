@@ -19,7 +19,7 @@ from fp8pass.diagnosis.deciding import Options, Verdicts, every_recipe, take_dec
 from fp8pass.diagnosis.forecast.steps import Forecast, host_notes
 from fp8pass.diagnosis.measuring import Trial, output_error, why_unmeasurable
 from fp8pass.diagnosis.recording import Recording, record
-from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values
+from fp8pass.diagnosis.sandbox import Inputs, Sandbox, has_values
 from fp8pass.frozen.targets import count_bytes
 from fp8pass.layers.selection import Filter, Recipes, check_option
 from fp8pass.layers.structure import check_model
@@ -43,7 +43,7 @@ def _cause(error: Exception) -> str:
 class _Study:
     """The steps of `explain`, in order. Each adds to the findings, totals and notes."""
 
-    def __init__(self, model: nn.Module, options: Options, batch: Batch, full_size: Batch, backward: bool) -> None:
+    def __init__(self, model: nn.Module, options: Options, batch: Inputs, full_size: Inputs, backward: bool) -> None:
         self._model, self._options, self._full_size, self._backward = model, options, full_size, backward
         self._trial = Trial(Sandbox(model), batch, options.frozen)
         self.findings: dict[str, Finding] = {}
@@ -174,14 +174,14 @@ class _Study:
         return Adviser(self._trial, decide, excluded, self.findings, worth, progress)
 
 
-def _resized(batch: Batch, full_size: Any) -> Batch:
+def _resized(batch: Inputs, full_size: Any) -> Inputs:
     if full_size is None:
         return batch
     if isinstance(full_size, Mapping):
-        return Batch(batch.args, {**batch.kwargs, **full_size})
+        return Inputs(batch.args, {**batch.kwargs, **full_size})
     if isinstance(full_size, Tensor | tuple | list):
         given = (full_size,) if isinstance(full_size, Tensor) else tuple(full_size)
-        return Batch((*given, *batch.args[len(given) :]), batch.kwargs)
+        return Inputs((*given, *batch.args[len(given) :]), batch.kwargs)
     raise TypeError(
         f"full_size must be a tensor, a tuple of arguments or a dict of keyword arguments, not {full_size!r}"
     )
@@ -229,7 +229,7 @@ def explain(
     storable, trainable = (every_recipe(recipe, why) for why in (Recipe.why_not_storable, Recipe.why_not_trainable))
     shows_frozen = storable if frozen is None else frozen
     options = Options(filter, recipe, exclude, when, activations, protect, cuda_graphs, card, shows_frozen, attention)
-    batch = Batch(args, kwargs)
+    batch = Inputs(args, kwargs)
     options.backend()
     if options.frozen:
         options.chooser()

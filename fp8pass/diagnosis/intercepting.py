@@ -29,7 +29,7 @@ from fp8pass.passes.pre_grad.match import Origin, Origins, match
 from fp8pass.recipes import Recipe
 
 
-class Call(NamedTuple):
+class LinearCall(NamedTuple):
     """`x @ weight.T + bias`, with its result in `dtype`. With `offsets`, each matrix of a stack takes some rows."""
 
     name: str
@@ -39,26 +39,26 @@ class Call(NamedTuple):
     dtype: torch.dtype
     offsets: Tensor | None = None
 
-    def _by_expert(self, compute: Callable[[Call], Tensor]) -> Tensor:
+    def _by_expert(self, compute: Callable[[LinearCall], Tensor]) -> Tensor:
         assert self.offsets is not None
         *parts, unused = self.x.tensor_split(self.offsets.tolist())
         pairs = zip(parts, self.weight.unbind(), strict=True)
-        results = [compute(Call(self.name, rows, matrix, None, self.dtype)) for rows, matrix in pairs]
+        results = [compute(LinearCall(self.name, rows, matrix, None, self.dtype)) for rows, matrix in pairs]
         return F.pad(torch.cat(results), (0, 0, 0, len(unused)))
 
     def plain(self) -> Tensor:
         if self.offsets is not None:
-            return self._by_expert(Call.plain)
+            return self._by_expert(LinearCall.plain)
         bias = None if self.bias is None else self.bias.to(self.dtype)
         return F.linear(self.x.to(self.dtype), self.weight.to(self.dtype), bias)
 
     def quantized(self, recipe: Recipe, frozen: bool) -> Tensor:
-        """Through the op that would run. A device that would fall back to plain arithmetic borrows the CPU."""
+        """Compute the call with the op that would run. On a device that lacks the kernel, use the CPU."""
         device, encoded = self.x.device, encode_recipe(recipe)
         if support.describe(device).why_not(recipe) or (
             self.offsets is not None and not frozen and support.describe(device).why_no_grouped_matmul
         ):
-            moved = Call(*(field.cpu() if isinstance(field, Tensor) else field for field in self))  # type: ignore[arg-type]
+            moved = LinearCall(*(field.cpu() if isinstance(field, Tensor) else field for field in self))  # type: ignore[arg-type]
             return moved.quantized(recipe, frozen).to(device)
         if self.offsets is not None:
             if frozen or why_not_grouped(self.weight.mT, recipe):
@@ -66,10 +66,10 @@ class Call(NamedTuple):
             return GROUPED_LINEAR(self.x, self.weight.mT, self.offsets, encoded)
         if not frozen:
             return LINEAR(self.x, [self.weight], [self.bias], self.dtype, encoded)[0]
-        stored, step, calibration = freeze(self.weight, recipe).tensors, recipe.forward, None
-        if step.calibrated and step.lhs is not None:  # on this very input
+        stored, spec, calibration = freeze(self.weight, recipe).tensors, recipe.forward, None
+        if spec.calibrated and spec.lhs is not None:  # on this very input
             amax = self.x.detach().reshape(-1, self.x.shape[-1]).abs().amax(0).float()
-            calibration = amax if step.fixed_outliers else reference.scale_for(amax.amax(), step.lhs)
+            calibration = amax if spec.fixed_outliers else reference.scale_for(amax.amax(), spec.lhs)
         weight = (stored["data"], stored["scale"], stored.get("offset"))
         return FROZEN_LINEAR(self.x, *weight, self.bias, calibration, self.dtype, encoded)
 
@@ -87,8 +87,8 @@ class InterceptedAttention(NamedTuple):
         return ATTENTION(*operands, call.scale, call.is_causal, result.dtype, memory_order(result)).to(result.device)
 
 
-class _Source(NamedTuple):
-    """Of a tensor that the model's state alone determines. Of several, the greatest counts, as in `propagate`."""
+class _Origin(NamedTuple):
+    """The layer behind a tensor that the model's state alone determines. Of several, the greatest counts."""
 
     trainable: bool = False
     name: str | None = None
@@ -104,10 +104,10 @@ class Interceptor(TorchFunctionMode):
         self._sandbox, self._names, self._compute = sandbox, names, compute
         self._derived = WeakIdKeyDictionary()
 
-    def _source(self, tensor: Tensor) -> _Source | None:
+    def _source(self, tensor: Tensor) -> _Origin | None:
         if tensor not in self._derived and (layer := self._sandbox.layer(tensor)):
             matrix = tensor.dim() > 1
-            self._derived[tensor] = _Source(isinstance(tensor, nn.Parameter), layer.name) if matrix else _Source()
+            self._derived[tensor] = _Origin(isinstance(tensor, nn.Parameter), layer.name) if matrix else _Origin()
         return self._derived.get(tensor)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -122,7 +122,7 @@ class Interceptor(TorchFunctionMode):
         else:
             result = function(*args, **kwargs)
         if len(known) == len(sources):
-            source = max(known, key=lambda source: (source.trainable, source.name is not None), default=_Source())
+            source = max(known, key=lambda source: (source.trainable, source.name is not None), default=_Origin())
             self._derived.update((tensor, source) for tensor in tensors_in(result))
         return result
 
@@ -138,11 +138,11 @@ class Interceptor(TorchFunctionMode):
     ) -> Tensor:
         """A `bmm` is a grouped matmul whose experts have equally many rows."""
         offsets = torch.arange(1, len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]
-        call = Call(name, x.flatten(0, 1).to(dtype), stack, None, dtype, offsets)
+        call = LinearCall(name, x.flatten(0, 1).to(dtype), stack, None, dtype, offsets)
         return self._compute(call, lambda: original().flatten(0, 1)).unflatten(0, x.shape[:2])
 
     def _reading_a_weight(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """The matchers read graphs, so they are shown one of this call alone."""
+        """Match a call as a linear. The matchers read graphs, so they are shown a graph of this call alone."""
         graph = fx.Graph()
         origins: Origins = {}
 
@@ -168,6 +168,6 @@ class Interceptor(TorchFunctionMode):
                 weight = weight.mT if site.transposed else weight
                 if site.stacked and site.offsets is None:
                     return self._batched(source.name, x, weight, dtype, lambda: function(*args, **kwargs))
-                call = Call(source.name, x, weight, fake_value(site.bias), dtype, fake_value(site.offsets))
+                call = LinearCall(source.name, x, weight, fake_value(site.bias), dtype, fake_value(site.offsets))
                 return self._compute(call, lambda: function(*args, **kwargs))
         return function(*args, **kwargs)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fp8pass._torch import tracing
-from fp8pass.diagnosis.intercepting import Call, InterceptedAttention, Interceptor
-from fp8pass.diagnosis.sandbox import Batch, Sandbox, split_outputs
+from fp8pass.diagnosis.intercepting import InterceptedAttention, Interceptor, LinearCall
+from fp8pass.diagnosis.sandbox import Inputs, Sandbox, split_outputs
 from fp8pass.diagnosis.spilling import Store, bounded_store
 from fp8pass.formats import Cast
 from fp8pass.kernels import reference
@@ -23,7 +23,7 @@ _MOST_DECIBELS = 99.0  # stands for no error at all, and its negative for a resu
 
 
 def _energy(tensor: Tensor) -> float:
-    """The sum of squares. Dividing first keeps those of small gradients from underflowing."""
+    """Return the sum of squares. Dividing first keeps those of small gradients from underflowing."""
     tensor = tensor.detach().float()
     peak = float(tensor.abs().max()) or 1.0
     return float(torch.linalg.vector_norm(tensor / peak)) ** 2 * peak * peak
@@ -38,7 +38,7 @@ def why_unmeasurable(outputs: Sequence[Tensor]) -> str | None:
 
 
 def output_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
-    """|got - want| / |want| where `want` is finite; for several tensors, the root mean square of that."""
+    """Return |got - want| / |want| where `want` is finite. For several tensors it is the root mean square."""
     squares = []
     for result, expected in zip(got, want, strict=True):
         if result.shape != expected.shape:
@@ -94,7 +94,7 @@ class _Tally:
 
 
 class _Probe:
-    """Lets the plain results flow on, so that each layer is judged on the input that the original model gives it.
+    """Measures each layer but passes its plain result on, so that the next gets the original model's input.
 
     How much a layer's noise harms the output is found for all layers at once: for a random gradient of the output,
     the expected square of gradient times noise is the squared error that the noise causes there.
@@ -106,13 +106,13 @@ class _Probe:
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)  # the only leaf, so no weight gets a gradient
         self.wanted: set[str] = set()  # of "harm" and "gradients", while a backward pass runs
 
-    def __call__(self, call: Call | InterceptedAttention, original: Callable[[], Tensor]) -> Tensor:
+    def __call__(self, call: LinearCall | InterceptedAttention, original: Callable[[], Tensor]) -> Tensor:
         if self.wanted:  # a checkpoint is recomputing it
             return original() + self.anchor
         result, tally, recipe = original(), self.tallies[call.name], self._recipes[call.name]
         with torch.no_grad():
             noise = tally.compare("output", call.quantized(recipe, self._frozen), result)
-            if isinstance(call, Call):
+            if isinstance(call, LinearCall):
                 tally.count("input", call.x, recipe.forward.lhs)
                 if ("values", "weight") not in tally.sums:
                     tally.count("weight", call.weight, recipe.forward.rhs)
@@ -120,7 +120,7 @@ class _Probe:
         if result.requires_grad and isinstance(call, InterceptedAttention):
             handles = [self._store.put(noise.bfloat16())]
             result.register_hook(functools.partial(self._on_gradient, call.name, result.dtype, None, handles))
-        elif result.requires_grad and isinstance(call, Call):
+        elif result.requires_grad and isinstance(call, LinearCall):
             kept = [noise.bfloat16(), *(() if self._trained is None else (call.x.clone(), call.weight))]
             handles = list(map(self._store.put, kept))
             result.register_hook(functools.partial(self._on_gradient, call.name, call.dtype, call.offsets, handles))
@@ -141,15 +141,15 @@ class _Probe:
             leaves = {"input": x} if recipe.grad_input or self._frozen else {}
             leaves |= {"weight": weight} if recipe.grad_weight and name in self._trained else {}
             if leaves:
-                call = Call(name, x, weight, None, dtype, offsets)
+                call = LinearCall(name, x, weight, None, dtype, offsets)
                 inputs = [leaf.requires_grad_() for leaf in leaves.values()]
                 with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
                     want = torch.autograd.grad(call.plain(), inputs, gradient)
                     got = torch.autograd.grad(call.quantized(recipe, self._frozen), inputs, gradient)
                 for result, *pair in zip(leaves, got, want, strict=True):
                     tally.compare(result, *pair)
-            if step := recipe.grad_input or recipe.grad_weight:
-                tally.count("gradient", gradient, step.lhs)
+            if spec := recipe.grad_input or recipe.grad_weight:
+                tally.count("gradient", gradient, spec.lhs)
 
     def pull_back(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], wanted: set[str]) -> None:
         pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
@@ -159,7 +159,7 @@ class _Probe:
 
 
 def _random_gradients(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Scaled so that each output's relative error counts alike."""
+    """Return noise for the outputs' gradients, scaled so that each output's relative error counts alike."""
     generator = torch.Generator().manual_seed(0)
     norms = [math.sqrt(_energy(output.nan_to_num(0, 0, 0))) or math.inf for output in outputs]
     return [
@@ -172,11 +172,11 @@ class Trial(NamedTuple):
     """A model and a batch to try recipes on. With `frozen`, they are applied as by quantize_."""
 
     sandbox: Sandbox
-    batch: Batch
+    batch: Inputs
     frozen: bool
 
     def outputs(self, recipes: Mapping[str, Any]) -> list[Tensor]:
-        """With these layers quantized, one at a time, so that no copy of the weights builds up."""
+        """Run the model with these layers quantized, each only while it runs, so that no copies build up."""
         interceptor = Interceptor(
             self.sandbox, recipes, lambda call, _: call.quantized(recipes[call.name], self.frozen)
         )
@@ -186,7 +186,7 @@ class Trial(NamedTuple):
     def findings(
         self, recipes: Mapping[str, Any], trained: set[str] | None, differentiate: bool = True
     ) -> tuple[dict[str, Finding], list[Tensor]]:
-        """Of each layer that runs, and the plain outputs. Gradients are measured unless `trained` is None."""
+        """Return a Finding for each layer that runs, and the plain outputs. With `trained`, measure gradients too."""
         with self.sandbox.enter(self.batch) as run, bounded_store(self.sandbox.model) as store:
             probe = _Probe(self, recipes, trained, store)
             with torch.set_grad_enabled(differentiate), Interceptor(self.sandbox, recipes, probe):

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8pass._torch import tracing
 from fp8pass._torch.tensors import fake_value, is_plain
-from fp8pass.diagnosis.sandbox import Batch, Sandbox, has_values, split_outputs, tensors_in
+from fp8pass.diagnosis.sandbox import Inputs, Sandbox, has_values, split_outputs, tensors_in
 from fp8pass.layers.structure import outermost_blocks
 from fp8pass.ops.attention import SDPA
 from fp8pass.passes.editing import copy_graph
@@ -38,7 +38,7 @@ def add_call(graph: fx.Graph, function: Any, args: Any, kwargs: Any, node_of: Ca
 
 
 class _Unprinted(fx.GraphModule):
-    """It is never called, and not every argument of a recorded call can be written as source."""
+    """Generates no code. A recorded graph is never called, and not all its arguments can be written as source."""
 
     def recompile(self) -> Any:
         return None
@@ -52,7 +52,7 @@ class Recording(NamedTuple):
     fake_mode: Any
 
     def module(self) -> fx.GraphModule:
-        """With a copy of the graph, for a pass to edit."""
+        """Return a module with a copy of the graph, for a pass to edit."""
         return _Unprinted(nn.Module(), copy_graph(self.graph))
 
 
@@ -122,12 +122,12 @@ class _Recorder(TorchFunctionMode):
 
 
 def _blocks(module: nn.Module, holders: set[nn.Module]) -> list[nn.Module]:
-    """The blocks that are more than a single layer."""
+    """Return the model's blocks that are more than a single layer."""
     return [block for block in outermost_blocks(module) if sum(inner in holders for inner in block.modules()) > 1]
 
 
-def record(sandbox: Sandbox, batch: Batch, backward: bool) -> Recording:
-    """On fake tensors if the model or the batch has no values. Nothing is kept for a backward."""
+def record(sandbox: Sandbox, batch: Inputs, backward: bool) -> Recording:
+    """Record one call as a graph, on fake tensors if the model or the batch has no values. No backward is kept."""
     fake_mode, model = tracing.new_fake_mode(), sandbox.model
     recorder, counter = _Recorder(sandbox, fake_mode), itertools.count(1)
     holders = {layer.module for layer in sandbox.structure.layers.values() if layer.module is not None}

@@ -49,12 +49,12 @@ def split_outputs(result: Any) -> Outputs:
     return Outputs([tensor for tensor in floats if tensor.dim()] or floats[:1], loss)
 
 
-class Batch(NamedTuple):
+class Inputs(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def copied(self, stand_in: Callable[[Tensor], Tensor]) -> Batch:
-        """A model may write to its inputs, such as a key-value cache."""
+    def copied(self, stand_in: Callable[[Tensor], Tensor]) -> Inputs:
+        """Return a copy of the inputs, since a model may write to them, as it does to a key-value cache."""
         memo: dict[int, Any] = {id(tensor): stand_in(tensor) for tensor in tensors_in(self)}
 
         def duplicate(value: Any) -> Any:
@@ -66,17 +66,17 @@ class Batch(NamedTuple):
                     f"({error}); leave that input out, or make it under torch.no_grad()"
                 ) from error
 
-        return Batch(tuple(map(duplicate, self.args)), {key: duplicate(value) for key, value in self.kwargs.items()})
+        return Inputs(tuple(map(duplicate, self.args)), {key: duplicate(value) for key, value in self.kwargs.items()})
 
 
-def has_values(*holders: nn.Module | Batch) -> bool:
+def has_values(*holders: nn.Module | Inputs) -> bool:
     found = (h.parameters() if isinstance(h, nn.Module) else tensors_in(h) for h in holders)
     return not any(tensor.is_meta or tracing.is_fake(tensor) for tensor in itertools.chain(*found))
 
 
 @contextmanager
 def _same_random_numbers() -> Iterator[None]:
-    """Each run also draws the same dropout masks as the last."""
+    """Restore the random state afterwards, so that each run also draws the same dropout masks as the last."""
     generators = [random, *([sys.modules["numpy.random"]] if "numpy.random" in sys.modules else [])]
     states = [random.getstate(), *(generator.get_state() for generator in generators[1:])]
     accelerator = "mps" if torch.backends.mps.is_available() else "cuda"
@@ -104,7 +104,7 @@ class Sandbox:
         }
 
     def layer(self, matrix: Tensor) -> Layer | None:
-        """A tied weight has a stand-in for each module that holds it, so the tensor tells which one was called."""
+        """Return a stand-in's layer. A tied weight has a stand-in for each module, so this is the one that ran."""
         if id(matrix) not in self.state:
             return None
         module, attribute = self.state[id(matrix)]
@@ -112,12 +112,12 @@ class Sandbox:
         return self.structure.layer(module, "weight" if attribute in REPARAMETRIZED else attribute)
 
     def attention_layer(self) -> Layer:
-        """The layer that a call of attention is if it is made now."""
+        """Return the layer to which a call of attention made at this moment belongs."""
         module = next((module for module in reversed(running_modules()) if module in self.structure.names), self.model)
         return Layer(layer_name(self.structure.names.get(module, ""), SDPA_ATTRIBUTE), module, "attention")
 
     @contextmanager
-    def enter(self, batch: Batch, gradients: bool = False, fake_mode: Any = None) -> Iterator[Callable[[], Any]]:
+    def enter(self, batch: Inputs, gradients: bool = False, fake_mode: Any = None) -> Iterator[Callable[[], Any]]:
         """Yields the call of the model. With `gradients`, stand-ins require them if the originals do."""
         kept = []
 

@@ -50,7 +50,7 @@ class Store:
 
 @contextmanager
 def bounded_store(model: nn.Module) -> Iterator[Store]:
-    """Autograd saves into it too."""
+    """Open a store that spills tensors to files past a memory limit. Autograd saves into it too."""
     with tempfile.TemporaryDirectory(prefix="fp8pass-") as folder:
         store = Store(model, Path(folder))
         with torch.autograd.graph.saved_tensors_hooks(store.put, store.get):

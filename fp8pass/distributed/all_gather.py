@@ -22,7 +22,7 @@ from fp8pass.report import Decision, Report, warn
 
 
 def _destination(device: torch.device) -> torch.device:
-    """fully_shard moves a model to its mesh's device, which is the GPU if there is one."""
+    """Return the device to which fully_shard will move a model, which is the GPU if there is one."""
     return torch.device("cuda") if device.type in ("cpu", "meta") and torch.cuda.is_available() else device
 
 
@@ -58,29 +58,29 @@ def _shared_weights(model: nn.Module) -> set[int]:
 
 
 def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """A checkpoint must not depend on fp8pass."""
+    """Put a plain tensor in the state dict, since a checkpoint must not depend on fp8pass."""
     entry = state.get(f"{prefix}weight")
     if isinstance(local := local_part(entry), ShardForFp8Gather) and not isinstance(entry, nn.Parameter):
         state[f"{prefix}weight"] = with_local_part(entry, local.plain.detach())
 
 
 def _keep_mark(
-    whole: UnshardedWeight, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
+    unsharded: UnshardedWeight, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
 ) -> None:
-    """With assign=True the loaded tensor becomes the weight."""
+    """Mark a loaded tensor for the FP8 gather, since with assign=True it becomes the weight."""
     entry = state.get(f"{prefix}weight")
     if metadata.get("assign_to_params_buffers") and entry is not None and is_plain(local := local_part(entry)):
-        state[f"{prefix}weight"] = with_local_part(entry, ShardForFp8Gather(local.detach(), whole))
+        state[f"{prefix}weight"] = with_local_part(entry, ShardForFp8Gather(local.detach(), unsharded))
 
 
 def _mark(module: Any, name: str, dtype: torch.dtype) -> None:
     weight, local = module.weight, local_part(module.weight)
     if not isinstance(local, ShardForFp8Gather):
-        whole = UnshardedWeight(name, local.shape[0], local.shape[1], dtype)
-        marked = with_local_part(weight, ShardForFp8Gather(local.detach(), whole))
+        unsharded = UnshardedWeight(name, local.shape[0], local.shape[1], dtype)
+        marked = with_local_part(weight, ShardForFp8Gather(local.detach(), unsharded))
         module.weight = nn.Parameter(marked, weight.requires_grad)
         module.register_state_dict_post_hook(_save_plain)
-        module.register_load_state_dict_pre_hook(functools.partial(_keep_mark, whole))
+        module.register_load_state_dict_pre_hook(functools.partial(_keep_mark, unsharded))
 
 
 def enable_fp8_all_gather_(model: nn.Module, backend: Fp8Backend) -> Report:

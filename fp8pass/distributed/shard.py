@@ -26,7 +26,7 @@ class UnshardedWeight(NamedTuple):
     dtype: torch.dtype
 
 
-Whole = UnshardedWeight  # the name in pickles of release e95edcd
+Whole = UnshardedWeight  # stored pickles use this name; see frozen/upgrades.py
 
 
 class _Hook(NamedTuple):
@@ -93,7 +93,7 @@ def _group_of(wanted: ShardForFp8Gather, mesh: Any) -> _Group:
 
 
 class ShardForFp8Gather(TaggedTensor):
-    """The optimizer and checkpoints see its values in their own precision."""
+    """A shard that FSDP2 gathers in FP8. The optimizer and checkpoints see its values in their own precision."""
 
     label: UnshardedWeight
 

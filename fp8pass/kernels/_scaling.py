@@ -18,7 +18,7 @@ SMALLEST_SCALE = 2.0**-126
 
 
 def top_exponent(dtype: torch.dtype) -> int:
-    """Both FP8 formats end at 1.75 * 2^top_exponent."""
+    """Return the exponent e for which an FP8 format's largest value is 1.75 * 2^e."""
     return int(math.log2(torch.finfo(dtype).max))
 
 
@@ -82,7 +82,7 @@ def exact_scale_and_inverse(amax_bits: tl.tensor, LARGEST: tl.constexpr) -> tupl
 
 @jit
 def nearest_integer(x: tl.tensor) -> tl.tensor:
-    """Ties go to even, and NaN to zero."""
+    """Round to the nearest integer. Ties go to even, and NaN goes to zero."""
     return tl.inline_asm_elementwise("cvt.rni.s32.f32 $0, $1;", "=r,f", [x], tl.int32, is_pure=True, pack=1)
 
 

@@ -5,8 +5,6 @@ Inductor finds those scales at the speed of a copy, but its own transposing cast
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -49,8 +47,8 @@ def fp8pass_cast_strided(
     tl.store(data + row * width + column, result, mask=inside)
 
 
-def cast_strided(x: Any, scale: Any, dtype: torch.dtype, runtime: Runtime = EAGER) -> Any:
-    """Contiguous int8 or FP8. `scale` is a column, and NaN for a row that is not finite."""
+def cast_strided(x: Tensor, scale: Tensor, dtype: torch.dtype, runtime: Runtime = EAGER) -> Tensor:
+    """Return `x / scale` as contiguous int8 or FP8. `scale` is a column, and NaN for a row that is not finite."""
     rows, width = x.shape
     data = runtime.empty((rows, width), dtype, x.device)
     strides = zip(("row_stride", "column_stride", "scale_stride"), (*x.stride(), scale.stride()[0]), strict=True)

@@ -42,8 +42,8 @@ def _kernel(widths: tuple[int, ...], parameters: tuple[str, ...]) -> Any:
     return build_kernel("fp8pass_add_partials", parameters, lines)
 
 
-def add_partials(partials: Sequence[Any], dtype: torch.dtype, runtime: Runtime = EAGER) -> list[Any]:
-    """`partials` are contiguous fp32 matrices of one height."""
+def add_partials(partials: Sequence[Tensor], dtype: torch.dtype, runtime: Runtime = EAGER) -> list[Tensor]:
+    """Return the column sums of each of `partials`, which are contiguous fp32 matrices of one height."""
     widths = tuple(int(partial.shape[1]) for partial in partials)
     totals = [runtime.empty((width,), dtype, partials[0].device) for width in widths]
     arguments: dict[str, Any] = {}

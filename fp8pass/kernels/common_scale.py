@@ -40,8 +40,8 @@ def _kernel(count: int, parameters: tuple[str, ...]) -> Any:
     return build_kernel("fp8pass_common_scale", parameters, lines)
 
 
-def common_scale(scales: Sequence[Any], length: int, runtime: Runtime = EAGER) -> list[Any]:
-    """`scales` are columns of powers of two, or NaN."""
+def common_scale(scales: Sequence[Tensor], length: int, runtime: Runtime = EAGER) -> list[Tensor]:
+    """Return the inverse of the largest scale, and a column of it. `scales` are columns of powers of two, or NaN."""
     inverse, column = (runtime.empty(shape, torch.float32, scales[0].device) for shape in ((1,), (length, 1)))
     arguments = {"inverse_out": inverse, "scale_out": column, "length": length}
     for index, scale in enumerate(scales):

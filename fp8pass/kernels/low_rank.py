@@ -1,4 +1,4 @@
-"""The thin matmuls of up to four LoRA adapters of one rank, a launch for each step.
+"""The low-rank matmuls of up to four LoRA adapters of one rank, a launch for each step.
 
 Adapter i computes `scale_i * (X_i @ A_i.T) @ B_i.T`. `pack_adapters` casts every A and B to the dtype of the matmuls,
 pads the rank to a power of two from 16, and lays them end to end, each as (rank, width): the As, then the Bs.
@@ -28,7 +28,7 @@ HIGHEST_RANK = 128
 _PACK_COLUMNS = 64
 
 
-class Tile(NamedTuple):
+class LowRankTile(NamedTuple):
     rows: int
     columns: int
     warps: int
@@ -40,22 +40,22 @@ def padded_rank(rank: int) -> int:
 
 
 def slots(name: str, values: Sequence[Any], spare: Any = None) -> dict[str, Any]:
-    """A kernel has four arguments for a list. Those left over repeat the first tensor, or hold `spare`."""
+    """Spread a list over a kernel's four arguments for it. Those left over repeat the first value, or hold `spare`."""
     filler = values[0] if spare is None else spare
     return {f"{name}{i}": values[i] if i < len(values) else filler for i in range(MOST_ADAPTERS)}
 
 
-def _widths(matrices: Sequence[Any]) -> list[int]:
+def _widths(matrices: Sequence[Tensor]) -> list[int]:
     return [int(matrix.shape[1]) for matrix in matrices]
 
 
-def _ranks_at_once(matrices: Sequence[Any], adapters: int, rank: int) -> int:
-    """Adapters that read one matrix share its tiles. Beyond 64 ranks in all, more programs are the faster way."""
+def _ranks_at_once(matrices: Sequence[Tensor], adapters: int, rank: int) -> int:
+    """Return the ranks that a program handles. Adapters on one matrix share its tiles, up to 64 ranks in all."""
     return max(rank, min(next_power_of_two(adapters) * rank, 64)) if len(matrices) == 1 else rank
 
 
-def _fitted(tile: Tile, bytes_per_stage: int, shared_memory: int) -> Tile:
-    """These kernels wait on memory and have few programs, so each takes as many stages as fit."""
+def _fitted(tile: LowRankTile, bytes_per_stage: int, shared_memory: int) -> LowRankTile:
+    """Give a tile as many stages as fit, since these kernels wait on memory and have few programs."""
     return tile._replace(stages=max(2, min(tile.stages, shared_memory // bytes_per_stage)))
 
 
@@ -78,7 +78,7 @@ def find_columns(
 
 
 def pack_adapters_reference(downs: Sequence[Tensor], ups: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """`downs` are the As, of (rank, K), and `ups` the Bs, of (N_i, rank)."""
+    """Lay the adapters end to end. `downs` are the As, of (rank, K), and `ups` the Bs, of (N_i, rank)."""
     padding = (0, 0, 0, padded_rank(len(downs[0])) - len(downs[0]))
     return torch.cat([F.pad(matrix, padding).flatten() for matrix in (*downs, *(up.t() for up in ups))]).to(dtype)
 
@@ -95,11 +95,13 @@ def _pack_kernel(rank: int, width: int, strides: tuple[int, ...], start: int) ->
     return build_kernel("fp8pass_pack_adapters", ("out", "source"), lines)
 
 
-def packed_size(downs: Sequence[Any], ups: Sequence[Any]) -> int:
+def packed_size(downs: Sequence[Tensor], ups: Sequence[Tensor]) -> int:
     return padded_rank(int(downs[0].shape[0])) * (sum(_widths(downs)) + sum(int(up.shape[0]) for up in ups))
 
 
-def pack_adapters(downs: Sequence[Any], ups: Sequence[Any], dtype: torch.dtype, runtime: Runtime = EAGER) -> Any:
+def pack_adapters(
+    downs: Sequence[Tensor], ups: Sequence[Tensor], dtype: torch.dtype, runtime: Runtime = EAGER
+) -> Tensor:
     out, start = runtime.empty((packed_size(downs, ups),), dtype, downs[0].device), 0
     batch = runtime if isinstance(runtime, Batch) else Batch(runtime)
     for matrix, order in [*((down, 1) for down in downs), *((up, -1) for up in ups)]:
@@ -169,21 +171,21 @@ def fp8pass_project(
     tl.store(out + (adapter * M + row) * RANK + rank % RANK, total.to(out.dtype.element_ty), mask=(row < M) & real)
 
 
-def choose_project_tile(ranks: int, dtype: torch.dtype, shared_memory: int) -> Tile:
+def choose_project_tile(ranks: int, dtype: torch.dtype, shared_memory: int) -> LowRankTile:
     """On an H100 this reads Llama-8B's activations within 10% of the card's bandwidth, at ranks 16 and 64."""
     row_bytes = 256 if ranks <= 64 and dtype.itemsize == 2 else 128
-    return _fitted(Tile(64, row_bytes // dtype.itemsize, 4, 6), (64 + ranks) * row_bytes, shared_memory)
+    return _fitted(LowRankTile(64, row_bytes // dtype.itemsize, 4, 6), (64 + ranks) * row_bytes, shared_memory)
 
 
 def project(
-    matrices: Sequence[Any],
-    packed: Any,
+    matrices: Sequence[Tensor],
+    packed: Tensor,
     start: int,
     rank: int,
     scales: Sequence[float],
     shared_memory: int,
     runtime: Runtime = EAGER,
-) -> Any:
+) -> Tensor:
     rows, adapters = matrices[0].shape[0], len(scales)
     ranks = _ranks_at_once(matrices, adapters, rank)
     tile = choose_project_tile(ranks, packed.dtype, shared_memory)
@@ -199,19 +201,19 @@ def project(
 def adapter_grads_reference(
     inputs: Sequence[Tensor],
     grads: Sequence[Tensor],
-    thin: Tensor,
-    d_thin: Tensor,
+    projected: Tensor,
+    d_projected: Tensor,
     rank: int,
     dtype: torch.dtype,
     shared_memory: int,
 ) -> Tensor:
-    """Return the gradients of the As, `d_thin[i].T @ inputs[i]`, then of the Bs, `grads[i].T @ thin[i]`, end to end.
+    """Return each A's gradient, `d_projected[i].T @ inputs[i]`, then each B's, `grads[i].T @ projected[i]`.
 
-    There is an input for each adapter, or one for all. Each result has its parameter's shape, with the true `rank`.
+    There is an input for each adapter, or one for all. The results lie end to end, each with the true `rank`.
     """
     inputs = list(inputs) * (len(grads) // len(inputs))
-    downs = [d[:, :rank].float().t() @ x.float() for d, x in zip(d_thin, inputs, strict=True)]
-    ups = [g.float().t() @ t[:, :rank].float() for g, t in zip(grads, thin, strict=True)]
+    downs = [d[:, :rank].float().t() @ x.float() for d, x in zip(d_projected, inputs, strict=True)]
+    ups = [g.float().t() @ t[:, :rank].float() for g, t in zip(grads, projected, strict=True)]
     return torch.cat([matrix.flatten() for matrix in (*downs, *ups)]).to(dtype)
 
 
@@ -227,13 +229,13 @@ def sum_over_tokens(
     ROWS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """`columns` and `ranks` point into the first rows of a matrix and of a thin one."""
+    """Return `matrix.T @ projection`. `columns` and `ranks` point into the first rows of the two."""
     total = tl.zeros((columns.shape[0], ranks.shape[1]), tl.float32)
     for step in tl.range(0, tl.cdiv(M, ROWS), num_stages=STAGES):
         row = step * ROWS + tl.arange(0, ROWS).to(tl.int64)
         values = tl.load(columns + row[None, :] * width, mask=real_columns & (row[None, :] < M), other=0.0)
-        thin = tl.load(ranks + row[:, None] * RANK, mask=real_ranks & (row[:, None] < M), other=0.0)
-        total = tl.dot(values.to(thin.dtype), thin, total, input_precision="tf32x3")
+        projected = tl.load(ranks + row[:, None] * RANK, mask=real_ranks & (row[:, None] < M), other=0.0)
+        total = tl.dot(values.to(projected.dtype), projected, total, input_precision="tf32x3")
     return total
 
 
@@ -248,8 +250,8 @@ def fp8pass_adapter_grads(
     g1: tl.tensor,
     g2: tl.tensor,
     g3: tl.tensor,
-    thin: tl.tensor,
-    d_thin: tl.tensor,
+    projected: tl.tensor,
+    d_projected: tl.tensor,
     M: tl.tensor,
     K: tl.tensor,
     N0: tl.tensor,
@@ -270,43 +272,51 @@ def fp8pass_adapter_grads(
         first, k = tile // across * RANKS, tile % across * COLUMNS + tl.arange(0, COLUMNS)[:, None]
         adapter = ((first + tl.arange(0, RANKS)[None, :]) // RANK).to(tl.int64)
         r = tl.arange(0, RANKS)[None, :] % RANK
-        x, d_t = pick(first // RANK, x0, x1, x2, x3) + k, d_thin + adapter * M * RANK + r
+        x, d_t = pick(first // RANK, x0, x1, x2, x3) + k, d_projected + adapter * M * RANK + r
         d_a = sum_over_tokens(x, k < K, K, d_t, adapter < ADAPTERS, M, RANK, ROWS, STAGES).to(out.dtype.element_ty)
         tl.store(out + (adapter * TRUE_RANK + r) * K + k, d_a, mask=(k < K) & (r < TRUE_RANK) & (adapter < ADAPTERS))
     else:
         index, width, before, left = find_columns(tile - down_tiles, N0, N1, N2, N3, COLUMNS)
         n, rank = left + tl.arange(0, COLUMNS)[:, None], tl.arange(0, RANK)[None, :]
-        g, t = pick(index, g0, g1, g2, g3) + n, thin + index.to(tl.int64) * M * RANK + rank
+        g, t = pick(index, g0, g1, g2, g3) + n, projected + index.to(tl.int64) * M * RANK + rank
         d_b = sum_over_tokens(g, n < width, width, t, rank < RANK, M, RANK, ROWS, STAGES).to(out.dtype.element_ty)
         tl.store(out + (ADAPTERS * K + before + n) * TRUE_RANK + rank, d_b, mask=(n < width) & (rank < TRUE_RANK))
 
 
-def choose_grads_tile(ranks: int, dtype: torch.dtype, width: int, shared_memory: int) -> Tile:
-    """Wide tiles read the thin matrices less often, but need a total `width` that gives the card enough programs."""
+def choose_grads_tile(ranks: int, dtype: torch.dtype, width: int, shared_memory: int) -> LowRankTile:
+    """Wide tiles read the projections less often, but need a total `width` that gives the card enough programs."""
     columns = 128 if width >= 10_000 else 64
-    return _fitted(Tile(128 // dtype.itemsize, columns, 4, 512 // columns), (columns + ranks) * 128, shared_memory)
+    return _fitted(
+        LowRankTile(128 // dtype.itemsize, columns, 4, 512 // columns), (columns + ranks) * 128, shared_memory
+    )
 
 
-def grads_size(inputs: Sequence[Any], grads: Sequence[Any], rank: int) -> int:
+def grads_size(inputs: Sequence[Tensor], grads: Sequence[Tensor], rank: int) -> int:
     return rank * (len(grads) * _widths(inputs)[0] + sum(_widths(grads)))
 
 
 def adapter_grads(
-    inputs: Sequence[Any],
-    grads: Sequence[Any],
-    thin: Any,
-    d_thin: Any,
+    inputs: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    projected: Tensor,
+    d_projected: Tensor,
     rank: int,
     dtype: torch.dtype,
     shared_memory: int,
     runtime: Runtime = EAGER,
-) -> Any:
+) -> Tensor:
     adapters, padded, k, widths = len(grads), padded_rank(rank), _widths(inputs)[0], _widths(grads)
     ranks = _ranks_at_once(inputs, adapters, padded)
-    tile = choose_grads_tile(ranks, thin.dtype, k + sum(widths), shared_memory)
-    out = runtime.empty((grads_size(inputs, grads, rank),), dtype, thin.device)
-    arguments = {"out": out, **slots("x", inputs), **slots("g", grads), "thin": thin, "d_thin": d_thin}
-    arguments |= {"M": thin.shape[1], "K": k, **slots("N", widths, 0), "ADAPTERS": adapters, "TRUE_RANK": rank}
+    tile = choose_grads_tile(ranks, projected.dtype, k + sum(widths), shared_memory)
+    out = runtime.empty((grads_size(inputs, grads, rank),), dtype, projected.device)
+    arguments = {
+        "out": out,
+        **slots("x", inputs),
+        **slots("g", grads),
+        "projected": projected,
+        "d_projected": d_projected,
+    }
+    arguments |= {"M": projected.shape[1], "K": k, **slots("N", widths, 0), "ADAPTERS": adapters, "TRUE_RANK": rank}
     arguments.update(RANK=padded, RANKS=ranks, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages)
     grid = sum(ceil_div(width, tile.columns) for width in [k] * ceil_div(adapters * padded, ranks) + widths)
     runtime.launch(fp8pass_adapter_grads, grid, tile.warps, arguments)

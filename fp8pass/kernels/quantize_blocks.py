@@ -17,8 +17,8 @@ from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
 
 
-def scale_shape(x: Any, square: bool) -> tuple[Any, Any]:
-    """The scales come transposed, as cuBLAS takes a strip's."""
+def scale_shape(x: Tensor, square: bool) -> tuple[Any, Any]:
+    """Return the shape of the scales, which are transposed because cuBLAS takes a strip's scales that way."""
     rows, width = x.shape
     return ceil_div(width, BLOCK), ceil_div(rows, BLOCK) if square else rows
 
@@ -60,7 +60,7 @@ def fp8pass_quantize_strips(
     tl.store(data + row * width + column, (values * inverse).to(tl.float8e4nv), mask=inside)
 
 
-def quantize_strips(x: Any, square: bool, runtime: Runtime = EAGER) -> list[Any]:
+def quantize_strips(x: Tensor, square: bool, runtime: Runtime = EAGER) -> list[Tensor]:
     """Return the data and the transposed scales."""
     (rows, width), (height, warps) = x.shape, (BLOCK, 8) if square else (64, 4)
     data = runtime.empty((rows, width), E4M3.dtype, x.device)

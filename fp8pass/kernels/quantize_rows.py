@@ -36,7 +36,7 @@ def quantize_program(parts: Sequence[Any], dtype: torch.dtype, exact: bool = Fal
 
 
 def held_width(program: Program) -> int:
-    """About how many values of a row are in registers at once. Separate outputs overlap only in part."""
+    """Estimate how many values of a row are in registers at once. Separate outputs overlap only in part."""
     widths = [program.width(output) for output in program.outputs if output.kind == "quantize"]
     return max([*widths, 2 * sum(widths) // 3])
 
@@ -202,7 +202,7 @@ def _kernel(program: Program, depths: tuple[int, ...], tiling: Tiling, parameter
 
 @functools.cache
 def choose_tiling(program: Program) -> Tiling:
-    """Depends on the program alone, never on a timing, so that sums add up in the same order in every run.
+    """Choose from the program alone, never from a timing, so that sums add up in the same order in every run.
 
     Fitted to a sweep of the Llama-8B, Llama-1B and GPT-2 kernels on an H200.
     """
@@ -223,8 +223,8 @@ def choose_tiling(program: Program) -> Tiling:
 
 
 def run_rows(
-    program: Program, inputs: Sequence[Any], runtime: Runtime = EAGER, tiling: Tiling | None = None
-) -> list[Any]:
+    program: Program, inputs: Sequence[Tensor], runtime: Runtime = EAGER, tiling: Tiling | None = None
+) -> list[Tensor]:
     tiling = tiling or choose_tiling(program)
     rows = program.rows(inputs)
     results = [runtime.empty(*spec, inputs[0].device) for spec in output_specs(program, rows, tiling)]
@@ -246,6 +246,8 @@ def quantize_rows_reference(parts: Sequence[Tensor], dtype: torch.dtype, exact: 
     return run_rows_reference(quantize_program(parts, dtype, exact), parts)
 
 
-def quantize_rows(parts: Sequence[Any], dtype: torch.dtype, runtime: Runtime = EAGER, exact: bool = False) -> list[Any]:
-    """Data and row scales of matrices laid side by side. int8 needs an `exact` scale."""
+def quantize_rows(
+    parts: Sequence[Tensor], dtype: torch.dtype, runtime: Runtime = EAGER, exact: bool = False
+) -> list[Tensor]:
+    """Return the data and row scales of matrices laid side by side. int8 needs an `exact` scale."""
     return run_rows(quantize_program(parts, dtype, exact), parts, runtime)

@@ -21,7 +21,7 @@ from fp8pass.kernels.launch import ceil_div, next_power_of_two
 Block = tuple[int | None, int | None]
 
 
-def scale_shape(shape: Sequence[Any], block: Block) -> tuple[Any, ...]:
+def scale_shape(shape: Sequence[Tensor], block: Block) -> tuple[Any, ...]:
     counts = (1 if size is None else ceil_div(length, size) for length, size in zip(shape, block, strict=True))
     return () if block == PER_TENSOR else tuple(counts)
 
@@ -36,7 +36,7 @@ def _blocked(x: Tensor, block: Block, repeat_edge: bool = False) -> Tensor:
 
 
 def _lined_up(x: Tensor, scale: Tensor, offset: Tensor | None, block: Block) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The three in fp32, in shapes that broadcast. Nothing is padded: cropping would guard on a dynamic size."""
+    """Return the values, scale and offset in fp32, in shapes that broadcast. Padding would guard on a dynamic size."""
     whole = all(
         size is None or statically_known_true(length % size == 0) for length, size in zip(x.shape, block, strict=True)
     )
@@ -53,12 +53,12 @@ def _lined_up(x: Tensor, scale: Tensor, offset: Tensor | None, block: Block) -> 
 
 
 def _rounded_up(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """To bf16, by bits, because Inductor drops a cast whose result it widens again. For positive values."""
+    """Round positive values up to bf16. It works on bits, as Inductor drops a cast whose result it widens again."""
     return x if dtype == torch.float32 else ((x.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
 
 
 def scale_for(amax: Tensor, cast: Cast) -> Tensor:
-    """The fp32 scale of a symmetric cast: NaN for a block with a NaN or inf, and never zero."""
+    """Return the fp32 scale of a symmetric cast. It is NaN for a block with a NaN or inf, and never zero."""
     if cast.power_of_two:
         return power_scale_reference(amax, cast.format.largest)
     reach = cast.format.largest + (0.5 if cast.levels == "tight" else 0)
@@ -76,7 +76,7 @@ def _scale_and_offset(low: Tensor, high: Tensor, cast: Cast) -> tuple[Tensor, Te
 
 
 def find_scales(x: Tensor, cast: Cast) -> tuple[Tensor, Tensor | None]:
-    """Each block's scale, and its offset if the cast has one."""
+    """Return each block's scale, and its offset if the cast has one."""
     shape, offset = scale_shape(x.shape, cast.block), None
     if cast.scaling == "unit":
         scale = x.new_ones(())
@@ -98,7 +98,7 @@ def _round_to(x: Tensor, format: Format) -> Tensor:
 
 
 def _scaled(x: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Tensor:
-    """In units of the scale and within the format's range, as fp32. Finite values saturate, and inf becomes NaN."""
+    """Return `x` in fp32, in units of the scale and within the format's range. Finite values saturate; inf is NaN."""
     blocks, scale, offset = _lined_up(x, scale, offset, cast.block)
     values = (blocks if offset is None else blocks - offset) / scale
     largest = cast.format.largest
@@ -107,7 +107,7 @@ def _scaled(x: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Tens
 
 
 def encode(x: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Tensor:
-    """Contiguous FP8, or int8 for either integer format."""
+    """Round a matrix to contiguous FP8, or to int8 for either integer format."""
     values = _scaled(x, scale, offset, cast)
     if cast.format.is_integer:  # the scale carries a NaN
         return values.nan_to_num(0.0).round().to(torch.int8).contiguous()
@@ -115,13 +115,13 @@ def encode(x: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast) -> Tenso
 
 
 def decode(values: Tensor, scale: Tensor, offset: Tensor | None, block: Block) -> Tensor:
-    """values * scale + offset, in fp32."""
+    """Return `values * scale + offset` in fp32."""
     blocks, scale, offset = _lined_up(values, scale, offset, block)
     return (blocks * scale if offset is None else blocks * scale + offset).reshape(values.shape)
 
 
 def simulate(x: Tensor, cast: Cast, scale: Tensor | None = None) -> Tensor:
-    """What a matrix becomes on its way through a cast, in fp32. No FP8 dtype is involved, so any device will do."""
+    """Round a matrix as a cast would, and return it in fp32. No FP8 dtype is involved, so any device will do."""
     shape, offset = x.shape, None
     if cast.flattened:
         run = min(max(next_power_of_two(int(shape[1])), 64), 4096)
@@ -133,7 +133,7 @@ def simulate(x: Tensor, cast: Cast, scale: Tensor | None = None) -> Tensor:
 
 
 def pack(values: Tensor, format: Format) -> Tensor:
-    """What `encode` made, as `format.dtype`."""
+    """Store the result of `encode` as `format.dtype`, which puts two int4 values in each byte."""
     if format != INT4:
         return values
     codes = (F.pad(values, (0, values.shape[1] % 2)) + 8).to(torch.uint8)

@@ -27,7 +27,7 @@ class TransposeTile(NamedTuple):
 
 
 def count_aligned_units(rows: Any) -> Any:
-    """The padded row count, in units of ALIGNMENT. A count that depends on data may be zero, which no matmul takes."""
+    """Return the padded row count in units of ALIGNMENT. A count that depends on data gets at least one unit."""
     return rows // ALIGNMENT + 1 if size_hint(rows) is None else ceil_div(rows, ALIGNMENT)
 
 
@@ -84,7 +84,7 @@ def _row_count(rows: Any, depths: tuple[int, ...]) -> dict[str, Any]:
 
 def _launch_side_by_side(
     casts: Sequence[tuple[Program, Sequence[Any]]], runtime: Runtime, tile: TransposeTile | None
-) -> Any:
+) -> Tensor:
     program, inputs = casts[0]
     width, dtype = program.width(program.outputs[0]), program.outputs[0].dtype
     total_groups = sum(count_aligned_units(program.rows(inputs)) for program, inputs in casts)
@@ -103,8 +103,8 @@ def _launch_side_by_side(
 
 
 def run_transposed(
-    program: Program, inputs: Sequence[Any], runtime: Runtime = EAGER, tile: TransposeTile | None = None
-) -> Any:
+    program: Program, inputs: Sequence[Tensor], runtime: Runtime = EAGER, tile: TransposeTile | None = None
+) -> Tensor:
     return _launch_side_by_side([(program, inputs)], runtime, tile)
 
 
@@ -116,6 +116,8 @@ def transpose_cast_reference(parts: Sequence[Tensor], factors: Sequence[Tensor],
     return torch.cat([run_transposed_reference(*cast) for cast in _plain_casts(parts, factors, dtype)], dim=1)
 
 
-def transpose_cast(parts: Sequence[Any], factors: Sequence[Any], dtype: torch.dtype, runtime: Runtime = EAGER) -> Any:
-    """The transposes of matrices of one width, side by side. `factors` is empty, or holds a column for each part."""
+def transpose_cast(
+    parts: Sequence[Tensor], factors: Sequence[Tensor], dtype: torch.dtype, runtime: Runtime = EAGER
+) -> Tensor:
+    """Return the transposes of matrices of one width, side by side. `factors` is empty, or has a column for each."""
     return _launch_side_by_side(_plain_casts(parts, factors, dtype), runtime, None)

@@ -45,45 +45,6 @@ def _exponents(scale: tl.tensor, stride: tl.tensor, row: tl.tensor, rows: tl.ten
 
 
 @jit
-def largest_product(
-    g_scale: tl.tensor,
-    x_scale: tl.tensor,
-    g_stride: tl.tensor,
-    x_stride: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    lane: tl.tensor,
-) -> tl.tensor:
-    """max(c) over some tokens, as the sum of two biased exponents."""
-    tops = tl.zeros(lane.shape, tl.int32)
-    for at in range(start, end, lane.shape[0]):
-        g, x = _exponents(g_scale, g_stride, at + lane, end), _exponents(x_scale, x_stride, at + lane, end)
-        tops = tl.maximum(tops, tl.where((g > 1) & (x > 1) & (g < 255) & (x < 255), g + x, 0))
-    top = tl.max(tops, 0)
-    return tl.where(top == 0, 254, top)
-
-
-@jit
-def store_factors(
-    g_scale: tl.tensor,
-    x_scale: tl.tensor,
-    g_stride: tl.tensor,
-    x_stride: tl.tensor,
-    g_factor: tl.tensor,
-    x_factor: tl.tensor,
-    row: tl.tensor,
-    end: tl.tensor,
-    top: tl.tensor,
-) -> None:
-    g, x = _exponents(g_scale, g_stride, row, end), _exponents(x_scale, x_stride, row, end)
-    broken, live, shift = (g == 255) | (x == 255), (g > 1) & (x > 1), top - g - x
-    g_exponent = tl.where(live, tl.maximum(127 - (shift >> 1), 0), 0)
-    x_exponent = tl.where(live, tl.maximum(254 - x - (shift - (shift >> 1)), 0), 0)
-    tl.store(g_factor + row, tl.where(broken, float("nan"), power_of_two(g_exponent)), mask=row < end)
-    tl.store(x_factor + row, tl.where(broken, float("nan"), power_of_two(x_exponent)), mask=row < end)
-
-
-@jit
 def fp8pass_balance(
     g_scale: tl.tensor,
     x_scale: tl.tensor,
@@ -97,20 +58,30 @@ def fp8pass_balance(
     LANES: tl.constexpr,
 ) -> None:
     lane = tl.arange(0, LANES).to(tl.int64)
-    top = largest_product(g_scale, x_scale, g_stride, x_stride, 0, rows, lane)
+    tops = tl.zeros((LANES,), tl.int32)
+    for at in range(0, rows, LANES):
+        g, x = _exponents(g_scale, g_stride, at + lane, rows), _exponents(x_scale, x_stride, at + lane, rows)
+        tops = tl.maximum(tops, tl.where((g > 1) & (x > 1) & (g < 255) & (x < 255), g + x, 0))
+    top = tl.max(tops, 0)  # max(c), as the sum of two biased exponents
+    top = tl.where(top == 0, 254, top)
     row = tl.program_id(0).to(tl.int64) * LANES + lane
-    store_factors(g_scale, x_scale, g_stride, x_stride, g_factor, x_factor, row, rows, top)
+    g, x = _exponents(g_scale, g_stride, row, rows), _exponents(x_scale, x_stride, row, rows)
+    broken, live, shift = (g == 255) | (x == 255), (g > 1) & (x > 1), top - g - x
+    g_exponent = tl.where(live, tl.maximum(127 - (shift >> 1), 0), 0)
+    x_exponent = tl.where(live, tl.maximum(254 - x - (shift - (shift >> 1)), 0), 0)
+    tl.store(g_factor + row, tl.where(broken, float("nan"), power_of_two(g_exponent)), mask=row < rows)
+    tl.store(x_factor + row, tl.where(broken, float("nan"), power_of_two(x_exponent)), mask=row < rows)
     if tl.program_id(0) == 0:
         tl.store(first_half, power_of_two(top >> 1))
         tl.store(second_half, power_of_two(top - (top >> 1)))
 
 
-def balance_shapes(scale: Any) -> list[tuple[Any, ...]]:
-    """The halves have an axis, since Inductor would launch a kernel to allocate a 0-d tensor."""
+def balance_shapes(scale: Tensor) -> list[tuple[Any, ...]]:
+    """Return the results' shapes. The two scalars have an axis, as Inductor launches a kernel to allocate a 0-d one."""
     return [tuple(scale.shape), tuple(scale.shape), (1,), (1,)]
 
 
-def balance(g_scale: Any, x_scale: Any, runtime: Runtime = EAGER) -> list[Any]:
+def balance(g_scale: Tensor, x_scale: Tensor, runtime: Runtime = EAGER) -> list[Tensor]:
     rows = g_scale.shape[0]
     results = [runtime.empty(shape, torch.float32, g_scale.device) for shape in balance_shapes(g_scale)]
     arguments = {

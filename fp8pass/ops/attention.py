@@ -30,7 +30,7 @@ HEAD_SIZES = (64, 128)
 
 
 class Arguments(NamedTuple):
-    """Those of `scaled_dot_product_attention`, as values or as nodes."""
+    """The arguments of `scaled_dot_product_attention`, as values or as nodes."""
 
     query: Any
     key: Any
@@ -71,7 +71,7 @@ def why_unsupported(call: Arguments) -> str | None:
 
 
 def memory_order(result: Tensor) -> list[int]:
-    """The axes of a result from the outermost in memory. The model may view it in ways that only this order allows."""
+    """Return a result's axes from the outermost in memory. The model may view it in ways that need this order."""
     return sorted(range(4), key=lambda axis: -tensors.size_hint(result.stride(axis)))
 
 
@@ -147,7 +147,7 @@ def _run(
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, dtype: torch.dtype, order: Sequence[int]
 ) -> Tensor:
-    """The conversions are autocast's, and Inductor fuses them into the operands' producers."""
+    """Cast the operands as autocast would, which Inductor fuses into their producers, and attend."""
     scale = int(q.shape[3]) ** -0.5 if scale is None else scale
     return ATTEND(q.to(dtype), k.to(dtype), v.to(dtype), scale, causal, order)
 

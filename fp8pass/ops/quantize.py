@@ -143,7 +143,7 @@ def quantize(parts: Sequence[Tensor], cast: Cast) -> Quantized:
 
 
 def quantize_matrix(x: Tensor, cast: Cast, scale: Tensor | None = None) -> Quantized:
-    """Under any Cast, and with a given scale if there is one. Integers are not packed."""
+    """Quantize a matrix under any Cast, with a given scale if there is one. Integers are not packed."""
     has_kernel = cast.per_row and cast.levels == "symmetric" and (cast.format.is_fp8 or cast.format == INT8)
     if has_kernel and statically_known_true(x.stride(1) == 1) and static_size(x.shape[1]) is not None:
         return Quantized(*(QUANTIZE_ROWS if cast.power_of_two else QUANTIZE_ROWS_EXACT)([x], cast.format.dtype))
@@ -158,5 +158,5 @@ def quantize_matrix(x: Tensor, cast: Cast, scale: Tensor | None = None) -> Quant
 
 
 def transpose(parts: Sequence[Tensor], factor: Tensor, cast: Cast) -> Tensor:
-    """The data of `(part * factor).T` for each part, side by side, with zero columns up to a multiple of 16."""
+    """Return the FP8 data of each `(part * factor).T`, side by side, with zero columns up to a multiple of 16."""
     return TRANSPOSE_CAST(list(parts), [factor.expand(part.shape[0], 1) for part in parts], cast.format.dtype)

@@ -9,7 +9,7 @@ from fp8pass.ops.library import define
 
 
 def _allocate(x: Tensor) -> Tensor:
-    """The strides are kept even where they leave gaps, because the views that follow were traced for them."""
+    """Allocate with the same strides, even where they leave gaps, as the views that follow were traced for them."""
     return x.new_empty_strided(x.shape, x.stride())
 
 

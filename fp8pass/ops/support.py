@@ -175,7 +175,7 @@ class Device:
     def why_not(self, recipe: Recipe) -> str | None:
         """Return why a recipe's matmuls cannot run here, if they cannot."""
         if not recipe.needs_fp8:
-            return None if all(step.simulated for step in recipe.steps) else self.why_no_kernels
+            return None if all(spec.simulated for spec in recipe.steps) else self.why_no_kernels
         in_blocks = not recipe.reuses_rows and any(m and m.kernel == "fp8_block" for m in recipe.along_rows().values())
         return self.why_no_block_matmul if in_blocks else self.why_no_fp8
 

@@ -176,13 +176,13 @@ class Producers:
         """Return which of the LOADS finds a node's row for each row of the kernel, or None if none does."""
         if self.has_all_rows(node):
             return "input"
-        own = fake_value(node).shape[:-1]
-        if len(own) > len(lead):
+        sizes = fake_value(node).shape[:-1]
+        if len(sizes) > len(lead):
             return None
-        own = (1,) * (len(lead) - len(own)) + tuple(own)
+        sizes = (1,) * (len(lead) - len(sizes)) + tuple(sizes)
         pattern = "".join(
             "b" if statically_known_true(mine == 1) else "x"
-            for mine, all_ in zip(own, lead, strict=True)
+            for mine, all_ in zip(sizes, lead, strict=True)
             if not statically_known_true(all_ == 1)
         )
         return "tile" if "xb" not in pattern else "repeat" if "bx" not in pattern else None

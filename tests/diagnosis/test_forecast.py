@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from bench import predictions
+from bench.experts import SIZES
 from bench.harness.contenders import DEFAULT
 from bench.harness.rows import RESULTS, read_rows
 from fp8pass.demo.llama import Shape, Stack
@@ -26,6 +27,19 @@ def test_predictions_are_near_the_benchmarks_measurements():
         assert row["predicted_speedup"] == pytest.approx(row["speedup"], rel=0.1)
         assert row["predicted_saved_bytes"] == pytest.approx(row["saved_bytes"], rel=0.05)
         assert row["predicted_converted"] == row["converted"]
+
+
+@pytest.mark.parametrize(("layer", "tolerance"), [("mixtral-8x7b", 0.1), ("olmoe-1b-7b", 0.2)])
+def test_layers_that_the_model_was_not_fitted_to_gain_at_least_what_it_predicts(layer, tolerance):
+    """The rates were fitted to dense blocks and to Qwen3's experts. These layers were measured afterwards."""
+    rows = read_rows(RESULTS / "experts.jsonl")
+    row = next(row for row in rows if (row["layer"], row["mode"], row["contender"]) == (layer, "training", "fp8pass"))
+    experts, chosen, width, hidden = SIZES[layer]
+    with torch.device("meta"):
+        model = family("Qwen3-MoE", width, hidden, num_experts=experts, num_experts_per_tok=chosen)
+        x = torch.empty(1, row["tokens"], width).bfloat16().requires_grad_()
+    predicted = explain(model, x, filter="experts", backward=True, gpu=row["gpu"]).totals.speedup
+    assert 1 - tolerance < predicted / row["speedup"] < 1.02
 
 
 def test_the_check_fails_on_a_row_that_is_far_off(tmp_path, capsys, monkeypatch):

@@ -23,7 +23,7 @@ def on(device, function, *arguments, **options):
 def plan_of(height, tokens=TOKENS):
     """The second expert is empty, the first has most pairs, and some pairs have no expert."""
     choices = torch.tensor([0] * 17 + [2, 2, EXPERTS])[torch.randint(20, (tokens * CHOSEN,))]
-    return routing.Plan(*routing.route_reference(choices, EXPERTS, height))
+    return routing.RowLayout(*routing.route_reference(choices, EXPERTS, height))
 
 
 def assert_near(got, want, budget):
@@ -143,7 +143,7 @@ def test_the_reference_gradient_is_autograds(gate):
 
 
 def test_a_clamp_does_not_hide_a_nan(kernel_device):
-    plan, h = routing.Plan(*routing.route_reference(torch.zeros(3), 1, 16)), torch.ones(16, 32, dtype=BF16)
+    plan, h = routing.RowLayout(*routing.route_reference(torch.zeros(3), 1, 16)), torch.ones(16, 32, dtype=BF16)
     h[0, 0] = h[1, 1] = math.nan
     _, scale = on(kernel_device, rows.activate, h, None, plan.pairs, CLAMPED, rows.POWER_OF_TWO)
     assert scale[:3, 0].isnan().tolist() == [True, True, False]

@@ -65,10 +65,10 @@ def test_every_tile_with_weights_side_by_side(kernel_device, name, tokens):
     x = torch.randn(tokens - 3, 1024, device=kernel_device).to(dtype)
     layers = [(stored_weight(WEIGHT_CASTS[name], n, 1024, kernel_device), torch.randn(n).to(x)) for n in sizes]
     arguments = (layers[0][0], x, None, layers[0][1], [], F32, tokens, 2)
-    got = packed.packed_matmul(*arguments, siblings=layers[1:]).sum(0)
+    got = packed.packed_matmul(*arguments, extra_weights=layers[1:]).sum(0)
     want = torch.cat([x.float() @ packed.dequantize_reference(w, 1024, F32).t() + bias for w, bias in layers], 1)
     assert error(got, want) < 4e-3
-    assert error(packed.packed_matmul_reference(*arguments, siblings=layers[1:]).sum(0), want) < 1e-5
+    assert error(packed.packed_matmul_reference(*arguments, extra_weights=layers[1:]).sum(0), want) < 1e-5
 
 
 @pytest.mark.parametrize("count", [0, 3, 40])

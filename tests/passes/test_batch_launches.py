@@ -1,4 +1,5 @@
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -70,3 +71,13 @@ def test_inductor_launches_a_batch_from_its_wrapper(fake_cuda, dynamic):
     compile_and_run(model, x, compile_options={"dynamic": dynamic})
     assert fake_cuda.launches("forward")["quantize_plain_batch"] == 1
     assert fake_cuda.launches("backward")["transpose_batch"] == 4 and not fake_cuda.python_calls("backward")
+
+
+def test_a_batch_is_a_whole_runtime():
+    runtime = mock.Mock()
+    batch = Batch(runtime)
+    assert batch.descriptor("tensor", (8, 8)) is runtime.descriptor.return_value
+    for stages in (2, 3):  # launches that differ in their stages are not merged
+        batch.launch("kernel", 5, 4, {}, num_stages=stages)
+    batch.flush()
+    assert runtime.launch.call_args_list == [mock.call("kernel", 5, 4, {}, num_stages=stages) for stages in (2, 3)]

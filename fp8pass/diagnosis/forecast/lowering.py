@@ -25,7 +25,7 @@ class Subgraph(NamedTuple):
     outputs: list[fx.Node]
 
     def fingerprint(self) -> str:
-        """Equal for segments that lower alike."""
+        """Return a value that is equal for segments that lower to the same graphs."""
         places = {node: f"%{index}" for index, node in enumerate([*self.inputs, *self.nodes])}
         values = [(*_layout(fake_value(node)), fake_value(node).requires_grad) for node in self.inputs]
         calls = [
@@ -119,7 +119,7 @@ def _passes(settings: dict[str, Any], stage: str) -> Callable[[fx.Graph], None]:
 
 
 def lower(segment: Subgraph, settings: dict[str, Any], narrow: bool, backward: bool) -> Lowered:
-    """`settings` are the Inductor settings of the backend, or empty for plain torch.compile."""
+    """Lower a segment with a backend's Inductor `settings`, which are empty for plain torch.compile."""
     replay = _Replay(segment, narrow)
     inputs: Sequence[Tensor]
     with tracing.new_fake_mode(), torch.enable_grad():
@@ -143,7 +143,7 @@ def is_view(node: Any) -> bool:
 
 
 def base_of(node: Any) -> fx.Node:
-    """The node whose memory a view reads."""
+    """Return the node whose memory a view reads."""
     while is_view(node):
         node = node.args[0]
     return node

@@ -66,7 +66,7 @@ def is_matmul(node: fx.Node) -> bool:
 
 
 def count_bytes(value: Any) -> int:
-    """Broadcast axes take no memory."""
+    """Return the bytes of the tensors in a value, in which broadcast axes take no memory."""
     return sum(
         math.prod(size for size, stride in zip(t.shape, t.stride(), strict=True) if stride) * t.dtype.itemsize
         for t in tensors_in(value)
@@ -107,7 +107,7 @@ def _matmul(node: Any, card: Rates) -> Time:
 
 
 def _expert_matmul(node: Any, card: Rates) -> Time:
-    """Buffers have room for one more tile for each expert, of which half is used on average."""
+    """Time an experts' matmul. Buffers have a spare tile for each expert, of which half is used on average."""
     result, tiled = fake_value(node), fake_value(node.args[0 if node.target == EXPERT_WGRAD else 2])
     if node.target == EXPERT_WGRAD:
         k = tiled.numel() / result.shape[1] / len(result) - HEIGHT / 2
@@ -121,7 +121,7 @@ def _expert_matmul(node: Any, card: Rates) -> Time:
 
 
 def _arithmetic(node: Any) -> float:
-    """The matmul FLOPs that take as long as an attention or a convolution does; zero for other ops."""
+    """Return the matmul FLOPs that take as long as an attention or a convolution does, or zero for other ops."""
     name, backward = _name(node), "backward" in _name(node)
     if name.startswith("scaled_dot_product") or node.target == ATTEND:
         query, key = map(fake_value, node.args[backward : backward + 2])
@@ -151,7 +151,7 @@ def _is_opaque(node: Any) -> bool:
 
 
 def _generated(graph: fx.Graph, card: Rates) -> dict[fx.Node, Time]:
-    """Inductor writes a value only if an opaque op or the caller reads it, and fuses all that is ready at once."""
+    """Time Inductor's own kernels. They fuse all that is ready, and write only what opaque ops or the caller read."""
     written = {
         base_of(source)
         for node in graph.nodes
@@ -190,21 +190,21 @@ def _generated(graph: fx.Graph, card: Rates) -> dict[fx.Node, Time]:
 
 
 def _own_pass(node: Any, card: Rates) -> Time:
-    """A maximum, a scan or a search must finish before the kernel that reads it starts."""
+    """Time a maximum, a scan or a search, which must finish before the kernel that reads it starts."""
     values = fake_value(node.args[0]).numel()
     single = _name(node) == "amax" and values <= _ONE_PROGRAM_VALUES * fake_value(node).numel()
     return _kernels(card, 1 if single else 2, values)  # half of its 16-bit input is still in L2, or read anyway
 
 
 def _rescaling(node: Any, card: Rates) -> Time:
-    """A GPU's matmul includes it, except for few tokens with row scales. Their product is written in fp32."""
+    """Time applying the scales. A GPU's matmul does it for free, except for few tokens with row scales."""
     product, scale = map(fake_value, node.args[:2])
     apart = len(product) <= FEW_TOKENS and scale.dim() > 0
     return _kernels(card, 0, count_bytes(product) if apart else 0)
 
 
 def _softmax_gradient(node: Any, card: Rates) -> Time:
-    """For each chunk of tokens: the logits unless they are given, two passes over them, and the input's gradient."""
+    """Time a head's chunks: the logits unless they are given, two passes over them, and the input's gradient."""
     x, weight, _, _, weight_t, by_class, classes = map(fake_value, node.args[:7])
     logits, seconds = len(x) * classes, 0.0
     if weight is not None:
@@ -217,7 +217,7 @@ def _softmax_gradient(node: Any, card: Rates) -> Time:
 
 
 def _attention(node: Any, card: Rates) -> Time:
-    """Its time in bf16, as `_arithmetic` gives it, divided by the cost model's speed-up."""
+    """Time FP8 attention as its bf16 time from `_arithmetic`, divided by the cost model's speed-up."""
     (batch, heads, queries, width), (_, key_heads, keys, _) = (fake_value(arg).shape for arg in node.args[:2])
     work = attention.AttentionWork(batch * heads, batch * key_heads, width, node.args[4])
     seconds = _arithmetic(node) / card.flops / attention.speedup(card, work, queries, keys)

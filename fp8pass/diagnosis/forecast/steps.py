@@ -58,7 +58,7 @@ def _host_seconds(graph: fx.Graph, card: Rates) -> float:
 
 
 class _Reading:
-    """What one lowered segment says. Layers are known by the positions of their weights among its inputs."""
+    """The times, fusions and saved values of one lowered segment. A layer is known by its weight's input position."""
 
     def __init__(self, lowered: Lowered, weights: set[int], card: Rates | None) -> None:
         inputs = {node: index for index, node in enumerate(lowered.forward.find_nodes(op="placeholder"))}
@@ -83,27 +83,28 @@ class _Reading:
         quantized_for: dict[fx.Node, frozenset[int]] = {}
         for node in graph.nodes:
             sources = (owners[source.name] for source in node.all_input_nodes)
-            own = frozenset[int]().union(given.get(node.name, ()) if node.op == "placeholder" else (), *sources)
-            owners[node.name] = frozenset() if roofline.is_matmul(node) or node.target in _USES else own
-            if node in times and own and not _fused_with(node):  # a frozen weight's scales enter its gradient's kernel
-                self.seconds.append((own, times[node].gpu))
-            if roofline.is_matmul(node) and own:
+            layers = frozenset[int]().union(given.get(node.name, ()) if node.op == "placeholder" else (), *sources)
+            owners[node.name] = frozenset() if roofline.is_matmul(node) or node.target in _USES else layers
+            # A frozen weight's scales enter its gradient's kernel.
+            if node in times and layers and not _fused_with(node):
+                self.seconds.append((layers, times[node].gpu))
+            if roofline.is_matmul(node) and layers:
                 kernels = (_kernel_behind(source) for source in node.all_input_nodes if not owners[source.name])
                 for kernel in dict.fromkeys(filter(None, kernels)):
-                    quantized_for[kernel] = quantized_for.get(kernel, frozenset()) | own
-        for kernel, own in quantized_for.items():
+                    quantized_for[kernel] = quantized_for.get(kernel, frozenset()) | layers
+        for kernel, layers in quantized_for.items():
             if operand == "X":
-                self.sharing[kernel] |= own
+                self.sharing[kernel] |= layers
             if producer := _fused_with(kernel):
-                self.fusions.append((own, f"{operand} in {producer}"))
+                self.fusions.append((layers, f"{operand} in {producer}"))
             elif kernel in times:
-                self.seconds.append((own, times[kernel].gpu))
+                self.seconds.append((layers, times[kernel].gpu))
         self.gpu += sum(time.gpu for time in times.values())
         return owners
 
 
 class Forecast:
-    """Of one call of a model, and with `backward` of its backward too."""
+    """The predicted time and memory of one call of a model, and with `backward` of its backward too."""
 
     def __init__(self, card: Rates | None, narrow: bool, backward: bool, cuda_graphs: bool) -> None:
         self._card, self._narrow, self._backward, self._cuda_graphs = card, narrow, backward, cuda_graphs
@@ -113,7 +114,7 @@ class Forecast:
         self.fusions: dict[str, dict[str, None]] = defaultdict(dict)
 
     def seconds(self, hosts: Sequence[float] = _HOSTS) -> float:
-        """A host launches while the GPU computes, so the slower of them sets the pace.
+        """Return the step's time. The host launches while the GPU computes, so the slower of them sets the pace.
 
         This is the mean over hosts: if the middle one keeps up with the GPU, it alone would give the best case.
         """
@@ -124,14 +125,14 @@ class Forecast:
         return sum(self._saved.values())
 
     def add_graph(self, graph: fx.Graph, names: set[str], settings: dict[str, Any], known: dict[Any, Any]) -> None:
-        """`known` holds the readings of earlier segments, which may be another Forecast's."""
+        """Add a graph's segments. `known` holds the readings of earlier ones, which may be another Forecast's."""
         for segment in segments(graph):
             layers = {index: node.meta.get("layer") for index, node in enumerate(segment.inputs)}
             weights = {index: layer.name for index, layer in layers.items() if layer and layer.name in names}
             key = (segment.fingerprint(), *weights)
             if key not in known:
                 known[key] = _Reading(lower(segment, settings, self._narrow, self._backward), set(weights), self._card)
-            self._add(segment, known[key], lambda own, weights=weights: sorted({weights[index] for index in own}))  # type: ignore[misc]
+            self._add(segment, known[key], lambda found, weights=weights: sorted({weights[index] for index in found}))  # type: ignore[misc]
 
     def _add(self, segment: Subgraph, reading: _Reading, named: Callable[[Any], list[str]]) -> None:
         self._gpu += reading.gpu
@@ -139,10 +140,10 @@ class Forecast:
         for index, size in reading.saved:
             if index is None or segment.inputs[index].meta.get("layer") is None:
                 self._saved[object() if index is None else segment.inputs[index]] = size
-        for own, seconds in reading.seconds:
-            self.layer_seconds.update(dict.fromkeys(named(own), seconds / len(named(own))))
-        for own, text in reading.fusions:
-            for name in named(own):
+        for layers, seconds in reading.seconds:
+            self.layer_seconds.update(dict.fromkeys(named(layers), seconds / len(named(layers))))
+        for layers, text in reading.fusions:
+            for name in named(layers):
                 self.fusions[name][text] = None
         for group in map(named, reading.sharing.values()):
             for name in group if len(group) > 1 else ():
@@ -150,7 +151,7 @@ class Forecast:
 
 
 def host_notes(before: Forecast, after: Forecast) -> list[str]:
-    """The range of the speed-up, if it depends on how fast the host launches kernels."""
+    """Return a note with the range of the speed-up, if that depends on how fast the host launches kernels."""
     fast, slow = (before.seconds([host]) / after.seconds([host]) for host in (min(_HOSTS), max(_HOSTS)))
     if max(fast, slow) < _WIDE_RANGE * min(fast, slow):
         return []

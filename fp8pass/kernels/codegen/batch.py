@@ -30,7 +30,7 @@ def _as_function(parameters: tuple[str, ...], lines: tuple[str, ...]) -> tuple[s
 
 @functools.cache
 def _kernel(calls: tuple[tuple[Any, tuple[str, ...]], ...], parameters: tuple[str, ...]) -> Any:
-    """Each call is a kernel's source and the names of its arguments. It takes the programs up to its `end`."""
+    """Build one kernel from several, given as sources and arguments. Each takes the programs up to its `end`."""
     lines, functions, start = ["program = tl.program_id(0)"], {}, "0"
     for index, (source, arguments) in enumerate(calls):
         name, functions[name] = _as_function(source.parameters, source.lines)
@@ -76,7 +76,7 @@ class Batch:
 
 
 def _merged(launches: Sequence[_Launch]) -> _Launch:
-    """Equal arguments are passed once, since the launcher's time grows with their number."""
+    """Merge launches into one. Equal arguments are passed once, since the launcher's time grows with their number."""
     names: dict[Any, str] = {}
     merged, calls = {}, []
     for kernel, _, arguments in launches:

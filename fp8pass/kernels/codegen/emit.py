@@ -36,7 +36,7 @@ class Segment(NamedTuple):
 
 
 def describe_inputs(program: Program, inputs: Sequence[Any]) -> tuple[tuple[int, ...], dict[str, Any]]:
-    """How many strides locate a row of each input (none if all its rows are one), and the kernel's arguments."""
+    """Return how many strides locate a row of each input (none if it has one row), and the kernel's arguments."""
     depths, arguments = [], {}
     for index, (tensor, load) in enumerate(zip(inputs, program.loads(), strict=True)):
         name = f"in{index}"
@@ -114,7 +114,7 @@ class Writer:
         return values
 
     def masked(self, names: list[str], segments: list[Segment]) -> list[str]:
-        """The segments of a value, with zeros in the columns past its width."""
+        """Return the segments of a value, with zeros in the columns past its width."""
         return [
             f"tl.where({segment.mask}, {name}, 0.0)" if segment.mask else name
             for name, segment in zip(names, segments, strict=True)
@@ -134,27 +134,27 @@ class Writer:
         return f"tl.load({' + '.join(terms)}{f', mask={mask}' if mask else ''})"
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     name: str
     parameters: tuple[str, ...]
     lines: tuple[str, ...]
 
 
-def source_of(kernel: Any) -> Source:
+def source_of(kernel: Any) -> KernelSource:
     return kernel.fp8pass_source
 
 
 def build_kernel(
     name: str, parameters: Sequence[str], lines: Sequence[str], functions: dict[str, Any] | None = None
 ) -> Any:
-    """A Triton kernel from the lines of its body, which may call `functions` and those in `_scaling`."""
+    """Build a Triton kernel from the lines of its body, which may call `functions` and those in `_scaling`."""
     source = "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines]) + "\n"
     filename = f"<{name} {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)  # jit reads it
     scope = vars(_scaling) | (functions or {})
     exec(compile(source, filename, "exec"), scope)
     kernel = jit(scope[name])
-    kernel.fp8pass_source = Source(name, tuple(parameters), tuple(lines))
+    kernel.fp8pass_source = KernelSource(name, tuple(parameters), tuple(lines))
     return kernel
 
 

@@ -111,7 +111,7 @@ def input_step(tensor: Any) -> Step:
 
 
 def evaluate(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The fp32 value of every step. Inputs may have any leading dimensions, which together are the rows."""
+    """Return the fp32 value of every step. The inputs' leading dimensions together are the rows."""
     rows, device = program.rows(inputs), inputs[0].device
     remaining = iter(inputs)
     values: list[Tensor] = []

@@ -49,7 +49,7 @@ class Gate(NamedTuple):
 
     @property
     def constants(self) -> dict[str, Any]:
-        """The kernels' arguments."""
+        """The activation's constants, as the kernels take them."""
         numbers = {"SLOPE": self.slope, "CUBIC": self.cubic, "LIMIT": self.limit, "SHIFT": self.shift}
         return {name: float(value) for name, value in numbers.items()} | {"INTERLEAVED": bool(self.interleaved)}
 
@@ -85,7 +85,7 @@ def identify(h: Tensor, result: Tensor, constants: Iterable[float]) -> Gate | No
 def gate_terms(
     g: tl.tensor, u: tl.tensor, SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr
 ) -> tuple:
-    """The three factors of a Gate. The clamps are comparisons, which keep a NaN."""
+    """Return the three factors of a Gate. The clamps are written as comparisons, which keep a NaN."""
     if LIMIT != 0:
         g = tl.where(g > LIMIT, LIMIT, g)
         u = tl.where(u > LIMIT, LIMIT, tl.where(u < -LIMIT, -LIMIT, u))

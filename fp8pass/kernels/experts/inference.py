@@ -24,21 +24,21 @@ _REFERENCES: dict[Any, Callable[..., Any]] = {
 
 def _layer(
     run: Callable[..., Any],
-    x: Any,  # (tokens, width)
-    choices: Any,  # (tokens * chosen,)
-    weights: Any,  # like `choices`, or None
-    up: Any,  # this and the next five are as `expert_matmul` takes them
-    up_scale: Any,
-    up_bias: Any,
-    down: Any,
-    down_scale: Any,
-    down_bias: Any,
+    x: Tensor,  # (tokens, width)
+    choices: Tensor,  # (tokens * chosen,)
+    weights: Tensor | None,  # like `choices`, or None
+    up: Tensor,  # this and the next five are as `expert_matmul` takes them
+    up_scale: Tensor,
+    up_bias: Tensor | None,
+    down: Tensor,
+    down_scale: Tensor,
+    down_bias: Tensor | None,
     chosen: int,
     gate: Sequence[float],
-    height: int,  # of the Plan's tiles
+    height: int,  # of the RowLayout's tiles
     dtype: torch.dtype,
     processors: int,
-) -> Any:
+) -> Tensor:
     blocked = len(up_scale.shape) == 3
 
     def quantize(values: Any) -> list[Any]:

@@ -22,7 +22,7 @@ from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
 _BAND = 8  # tiles of rows that are worked on together
 
 
-class Tile(NamedTuple):
+class ExpertTile(NamedTuple):
     columns: int
     warps: int
     stages: int
@@ -37,10 +37,10 @@ def expert_matmul_reference(
     w: Tensor,  # (experts, parts, N / parts, K); e4m3. It has two parts under a gate that is not interleaved.
     w_scale: Tensor | None,  # (experts, N) or (experts, 1), or (experts, N / 128, K / 128) if `blocked`
     bias: Tensor | None,  # (experts, N)
-    pairs: Tensor,  # this and the next two are a Plan's
+    pairs: Tensor,  # this and the next two are a RowLayout's
     owners: Tensor,
     ends: Tensor,
-    chosen: int,  # the pairs of each token, or 0 if `a` is laid out by the Plan
+    chosen: int,  # the pairs of each token, or 0 if `a` is laid out by the RowLayout
     gate: Sequence[float],  # a Gate, or nothing
     blocked: bool,
     processors: int,
@@ -173,8 +173,8 @@ def fp8pass_expert_matmul(
             steps: tl.constexpr = K // DEPTH
             is_far = (lane % HALF >= DEPTH // 2 if INTERLEAVED else lane >= HALF)[None, :]
             last = tl.minimum((left + HALF - 1) * spacing + apart, N - 1)
-            own = w_scale + expert * (N // DEPTH * steps)
-            squares = own + left * spacing // DEPTH * steps, own + last // DEPTH * steps
+            expert_scales = w_scale + expert * (N // DEPTH * steps)
+            squares = expert_scales + left * spacing // DEPTH * steps, expert_scales + last // DEPTH * steps
             near = tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), 2.0**-78, tl.float32)  # so that no unit is subnormal
             far = near
             strip, near_square, far_square = _block_scales(a_scale + row, a_rows, squares, 0)
@@ -216,39 +216,41 @@ def fp8pass_expert_matmul(
             _store(out, top, left + HALF, two, width, PERSISTENT)
 
 
-def choose_tile(height: int, tiles: Any, blocked: bool) -> Tile:
-    """From a sweep of Qwen3-30B-A3B's experts on an H100.
+def choose_tile(height: int, tiles: Any, blocked: bool) -> ExpertTile:
+    """Return the tile that won a sweep of Qwen3-30B-A3B's experts on an H100.
 
     Persistence takes the down projection from 760 to 930 TFLOP/s. Short tiles use no descriptor, since making one
     takes the host longer than they take the GPU.
     """
     if height < 64:
-        return Tile(128, 4, 4) if blocked or statically_known_true(tiles <= 16) else Tile(64, 4, 3, depth=256)
+        return (
+            ExpertTile(128, 4, 4) if blocked or statically_known_true(tiles <= 16) else ExpertTile(64, 4, 3, depth=256)
+        )
     if height < 128:
-        return Tile(128, 4, 3 if blocked else 4, tma=True)
-    return Tile(256, 8, 4, tma=True, persistent=True)
+        return ExpertTile(128, 4, 3 if blocked else 4, tma=True)
+    return ExpertTile(256, 8, 4, tma=True, persistent=True)
 
 
-def result_shape(w: Any, pairs: Any, gate: Sequence[float]) -> tuple[Any, int]:
+def result_shape(w: Tensor, pairs: Tensor, gate: Sequence[float]) -> tuple[Any, int]:
     return pairs.shape[0] * pairs.shape[1], int(w.shape[1]) * int(w.shape[2]) // (2 if gate else 1)
 
 
 def expert_matmul(
-    a: Any,
-    a_scale: Any,
-    w: Any,
-    w_scale: Any,
-    bias: Any,
-    pairs: Any,
-    owners: Any,
-    ends: Any,
+    a: Tensor,
+    a_scale: Tensor,
+    w: Tensor,
+    w_scale: Tensor | None,
+    bias: Tensor | None,
+    pairs: Tensor,
+    owners: Tensor,
+    ends: Tensor,
     chosen: int,
     gate: Sequence[float],
     blocked: bool,
     processors: int,
     runtime: Runtime = EAGER,
-) -> Any:
-    """Return bf16 rows as the Plan lays them out, with arbitrary values in its padding.
+) -> Tensor:
+    """Return bf16 rows as the RowLayout lays them out, with arbitrary values in its padding.
 
     All operands are contiguous. N and K are multiples of 16, or of 128 if `blocked`.
     """

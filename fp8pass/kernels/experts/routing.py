@@ -23,8 +23,8 @@ _STEP, _SHORT_STEP = 1024, 128  # the pairs that a program sorts at once
 _MOST_PROGRAMS, _WARPS, _COMBINED_COLUMNS = 128, 4, 1024
 
 
-class Plan(NamedTuple):
-    """All are int32."""
+class RowLayout(NamedTuple):
+    """Where each pair's row lies among the tiles, and which expert each tile belongs to. All four are int32."""
 
     rows: Tensor  # (pairs,): each pair's row, or -1
     pairs: Tensor  # (tiles, height): each row's pair, or -1
@@ -32,13 +32,13 @@ class Plan(NamedTuple):
     ends: Tensor  # (experts,): where each expert's tiles end
 
 
-def plan_shapes(pairs: Any, experts: int, height: int) -> list[tuple[Any, ...]]:
+def layout_shapes(pairs: Any, experts: int, height: int) -> list[tuple[Any, ...]]:
     tiles = pairs // height + (pairs if statically_known_true(pairs < experts) else experts)
     return [(pairs,), (tiles, height), (tiles,), (experts,)]
 
 
 def route_reference(choices: Tensor, experts: int, height: int) -> list[Tensor]:
-    shapes = plan_shapes(len(choices), experts, height)
+    shapes = layout_shapes(len(choices), experts, height)
     rows, pairs, owners, ends = (choices.new_full(shape, -1, dtype=torch.int32) for shape in shapes)
     owners.fill_(experts - 1)
     tile = 0
@@ -141,10 +141,10 @@ def fp8pass_route(
         tl.store(owners + spare // HEIGHT, EXPERTS - 1, mask=(spare < tiles * HEIGHT) & (spare % HEIGHT == 0))
 
 
-def route(choices: Any, experts: int, height: int, runtime: Runtime = EAGER) -> list[Any]:
-    """Return the fields of a Plan, for a contiguous vector of each pair's expert. It is a stable counting sort."""
+def route(choices: Tensor, experts: int, height: int, runtime: Runtime = EAGER) -> list[Tensor]:
+    """Return the fields of a RowLayout, for a contiguous vector of each pair's expert. It is a stable counting sort."""
     total, lanes = choices.shape[0], next_power_of_two(max(experts, 32))
-    plan = [runtime.empty(shape, torch.int32, choices.device) for shape in plan_shapes(total, experts, height)]
+    plan = [runtime.empty(shape, torch.int32, choices.device) for shape in layout_shapes(total, experts, height)]
     step = _SHORT_STEP if statically_known_true(total <= _SHORT_STEP) else _STEP
     shared = {"choices": choices, "total": total, "EXPERTS": experts, "LANES": lanes, "STEP": step}
     alone = statically_known_true(total <= step)
@@ -153,7 +153,7 @@ def route(choices: Any, experts: int, height: int, runtime: Runtime = EAGER) -> 
         programs = torch.sym_min(total // step + 1, _MOST_PROGRAMS)
         counts = runtime.empty((_MOST_PROGRAMS, lanes), torch.int32, choices.device)
         runtime.launch(fp8pass_count_choices, programs, _WARPS, {"counts": counts, **shared})
-    arguments = {**dict(zip(Plan._fields, plan, strict=True)), **shared, "counts": counts}
+    arguments = {**dict(zip(RowLayout._fields, plan, strict=True)), **shared, "counts": counts}
     arguments |= {"tiles": plan[2].shape[0], "HEIGHT": height, "ALONE": alone}
     runtime.launch(fp8pass_route, programs, _WARPS, arguments)
     return plan
@@ -190,13 +190,13 @@ def fp8pass_combine(
 
 
 def combine(
-    y: Any,  # (rows, width)
-    rows: Any,  # a Plan's
-    weights: Any,  # one for each pair, or None
+    y: Tensor,  # (rows, width)
+    rows: Tensor,  # a RowLayout's
+    weights: Tensor | None,  # one for each pair, or None
     chosen: int,  # the pairs of each token
     dtype: torch.dtype,
     runtime: Runtime = EAGER,
-) -> Any:
+) -> Tensor:
     """Add up each token's rows in fp32. It gathers where a scatter would need atomics, so the order is fixed."""
     tokens, width, columns = rows.shape[0] // chosen, int(y.shape[1]), _COMBINED_COLUMNS
     out = runtime.empty((tokens, width), dtype, y.device)

@@ -32,8 +32,8 @@ UNQUANTIZED, POWER_OF_TWO, EXACT = range(
 _E4M3 = torch.float8_e4m3fn
 
 
-def row_specs(pairs: Any, width: int, scaling: int, sums: bool) -> list[tuple[tuple[Any, ...], torch.dtype]]:
-    """The data, its scales, and for a backward each row's gradient of its routing weight."""
+def row_specs(pairs: Tensor, width: int, scaling: int, sums: bool) -> list[tuple[tuple[Any, ...], torch.dtype]]:
+    """Return the shapes and dtypes of the data, its scales and, with `sums`, each routing weight's gradient."""
     rows = pairs.shape[0] * pairs.shape[1]
     data = ((rows, width), torch.bfloat16 if scaling == UNQUANTIZED else _E4M3)
     return [data, *[((rows, 1), torch.float32)] * (1 + sums)]
@@ -220,13 +220,13 @@ def _launch(kernel: Any, width: int, arguments: dict[str, Any], runtime: Runtime
 
 
 def activate(
-    h: Any,
-    weights: Any,
-    pairs: Any,
+    h: Tensor,
+    weights: Tensor | None,
+    pairs: Tensor,
     gate: Sequence[float],
     scaling: int,
     runtime: Runtime = EAGER,
-) -> list[Any]:
+) -> list[Tensor]:
     """Return the data and the scales of the weighted activation. Rows of padding get arbitrary values."""
     width = int(h.shape[1]) // 2
     out, scale = (runtime.empty(*spec, h.device) for spec in row_specs(pairs, width, scaling, False))
@@ -237,16 +237,16 @@ def activate(
 
 
 def activate_backward(
-    h: Any,
-    grad: Any,
-    weights: Any,
-    folded: Any,
-    pairs: Any,
-    owners: Any,
+    h: Tensor,
+    grad: Tensor,
+    weights: Tensor | None,
+    folded: Tensor | None,
+    pairs: Tensor,
+    owners: Tensor,
     gate: Sequence[float],
     scaling: int,
     runtime: Runtime = EAGER,
-) -> list[Any]:
+) -> list[Tensor]:
     """Return the data and the scales of H's gradient, and each row's gradient of its routing weight."""
     width = int(h.shape[1]) // 2
     results = [runtime.empty(*spec, h.device) for spec in row_specs(pairs, 2 * width, scaling, True)]
@@ -259,7 +259,9 @@ def activate_backward(
     return results
 
 
-def spread(x: Any, folded: Any, pairs: Any, owners: Any, chosen: int, runtime: Runtime = EAGER) -> list[Any]:
+def spread(
+    x: Tensor, folded: Tensor, pairs: Tensor, owners: Tensor, chosen: int, runtime: Runtime = EAGER
+) -> list[Tensor]:
     """Quantize a copy of each token for each of its experts, after multiplying it by that expert's row of `folded`."""
     width = int(x.shape[1])
     out, scale = (runtime.empty(*spec, x.device) for spec in row_specs(pairs, width, POWER_OF_TWO, False))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -50,7 +48,7 @@ def fp8pass_transpose_stack(
     tl.store(out + expert * HEIGHT * WIDTH + (column * HEIGHT + row), value.to(tl.float8e4nv), mask=inside)
 
 
-def transpose_stack(stack: Any, factor: Any, runtime: Runtime = EAGER) -> Any:
+def transpose_stack(stack: Tensor, factor: Tensor | None, runtime: Runtime = EAGER) -> Tensor:
     """Return each expert's `(matrix * factor).T`. The operands are contiguous."""
     (experts, height, width), (rows, columns, warps) = map(int, stack.shape), _STACK_TILE
     out = runtime.empty((experts, width, height), _E4M3, stack.device)
@@ -96,7 +94,7 @@ def fp8pass_transpose_tiles(
         tl.store(out + tile * WIDTH * HEIGHT + (column * HEIGHT + lane), value.to(tl.float8e4nv), mask=column < WIDTH)
 
 
-def transpose_tiles(x: Any, factor: Any, pairs: Any, chosen: int, runtime: Runtime = EAGER) -> Any:
+def transpose_tiles(x: Tensor, factor: Tensor, pairs: Tensor, chosen: int, runtime: Runtime = EAGER) -> Tensor:
     """Return `(rows * factor).T` for one tile below the other. Padding becomes zeros; spare tiles are not written."""
     tiles, height, width, (columns, warps) = pairs.shape[0], int(pairs.shape[1]), int(x.shape[1]), _TOKENS_TILE
     out = runtime.empty((tiles * width, height), _E4M3, x.device)

@@ -17,15 +17,15 @@ from fp8pass.kernels.experts.matmul import halves
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div, next_power_of_two
 from fp8pass.kernels.wgrad_scales import balance_reference
 
-HEIGHT = 128  # of the Plan's tiles
+HEIGHT = 128  # of the RowLayout's tiles
 # The tensor cores' short accumulator errs by 0.8% over 4096 terms of one sign, and by 17% over 65536. An expert with
 # more tiles than this is therefore summed in equal pieces.
 LONGEST_SUM = 48
 _ROWS, _COLUMNS, _LANES, _WARPS = 128, 256, 2048, 8
 
 
-def balanced_shapes(pairs: Any, ends: Any) -> list[tuple[Any, ...]]:
-    """The factors of each row's token and of the row itself, and for each expert two halves of its result's scale."""
+def balanced_shapes(pairs: Tensor, ends: Tensor) -> list[tuple[Any, ...]]:
+    """Return the shapes of the tokens' factors, the rows' factors, and the two halves of each expert's scale."""
     return [tuple(pairs.shape), tuple(pairs.shape), (ends.shape[0], 2)]
 
 
@@ -90,8 +90,8 @@ def fp8pass_balance_experts(
 
 
 def balance_experts(
-    token_scale: Any, row_scale: Any, pairs: Any, ends: Any, chosen: int, runtime: Runtime = EAGER
-) -> list[Any]:
+    token_scale: Tensor, row_scale: Tensor, pairs: Tensor, ends: Tensor, chosen: int, runtime: Runtime = EAGER
+) -> list[Tensor]:
     """Both scales are contiguous columns of powers of two. Spare tiles' factors are not written."""
     results = [runtime.empty(shape, torch.float32, pairs.device) for shape in balanced_shapes(pairs, ends)]
     arguments = dict(zip(("for_tokens", "for_rows", "scales"), results, strict=True))
@@ -137,10 +137,10 @@ def _locate(
     """Return a tile's expert and its corner in that expert's result."""
     down: tl.constexpr = (M + ROWS - 1) // ROWS
     across: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
-    expert, own = tile // (down * across), tile % (down * across)
-    band = own // (16 * across) * 16
+    expert, within = tile // (down * across), tile % (down * across)
+    band = within // (16 * across) * 16
     height = tl.minimum(down - band, 16)
-    top, left = (band + own % (16 * across) % height) * ROWS, own % (16 * across) // height * COLUMNS
+    top, left = (band + within % (16 * across) % height) * ROWS, within % (16 * across) // height * COLUMNS
     return expert, top, left
 
 
@@ -168,8 +168,8 @@ def fp8pass_expert_wgrad(
     each: tl.constexpr = ((M + ROWS - 1) // ROWS) * ((N + COLUMNS - 1) // COLUMNS)
     program, programs, every = tl.program_id(0), tl.num_programs(0), tl.arange(0, LANES)
     starts, stops = _span(ends, tl.minimum(every, EXPERTS - 1))
-    own = tl.cdiv((every + 1) * each - program, programs) - tl.cdiv(every * each - program, programs)
-    steps = tl.sum(tl.where(every < EXPERTS, own * tl.maximum(_piece(starts, stops, LONGEST), 1), 0), 0)
+    taken = tl.cdiv((every + 1) * each - program, programs) - tl.cdiv(every * each - program, programs)
+    steps = tl.sum(tl.where(every < EXPERTS, taken * tl.maximum(_piece(starts, stops, LONGEST), 1), 0), 0)
     tile, expert, top, left, k, stop, end = program - programs, 0, 0, 0, -1, 0, 0
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for _ in range(steps):
@@ -224,16 +224,16 @@ def fp8pass_expert_wgrad_rest(
 
 
 def expert_wgrad(
-    a: Any,
-    b: Any,
-    scales: Any,
-    ends: Any,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    ends: Tensor,
     m: int,
     n: int,
     dtype: torch.dtype,
     processors: int,
     runtime: Runtime = EAGER,
-) -> Any:
+) -> Tensor:
     """Return (experts, m, n): each expert's sum of `a @ b.T` over its tiles, which is zero if it has none."""
     experts = int(ends.shape[0])
     out = runtime.empty((experts, m, n), dtype, a.device)

@@ -25,9 +25,9 @@ _BAND = 8  # this many tiles of rows run together, so that they share the weight
 
 
 class Weight(NamedTuple):
-    data: Any  # (N, K), FP8
+    data: Tensor  # (N, K), FP8
     scale: Any  # (N, 1) or (1, 1); None for all of a launch's weights or for none
-    bias: Any  # (N,) or None
+    bias: Tensor | None  # (N,) or None
 
 
 def _as_float(data: Tensor) -> Tensor:
@@ -40,23 +40,25 @@ def adapted_matmul_reference(
     a: Tensor,  # (M, K), FP8
     a_scale: Tensor,  # (M, 1) or (1, 1)
     weights: Sequence[Weight],
-    thin: Tensor,  # (adapters, M, rank), where the rank is a power of two from 16
+    projected: Tensor,  # (adapters, M, rank), where the rank is a power of two from 16
     packed: Tensor,
     start: int,
     dtype: torch.dtype,
     tile: MatmulConfig | None = None,
 ) -> list[Tensor]:
-    """Return `a @ weight.T + bias + sum(thin[i] @ P_i)` for each weight.
+    """Return `a @ weight.T + bias + sum(projected[i] @ P_i)` for each weight.
 
     The adapters are dealt out to the weights in equal runs. Their Ps, each (rank, N), follow from `packed[start]`.
     """
     results = []
-    for (data, scale, bias), own in zip(weights, thin.float().chunk(len(weights)), strict=True):
-        wide = packed[start : (start := start + len(own) * own.shape[2] * len(data))].view(len(own), -1, len(data))
+    for (data, scale, bias), terms in zip(weights, projected.float().chunk(len(weights)), strict=True):
+        wide = packed[start : (start := start + len(terms) * terms.shape[2] * len(data))].view(
+            len(terms), -1, len(data)
+        )
         result = _as_float(a) @ _as_float(data).t() * a_scale
         result = result if scale is None else result * scale.t()
         result = result if bias is None else result + bias.float()
-        results.append((result + torch.einsum("amr,arn->mn", own, wide.float())).to(dtype))
+        results.append((result + torch.einsum("amr,arn->mn", terms, wide.float())).to(dtype))
     return results
 
 
@@ -80,7 +82,7 @@ def fp8pass_adapted_matmul(
     bias1: tl.tensor,
     bias2: tl.tensor,
     bias3: tl.tensor,
-    thin: tl.tensor,
+    projected: tl.tensor,
     packed: tl.tensor,
     start: tl.tensor,
     M: tl.tensor,
@@ -135,8 +137,8 @@ def fp8pass_adapted_matmul(
         total += bias.to(tl.float32)[None, :]
     rank, wide = tl.arange(0, RANK_STEP), packed + start + before * (TERMS * RANK) + column[None, :]
     for first in tl.static_range(0, TERMS * RANK, RANK_STEP):
-        own = thin + ((index * TERMS + first // RANK).to(tl.int64) * M + top) * RANK + first % RANK
-        t = tl.load(own + (held_row[:, None] * RANK + rank[None, :]))
+        terms = projected + ((index * TERMS + first // RANK).to(tl.int64) * M + top) * RANK + first % RANK
+        t = tl.load(terms + (held_row[:, None] * RANK + rank[None, :]))
         u = tl.load(wide + (first + rank[:, None]) * N, mask=column[None, :] < N, other=0.0)
         total = tl.dot(t, u, total, input_precision="tf32")
     out = pick(index, out0, out1, out2, out3) + top * N + (row[:, None] * N + column[None, :])
@@ -144,19 +146,19 @@ def fp8pass_adapted_matmul(
 
 
 def adapted_matmul(
-    a: Any,
-    a_scale: Any,
+    a: Tensor,
+    a_scale: Tensor,
     weights: Sequence[Weight],
-    thin: Any,
-    packed: Any,
+    projected: Tensor,
+    packed: Tensor,
     start: int,
     dtype: torch.dtype,
     runtime: Runtime = EAGER,
     *,
     tile: MatmulConfig,
-) -> list[Any]:
-    """Every operand is contiguous, and every width a multiple of 16."""
-    rows, k, rank = a.shape[0], int(a.shape[1]), int(thin.shape[2])
+) -> list[Tensor]:
+    """Launch the matmul. Every operand is contiguous, and every width is a multiple of 16."""
+    rows, k, rank = a.shape[0], int(a.shape[1]), int(projected.shape[2])
     data, scales, biases = zip(*weights, strict=True)
     widths = [int(matrix.shape[0]) for matrix in data]
     results = [runtime.empty((rows, width), dtype, a.device) for width in widths]
@@ -168,7 +170,7 @@ def adapted_matmul(
         **slots("b", data, a),
         **slots("scale", [] if scales[0] is None else scales, a_scale),
         **slots("bias", [unread if bias is None else bias for bias in biases], unread),
-        "thin": thin,
+        "projected": projected,
         "packed": packed,
         "start": start,
         "M": rows,
@@ -178,7 +180,7 @@ def adapted_matmul(
         "B_STEP": int(scales[0] is not None and int(scales[0].shape[0]) > 1),
         "HAS_SCALES": scales[0] is not None,
         "BIASES": sum(1 << index for index, bias in enumerate(biases) if bias is not None),
-        "TERMS": int(thin.shape[0]) // len(weights),
+        "TERMS": int(projected.shape[0]) // len(weights),
         "RANK": rank,
         "RANK_STEP": min(rank, 128 // packed.dtype.itemsize),
         "ROWS": tile.tokens,

@@ -21,7 +21,7 @@ def block_matmul_reference(
 
 
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    """Contiguous, with zeros up to multiples of `rows` and `columns`."""
+    """Return a matrix made contiguous, and padded with zeros up to multiples of `rows` and `columns`."""
     padding = (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows)
     if not any(padding):
         return matrix.contiguous()
@@ -30,7 +30,7 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def block_matmul(a: Tensor, a_scale_t: Tensor, b: Tensor, b_scale: Tensor, square: bool, dtype: torch.dtype) -> Tensor:
-    """cuBLAS wants whole blocks, and the scales in columns that start on 16-byte boundaries."""
+    """Call cuBLAS, which wants whole blocks, and the scales in columns that start on 16-byte boundaries."""
     strips = F.ScalingType.BlockWise1x128
     if square:
         lhs, rhs, scales = _padded(a, 4, BLOCK), _padded(b, BLOCK, BLOCK), _padded(b_scale, 1, 4).t()

@@ -60,7 +60,7 @@ def choose_adapted_config(rows: int, widths: Sequence[int], processors: int) -> 
 
 
 def choose_config(tokens: int, dtype: torch.dtype, format: str) -> MatmulConfig:
-    """`tokens` is a power of two from 8 to 128. For an 8-bit input, 128 stands for any number."""
+    """Return the tile for `tokens`, a power of two from 8 to 128. For an 8-bit input, 128 stands for any number."""
     if dtype.itemsize == 1:
         # Two of the large tile fit a multiprocessor, which is 15% faster than one of 128 x 256.
         return MatmulConfig(128, 128, 128, 4, 3) if tokens == 128 else MatmulConfig(max(tokens, 16), 64, 256, 4, 3, 2)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -20,35 +18,35 @@ def decode_linear_reference(
     x: Tensor,
     bias: Tensor | None,
     calibration: Tensor | None,
-    step: Matmul,
+    spec: Matmul,
     dtype: torch.dtype,
 ) -> Tensor:
     x = rounded = x.float()
-    if step.lhs is not None and step.outlier_threshold is not None:
-        large = (x.abs().amax(0) if calibration is None else calibration) >= step.outlier_threshold
-        rounded = torch.where(large, x, reference.simulate(x.masked_fill(large, 0), step.lhs))
-    elif step.lhs is not None:
-        rounded = reference.simulate(x, step.lhs, calibration)
+    if spec.lhs is not None and spec.outlier_threshold is not None:
+        large = (x.abs().amax(0) if calibration is None else calibration) >= spec.outlier_threshold
+        rounded = torch.where(large, x, reference.simulate(x.masked_fill(large, 0), spec.lhs))
+    elif spec.lhs is not None:
+        rounded = reference.simulate(x, spec.lhs, calibration)
     result = rounded @ packed.dequantize_reference(weight, x.shape[1], torch.float32).t()
     return (result if bias is None else result + bias).to(dtype)
 
 
 def decode_linear(
     weight: packed.PackedWeight,
-    x: Any,
-    bias: Any,
-    calibration: Any,
-    step: Matmul,
+    x: Tensor,
+    bias: Tensor | None,
+    calibration: Tensor | None,
+    spec: Matmul,
     dtype: torch.dtype,
     tile: MatmulConfig,
     runtime: Runtime = EAGER,
-) -> Any:
-    """Return `x @ weight.T + bias` for one tile of rows, and a `step` that `prologue.input_scaling` knows.
+) -> Tensor:
+    """Return `x @ weight.T + bias` for one tile of rows, and a `spec` that `prologue.input_scaling` knows.
 
     `calibration` is x's static scale, or with fixed outliers the amax of each of its columns.
     """
     out = runtime.empty((x.shape[0], weight.data.shape[0]), dtype, x.device)
-    packed.launch(runtime, tile, out, weight, x, calibration, bias, quantizing=step)
+    packed.launch(runtime, tile, out, weight, x, calibration, bias, quantizing=spec)
     return out
 
 
@@ -61,7 +59,7 @@ def fp8pass_add_splits(out: tl.tensor, parts: tl.tensor, size: tl.tensor, SPLITS
     tl.store(out + index, total.to(out.dtype.element_ty), mask=index < size)
 
 
-def add_splits(parts: Any, dtype: torch.dtype, runtime: Runtime = EAGER) -> Any:
+def add_splits(parts: Tensor, dtype: torch.dtype, runtime: Runtime = EAGER) -> Tensor:
     """Return `parts.sum(0).to(dtype)` for the partial sums of a `packed_matmul` of few tokens."""
     splits, rows, outputs = parts.shape
     out = runtime.empty((rows, outputs), dtype, parts.device)

@@ -21,20 +21,20 @@ from fp8pass.kernels.matmul.unpack import load_weights
 
 _FORMATS = {str(format): format for format in (E4M3, E5M2, INT8, INT4)}
 MOST_INT32_TERMS = 1 << 17  # of int8 products, before their sum can overflow
-MOST_SIBLINGS = 2
+MOST_EXTRA_WEIGHTS = 2
 
 
 class PackedWeight(NamedTuple):
-    """As an op can take it: int8 or else raw bytes, the format's name, and the block with 0 for a whole axis."""
+    """A weight as an op takes it. The data is int8 or raw bytes, and a 0 in the block spans that axis."""
 
-    data: Any
-    scale: Any
-    offset: Any
+    data: Tensor
+    scale: Tensor
+    offset: Tensor | None
     format: str
     block: Sequence[int]
 
 
-Sibling = tuple[PackedWeight, Any]  # another weight in the same format, and its bias
+ExtraWeight = tuple[PackedWeight, Tensor | None]  # another weight in the same format, and its bias
 
 
 def dequantize_reference(weight: PackedWeight, width: int, dtype: torch.dtype) -> Tensor:
@@ -52,10 +52,10 @@ def packed_matmul_reference(
     dtype: torch.dtype,
     tokens: int,
     splits: int,
-    siblings: Sequence[Sibling] = (),
+    extra_weights: Sequence[ExtraWeight] = (),
 ) -> Tensor:
-    if siblings:
-        layers = [(weight, bias), *siblings]
+    if extra_weights:
+        layers = [(weight, bias), *extra_weights]
         return torch.cat([packed_matmul_reference(w, x, x_scale, b, [], dtype, tokens, splits) for w, b in layers], 2)
     with torch.autocast(x.device.type, enabled=False):
         wide = dequantize_reference(weight, x.shape[1], torch.float32)
@@ -110,7 +110,7 @@ def fp8pass_packed_matmul(
     X_SCALE: tl.constexpr,
     BIAS: tl.constexpr,
     OUTLIERS: tl.constexpr,
-    SIBLINGS: tl.constexpr,
+    EXTRA_WEIGHTS: tl.constexpr,
     SCALING: tl.constexpr,
     LARGEST: tl.constexpr,
     REACH: tl.constexpr,
@@ -142,7 +142,7 @@ def fp8pass_packed_matmul(
         leftmost = (tile % per_band // height).to(tl.int64) * OUTPUTS
     output = leftmost + tl.arange(0, OUTPUTS)
     m, n = tl.minimum(token, rows - 1), tl.minimum(output, outputs - 1)[:, None]
-    if SIBLINGS:
+    if EXTRA_WEIGHTS:
         which = (leftmost >= start1).to(tl.int32) + (leftmost >= start2).to(tl.int32)
         data, scale = _choose(which, data, data1, data2), _choose(which, scale, scale1, scale2)
         offset, bias = _choose(which, offset, offset1, offset2), _choose(which, bias, bias1, bias2)
@@ -252,7 +252,7 @@ def _weight_arguments(weight: PackedWeight, width: Any) -> dict[str, Any]:
     }
 
 
-def dequantize(weight: PackedWeight, width: int, dtype: torch.dtype, runtime: Runtime = EAGER) -> Any:
+def dequantize(weight: PackedWeight, width: int, dtype: torch.dtype, runtime: Runtime = EAGER) -> Tensor:
     outputs, rows, block_k = weight.data.shape[0], 8, 512
     out = runtime.empty((outputs, width), dtype, weight.data.device)
     arguments = {"out": out, **_weight_arguments(weight, width), "OUTPUTS": rows, "BLOCK_K": block_k}
@@ -262,22 +262,22 @@ def dequantize(weight: PackedWeight, width: int, dtype: torch.dtype, runtime: Ru
 
 def packed_matmul(
     weight: PackedWeight,
-    x: Any,
-    x_scale: Any,
-    bias: Any,
-    outliers: Sequence[Any],
+    x: Tensor,
+    x_scale: Tensor | None,
+    bias: Tensor | None,
+    outliers: Sequence[Tensor],
     dtype: torch.dtype,
     tokens: int,
     splits: int,
     runtime: Runtime = EAGER,
-    siblings: Sequence[Sibling] = (),
-) -> Any:
-    """`splits` partial sums of x @ weight.T + bias. x is a float matrix, or 8-bit with a column of scales.
+    extra_weights: Sequence[ExtraWeight] = (),
+) -> Tensor:
+    """Return `splits` partial sums of `x @ weight.T + bias`. `x` is in floats, or in 8 bits with a column of scales.
 
     `outliers` is empty, or holds the unquantized x, the indices of the columns left out of x, and their count.
-    The results of `siblings` follow on the right. Every weight but the last must then fill its tiles.
+    The results of `extra_weights` follow on the right. Every weight but the last must then fill its tiles.
     """
-    outputs = weight.data.shape[0] + sum(other.data.shape[0] for other, _ in siblings)
+    outputs = weight.data.shape[0] + sum(other.data.shape[0] for other, _ in extra_weights)
     out = runtime.empty((splits, x.shape[0], outputs), dtype, x.device)
     launch(
         runtime,
@@ -289,7 +289,7 @@ def packed_matmul(
         bias,
         outliers,
         splits,
-        siblings,
+        extra_weights,
     )
     return out
 
@@ -297,25 +297,27 @@ def packed_matmul(
 def launch(
     runtime: Runtime,
     tile: MatmulConfig,
-    out: Any,
+    out: Tensor,
     weight: PackedWeight,
-    x: Any,
-    x_scale: Any,
-    bias: Any,
-    outliers: Sequence[Any] = (),
+    x: Tensor,
+    x_scale: Tensor | None,
+    bias: Tensor | None,
+    outliers: Sequence[Tensor] = (),
     splits: int = 1,
-    siblings: Sequence[Sibling] = (),
+    extra_weights: Sequence[ExtraWeight] = (),
     quantizing: Matmul | None = None,
 ) -> None:
     """Fill `out` as `packed_matmul` describes. With `quantizing`, the kernel casts `x` for that matmul itself."""
     (rows, width), outputs = x.shape, weight.data.shape[0]
     others: dict[str, Any] = {}
-    unread = weight if siblings else weight._replace(scale=weight.data, offset=None)  # siblings' types must agree
-    for index in range(MOST_SIBLINGS):
-        other, other_bias = siblings[index] if index < len(siblings) else (unread, bias)
+    unread = (
+        weight if extra_weights else weight._replace(scale=weight.data, offset=None)
+    )  # extra_weights' types must agree
+    for index in range(MOST_EXTRA_WEIGHTS):
+        other, other_bias = extra_weights[index] if index < len(extra_weights) else (unread, bias)
         pointers = {**_pointers(other), "bias": x if other_bias is None else other_bias, "start": outputs}
         others |= {f"{name}{index + 1}": value for name, value in pointers.items()}
-        outputs += other.data.shape[0] if index < len(siblings) else 0
+        outputs += other.data.shape[0] if index < len(extra_weights) else 0
     arguments = {
         "out": out,
         "x": x,
@@ -330,7 +332,7 @@ def launch(
         "X_SCALE": x_scale is not None,
         "BIAS": bias is not None,
         "OUTLIERS": bool(outliers),
-        "SIBLINGS": bool(siblings),
+        "EXTRA_WEIGHTS": bool(extra_weights),
         **constants(quantizing, 1 if quantizing and rows == 1 else tile.tokens),
         "TOKENS": tile.tokens,
         "OUTPUTS": tile.outputs,

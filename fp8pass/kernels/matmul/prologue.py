@@ -17,14 +17,14 @@ MOST_TOKENS = 32
 _ASYMMETRIC_INT8 = Cast(INT8, levels="asymmetric")
 
 
-def input_scaling(step: Matmul) -> str | None:
+def input_scaling(spec: Matmul) -> str | None:
     """Return the kernel's name for how a matmul's input is scaled, or None if the kernel cannot compute that matmul."""
-    lhs = step.lhs
+    lhs = spec.lhs
     if lhs is None:
         return "none"
     if lhs in (STRIP, _ASYMMETRIC_INT8):
         return "strips" if lhs == STRIP else "asymmetric"
-    if step.kernel != "int8" and not (step.fast_accumulation and step.kernel and lhs.format == step.rhs.format == E4M3):
+    if spec.kernel != "int8" and not (spec.fast_accumulation and spec.kernel and lhs.format == spec.rhs.format == E4M3):
         return None
     if lhs.scaling != "dynamic":
         return lhs.scaling
@@ -32,16 +32,16 @@ def input_scaling(step: Matmul) -> str | None:
     return None if lhs.power_of_two else names.get(lhs.block)
 
 
-def constants(step: Matmul | None, live_rows: int) -> dict[str, Any]:
+def constants(spec: Matmul | None, live_rows: int) -> dict[str, Any]:
     """Return the kernel's constants for the prologue of a matmul, or for no prologue."""
-    lhs = step and step.lhs
+    lhs = spec and spec.lhs
     largest = lhs.format.largest if lhs else 0.0
     return {
-        "SCALING": input_scaling(step) if step else "given",
+        "SCALING": input_scaling(spec) if spec else "given",
         "LARGEST": largest,
         "REACH": largest + (0.5 if lhs and lhs.levels == "tight" else 0.0),
-        "THRESHOLD": float((step and step.outlier_threshold) or 0),
-        "FIXED": bool(step and step.fixed_outliers),
+        "THRESHOLD": float((spec and spec.outlier_threshold) or 0),
+        "FIXED": bool(spec and spec.fixed_outliers),
         "LIVE": live_rows,
     }
 
@@ -102,11 +102,11 @@ def find_scales(
             if SCALING == "asymmetric":
                 low = tl.minimum(low, tl.where(column < width, seen, float("inf")))
                 high = tl.maximum(high, tl.where(column < width, seen, float("-inf")))
-        own = (token == tl.arange(0, LIVE)[None, :]) | (SCALING == "tensor")
-        largest = tl.max(tl.where(own, tl.max(amax, 1)[None, :], 0), 1)[:, None]
+        same_row = (token == tl.arange(0, LIVE)[None, :]) | (SCALING == "tensor")
+        largest = tl.max(tl.where(same_row, tl.max(amax, 1)[None, :], 0), 1)[:, None]
         if SCALING == "asymmetric":
-            least = tl.sum(tl.where(own, tl.min(low, 1)[None, :], 0.0), 1)[:, None]
-            most = tl.sum(tl.where(own, tl.max(high, 1)[None, :], 0.0), 1)[:, None]
+            least = tl.sum(tl.where(same_row, tl.min(low, 1)[None, :], 0.0), 1)[:, None]
+            most = tl.sum(tl.where(same_row, tl.max(high, 1)[None, :], 0.0), 1)[:, None]
             middle = (least * LARGEST + most * (LARGEST + 1)) / (2 * LARGEST + 1)
             largest = tl.where(largest < 0x7F800000, magnitude(most - middle), largest)
         x_scale, inverse = exact_scale_and_inverse(largest, REACH)

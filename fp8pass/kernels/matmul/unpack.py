@@ -10,7 +10,7 @@ from fp8pass.kernels._triton import jit, tl
 
 @jit
 def codes_plus_128(raw: tl.tensor) -> tl.tensor:
-    """Each byte's two int4 codes as bf16. In the low mantissa bits of 128, a code needs no conversion instruction.
+    """Return each byte's two int4 codes plus 128 in bf16, whose low mantissa bits they fill with no conversion.
 
     Written with shifts and masks this takes three times the instructions, and they set the matmul's pace.
     """
@@ -59,7 +59,7 @@ def _decoded(raw: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8:
 def _per_group(
     pointer: tl.tensor, step: tl.tensor, row_scales: tl.tensor, GROUP: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """The scales or offsets of one step of DEPTH columns, given a column of pointers to each row's first."""
+    """Load the scales or offsets for one step of DEPTH columns, given a pointer to each row's first."""
     if GROUP == 0:
         result = tl.load(pointer)
     elif GROUP >= BLOCK_K:
@@ -88,7 +88,7 @@ def load_weights(
     BLOCK_K: tl.constexpr,
     HAS_FP8: tl.constexpr,
 ) -> tl.tensor:
-    """One step of DEPTH columns of the rows that the pointers lead to. Those past the width are finite."""
+    """Load one step of DEPTH columns of the rows that the pointers lead to. Values past the width are finite."""
     PER_BYTE: tl.constexpr = 2 if FORMAT == "int4" else 1
     byte = (step * (BLOCK_K // PER_BYTE) + tl.arange(0, BLOCK_K // PER_BYTE))[None, :]
     raw = tl.load(data + byte, mask=byte < row_bytes, other=0)

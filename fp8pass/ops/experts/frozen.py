@@ -40,7 +40,7 @@ def why_not_frozen(recipe: Recipe, experts: int, width: int, hidden: int) -> str
 
 
 def _height(pairs: Any, experts: int) -> int:
-    """Few pairs for each expert leave the layer bound by reading weights, which short tiles do best."""
+    """Return the tiles' height. With few pairs for each expert, reading weights sets the pace and short tiles win."""
     if at_most(pairs, _SHORT * experts):
         return _SHORT
     count = static_size(pairs)
@@ -95,7 +95,7 @@ class _FrozenExperts(torch.autograd.Function):
 
 
 def _stacked(codes: Tensor, scale: Tensor, experts: int, blocked: bool) -> tuple[Tensor, Tensor]:
-    """A frozen stack is stored as one matrix of bytes, expert after expert."""
+    """View a frozen stack, which is stored as one matrix of bytes, as a matrix and scales for each expert."""
     scale = scale.unflatten(0, (experts, -1)) if blocked else scale.view(experts, -1)
     return codes.view(E4M3.dtype).unflatten(0, (experts, -1)), scale
 
@@ -115,7 +115,7 @@ def _inference_operands(
 def _record(
     tensors: Sequence[Any], experts: int, gate: Sequence[float], blocked: bool, height: int
 ) -> replay.Recording:
-    """Eager calls replay their launches, since the host sets the pace up to thousands of tokens."""
+    """Record an eager call's launches. The host sets the pace of such calls up to thousands of tokens."""
     operands = _inference_operands(tensors, experts, gate, blocked, height)
     return replay.Recording(lambda runtime: [inference.run_experts(*operands, runtime)], operands[: len(tensors)])
 

@@ -28,7 +28,7 @@ ROUTE = _define(
     routing.route_reference,
     routing.route,
     lambda choices, *sizes: [
-        choices.new_empty(shape, dtype=torch.int32) for shape in routing.plan_shapes(choices.shape[0], *sizes)
+        choices.new_empty(shape, dtype=torch.int32) for shape in routing.layout_shapes(choices.shape[0], *sizes)
     ],
 )
 COMBINE = _define(

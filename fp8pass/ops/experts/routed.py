@@ -14,7 +14,7 @@ from fp8pass.ops.experts.primitives import ACTIVATE_BACKWARD, COMBINE, EXPERT_MA
 
 
 class Routed(NamedTuple):
-    """The fields of a Plan, and the number of experts that each token chose."""
+    """The fields of a RowLayout, and the number of experts that each token chose."""
 
     rows: Tensor
     pairs: Tensor
@@ -34,7 +34,7 @@ class Routed(NamedTuple):
     def matmul(
         self, a: Sequence[Tensor], w: Tensor, w_scale: Tensor | None, bias: Tensor | None = None, *, gather: bool
     ) -> Tensor:
-        """`a` is data and scale, with a row for each token if `gather`. `w` is (experts, outputs, inputs)."""
+        """Multiply by `w` of (experts, out, in). `a` is data and scale, with a row for each token if `gather`."""
         blocked = w_scale is not None and w_scale.dim() == 3
         plan = (self.pairs, self.owners, self.ends, self.chosen * gather)
         return EXPERT_MATMUL(a[0], a[1], w[:, None], w_scale, bias, *plan, [], blocked, self.processors)
@@ -49,7 +49,7 @@ class Routed(NamedTuple):
         return torch.where(self.pairs.view(-1, 1) >= 0, values, 0.0)
 
     def unquantized_gradient(self, h: Tensor, d_a: Tensor, weights: Tensor | None, gate: Sequence[float]) -> Tensor:
-        """H's gradient in bf16, with zeros for padding."""
+        """Return the gradient of the first matmul's result in bf16, with zeros for padding."""
         d_h = ACTIVATE_BACKWARD(h, d_a, weights, None, self.pairs, self.owners, gate, UNQUANTIZED)[0]
         return self.without_padding(d_h)
 
@@ -70,6 +70,6 @@ def add_bias(result: Tensor, choices: Tensor, weights: Tensor | None, bias: Tens
 
 
 def choices_from_offsets(x: Tensor, offsets: Tensor | None, experts: int) -> Tensor:
-    """Each row's expert, for rows that are in their experts' order. With no offsets, all experts have equally many."""
+    """Return each row's expert, for rows sorted by expert. With no offsets, all experts have equally many."""
     row = torch.arange(x.shape[0], device=x.device)
     return row // (x.shape[0] // experts) if offsets is None else torch.searchsorted(offsets.long(), row, right=True)

@@ -36,7 +36,7 @@ def _bf16_outer(routed: Routed, tokens: Tensor, rows: Tensor, tokens_first: bool
 
 
 def _grad_stack(routed: Routed, tokens: Any, rows: Any, stack: Tensor, reads_tokens: bool) -> Tensor:
-    """The result is laid out as the stack is stored, so that accumulating it copies nothing."""
+    """Return a stack's gradient, laid out as the stack is stored so that accumulating it copies nothing."""
     outer: Any = _bf16_outer if isinstance(tokens, Tensor) else fp8_outer
     by_rows = stored_by_rows(stack)
     result = outer(routed, tokens, rows, reads_tokens != by_rows, stack.dtype)

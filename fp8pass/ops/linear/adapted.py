@@ -27,13 +27,13 @@ from fp8pass.recipes import Recipe
 
 
 class _Group(NamedTuple):
-    """All that describes a call, but for its tensors."""
+    """Everything that describes a call of the op, apart from its tensors."""
 
     recipe: Recipe
     frozen: bool  # the weights are stored quantized; otherwise each forward quantizes them
     checkpointed: bool
     dtype: torch.dtype  # of the results
-    thin_dtype: torch.dtype  # of the adapters' matmuls
+    adapter_dtype: torch.dtype  # of the adapters' matmuls
     width: int
     outputs: tuple[int, ...]  # of each linear
     adapted: tuple[int, ...]  # each adapter's linear
@@ -51,7 +51,7 @@ class _Group(NamedTuple):
 
 
 class _Tensors(NamedTuple):
-    """The function's tensors, or something about each. An autograd function takes them flat."""
+    """The call's tensors by role, or one fact about each. An autograd function takes them as a flat list."""
 
     weights: Sequence[Any]
     scales: Sequence[Any]  # these two are None for a weight that is not frozen
@@ -67,9 +67,9 @@ class _Tensors(NamedTuple):
         return cls(*(list(flat[start:end]) for start, end in itertools.pairwise([*bounds, len(flat)])))
 
 
-def _for_thin_matmuls(matrices: Sequence[Tensor], group: _Group) -> list[Tensor]:
-    """The kernels read one dtype. They widen it to the adapters' themselves, which saves fp32 copies."""
-    dtype = group.dtype if group.dtype.itemsize < group.thin_dtype.itemsize else group.thin_dtype
+def _for_adapters(matrices: Sequence[Tensor], group: _Group) -> list[Tensor]:
+    """Cast matrices to the one dtype that the adapters' kernels read. Those widen it themselves, which saves copies."""
+    dtype = group.dtype if group.dtype.itemsize < group.adapter_dtype.itemsize else group.adapter_dtype
     return [matrix.to(dtype).contiguous() for matrix in matrices]
 
 
@@ -81,18 +81,18 @@ def _base_forward(
     biases: Sequence[Tensor | None],
     term: LowRank,
 ) -> list[Tensor]:
-    step, dtype, members = group.recipe.forward, group.dtype, list(zip(weights, biases, strict=True))
+    spec, dtype, members = group.recipe.forward, group.dtype, list(zip(weights, biases, strict=True))
     plain = [index for index in range(len(members)) if index not in group.adapted]
-    has_fp8 = step.kernel == "fp8" and not support.describe(x.device).why_no_fp8
+    has_fp8 = spec.kernel == "fp8" and not support.describe(x.device).why_no_fp8
     if has_fp8:
-        x_q = quantize_matrix(x, step.casts[0], calibration) if group.frozen else quantize([x], step.casts[0])
+        x_q = quantize_matrix(x, spec.casts[0], calibration) if group.frozen else quantize([x], spec.casts[0])
     results: dict[int, Tensor] = {}
-    for indices, own in ((group.adapted, term), (plain, None)):
+    for indices, added in ((group.adapted, term), (plain, None)):
         chosen = [members[index] for index in indices]
         if has_fp8:
-            found = matmul_each(x_q, [Weight(w.data, w.scale, bias) for w, bias in chosen], step, dtype, own)
+            found = matmul_each(x_q, [Weight(w.data, w.scale, bias) for w, bias in chosen], spec, dtype, added)
         else:  # autograd forbids changing a view in place if a custom function made it, and some kernels return one
-            found = add_low_rank([multiply(x, w, step, dtype, bias, calibration).detach() for w, bias in chosen], own)
+            found = add_low_rank([multiply(x, w, spec, dtype, bias, calibration).detach() for w, bias in chosen], added)
         results.update(zip(indices, found, strict=True))
     return [results[index] for index in range(len(members))]
 
@@ -109,24 +109,24 @@ def _keeps_fp8_weights(group: _Group) -> bool:
 def _base_backward(
     group: _Group, grads: Sequence[Tensor], weights: Sequence[Quantized], term: LowRank | None
 ) -> Tensor:
-    """`weights` has the unquantized weights as its data, unless they are frozen or `_keeps_fp8_weights`."""
+    """Return dX. `weights` holds the unquantized weights, unless they are frozen or `_keeps_fp8_weights`."""
     if group.frozen:
         return frozen_grad_input(grads, weights, group.recipe, group.width, term)
     matrices, scales = [weight.data for weight in weights], [weight.scale for weight in weights]
-    if (step := group.recipe.grad_input) is None:
+    if (spec := group.recipe.grad_input) is None:
         return plain_grad_input(grads, matrices, term)
     if _keeps_fp8_weights(group):
-        return fp8_grad_input(grads, weights, step, term)
-    return grad_input(quantize(grads, step.casts[0]), matrices, scales, step, group.dtype, term)
+        return fp8_grad_input(grads, weights, spec, term)
+    return grad_input(quantize(grads, spec.casts[0]), matrices, scales, spec, group.dtype, term)
 
 
 class _AdaptedLinears(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: _Group, x: Tensor, calibration: Tensor | None, *flat: Any) -> tuple[Tensor, ...]:
         given = _Tensors.from_flat(group, flat)
-        packed = PACK_ADAPTERS(given.downs, given.ups, group.thin_dtype)
-        inputs = _for_thin_matmuls(given.inputs or [x], group)
-        thin = PROJECT(
+        packed = PACK_ADAPTERS(given.downs, given.ups, group.adapter_dtype)
+        inputs = _for_adapters(given.inputs or [x], group)
+        projected = PROJECT(
             inputs, packed, 0, padded_rank(group.rank), group.factors, support.describe(x.device).shared_memory
         )
 
@@ -136,7 +136,9 @@ class _AdaptedLinears(torch.autograd.Function):
             kept = weights = [quantize([weight], group.recipe.forward.rhs) for weight in given.weights]
             if not _keeps_fp8_weights(group):
                 kept = [Quantized(weight, cast.scale) for weight, cast in zip(given.weights, weights, strict=True)]
-        results = _base_forward(group, x, calibration, weights, given.biases, LowRank(thin, packed, group.first_up))
+        results = _base_forward(
+            group, x, calibration, weights, given.biases, LowRank(projected, packed, group.first_up)
+        )
 
         needs = _Tensors.from_flat(group, ctx.needs_input_grad[3:])
         trains = [ctx.needs_input_grad[1] or bias for bias in needs.biases]
@@ -145,31 +147,36 @@ class _AdaptedLinears(torch.autograd.Function):
         ctx.mark_non_differentiable(*(result for result, flag in zip(results, trains, strict=True) if not flag))
         ctx.set_materialize_grads(False)
         ctx.group, ctx.dtypes = group, [getattr(tensor, "dtype", None) for tensor in (x, calibration, *flat)]
-        ctx.save_for_backward(packed, thin, *itertools.chain(*kept), *inputs)
+        ctx.save_for_backward(packed, projected, *itertools.chain(*kept), *inputs)
         return tuple(results)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
-        group, (packed, thin, *saved) = ctx.group, ctx.saved_tensors
+        group, (packed, projected, *saved) = ctx.group, ctx.saved_tensors
         count, adapters, rank = len(given), len(group.adapted), padded_rank(group.rank)
         weights, inputs = [Quantized(*saved[3 * i : 3 * i + 3]) for i in range(count)], saved[3 * count :]
-        needs, memory = _Tensors.from_flat(group, ctx.needs_input_grad[3:]), support.describe(thin.device).shared_memory
+        needs, memory = (
+            _Tensors.from_flat(group, ctx.needs_input_grad[3:]),
+            support.describe(projected.device).shared_memory,
+        )
         grads = [
-            thin.new_zeros((thin.shape[1], width), dtype=group.dtype) if grad is None else grad
+            projected.new_zeros((projected.shape[1], width), dtype=group.dtype) if grad is None else grad
             for grad, width in zip(given, group.outputs, strict=True)
         ]
-        with torch.autocast(thin.device.type, enabled=False):
-            own = _for_thin_matmuls([grads[member] for member in group.adapted], group)
-            d_thin = PROJECT(own, packed, group.first_up, rank, group.factors, memory)
-            term, d_x = LowRank(d_thin, packed, 0), None
+        with torch.autocast(projected.device.type, enabled=False):
+            adapted_grads = _for_adapters([grads[member] for member in group.adapted], group)
+            d_projected = PROJECT(adapted_grads, packed, group.first_up, rank, group.factors, memory)
+            term, d_x = LowRank(d_projected, packed, 0), None
             if ctx.needs_input_grad[1]:
                 d_x = _base_backward(group, grads, weights, None if needs.inputs else term)
             d_inputs = [torch.mm(*pair) for pair in term.factors([group.width] * adapters)] if needs.inputs else []
             d_biases = [g.sum(0, dtype=torch.float32) if n else None for g, n in zip(grads, needs.biases, strict=True)]
 
             dtype = _Tensors.from_flat(group, ctx.dtypes[2:]).downs[0]
-            parts = ADAPTER_GRADS(inputs, own, thin, d_thin, group.rank, dtype, memory).split(group.sizes(group.rank))
+            parts = ADAPTER_GRADS(inputs, adapted_grads, projected, d_projected, group.rank, dtype, memory).split(
+                group.sizes(group.rank)
+            )
             used = [given[member] is not None for member in group.adapted]
             d_downs = [part.view(group.rank, -1) if u else None for part, u in zip(parts, used, strict=False)]
             d_ups = [part.view(-1, group.rank) if u else None for part, u in zip(parts[adapters:], used, strict=True)]
@@ -192,7 +199,7 @@ def _adapted_linear(
     adapted: Sequence[int],
     factors: Sequence[float],
     dtype: torch.dtype,
-    thin_dtype: torch.dtype,
+    adapter_dtype: torch.dtype,
     checkpointed: bool,
     recipe: str,
 ) -> list[Tensor]:
@@ -204,14 +211,14 @@ def _adapted_linear(
     decoded, frozen, rows, width = decode_recipe(recipe), scales[0] is not None, count_rows(x), int(x.shape[-1])
     outputs, rank = tuple(int(weight.shape[0]) for weight in weights), int(downs[0].shape[0])
     group = _Group(
-        decoded, frozen, checkpointed, dtype, thin_dtype, width, outputs, tuple(adapted), tuple(factors), rank
+        decoded, frozen, checkpointed, dtype, adapter_dtype, width, outputs, tuple(adapted), tuple(factors), rank
     )
     if frozen:
         stored = decoded.forward.rhs.format.dtype  # a module holds FP8 data as bytes
         weights = [weight if weight.dtype == stored else weight.view(stored) for weight in weights]
     else:
         weights = [weight.contiguous() for weight in weights]
-    flat = _Tensors(weights, scales, offsets, biases, downs, ups, [own.reshape(rows, width) for own in inputs])
+    flat = _Tensors(weights, scales, offsets, biases, downs, ups, [each.reshape(rows, width) for each in inputs])
     with torch.autocast(x.device.type, enabled=False):
         results = _AdaptedLinears.apply(group, x.reshape(rows, width), calibration, *itertools.chain(*flat))
     return [result.view(*x.shape[:-1], size) for result, size in zip(results, outputs, strict=True)]

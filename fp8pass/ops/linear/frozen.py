@@ -25,13 +25,13 @@ class _FrozenMatmul(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype, calibration: Tensor | None, *w: Any
     ) -> Tensor:
-        step = decode_recipe(recipe).forward
+        spec = decode_recipe(recipe).forward
         ctx.recipe, ctx.width, ctx.dtypes = recipe, int(x.shape[1]), (x.dtype, getattr(bias, "dtype", None))
         ctx.save_for_backward(*w)
         weight = Quantized(*w)
         result = eager_frozen.linear(x, *weight, bias, calibration, dtype, recipe) if runs_eagerly(x) else None
         if result is None:
-            result = multiply(x, weight, step, dtype, bias, calibration)
+            result = multiply(x, weight, spec, dtype, bias, calibration)
         return result.detach()  # autograd forbids changing a view in place if a custom function made it
 
     @staticmethod
@@ -77,12 +77,12 @@ def _frozen_linear(
     dtype: torch.dtype,
     recipe: str,
 ) -> Tensor:
-    rows, width, step = count_rows(x), int(x.shape[-1]), decode_recipe(recipe).forward
+    rows, width, spec = count_rows(x), int(x.shape[-1]), decode_recipe(recipe).forward
     if x.is_meta:
         return x.new_empty((*x.shape[:-1], data.shape[0]), dtype=dtype)
     if statically_known_true(rows == 0) or dtype not in MODEL_DTYPES:
         return F.linear(x.to(dtype), _frozen_weight(data, scale, offset, width, dtype, recipe), bias)
-    flat, w = x.reshape(rows, width), _typed(data, scale, offset, step.rhs)
+    flat, w = x.reshape(rows, width), _typed(data, scale, offset, spec.rhs)
     calibration = None if calibration is None else _viewed(calibration, torch.float32)  # as in `_typed`
     with torch.autocast(x.device.type, enabled=False):
         result = _FrozenMatmul.apply(flat, bias, recipe, dtype, calibration, *w)

@@ -15,7 +15,7 @@ from fp8pass.recipes import Recipe
 
 
 def why_not_gathered(recipe: Recipe) -> str | None:
-    """Why a recipe cannot work from a weight's FP8 rows alone, if it cannot."""
+    """Return why a recipe cannot work from a weight's FP8 rows alone, if it cannot."""
     cast = recipe.forward.rhs
     if recipe.reuses_rows and cast.per_row and (recipe.grad_input or recipe.forward).rhs.format == cast.format:
         return None
@@ -26,7 +26,7 @@ def why_not_gathered(recipe: Recipe) -> str | None:
 
 
 def gathered_rows(weight: Tensor, cast: Cast) -> Quantized | None:
-    """The weight under a cast, if it arrived that way."""
+    """Return a weight's FP8 rows and scales if FSDP2 gathered it under this cast, or else None."""
     if not (isinstance(weight, GatheredWeight) and cast.per_row and weight.rows.dtype == cast.format.dtype):
         return None
     rows, scale = weight.rows, weight.scale
@@ -37,7 +37,7 @@ def gathered_rows(weight: Tensor, cast: Cast) -> Quantized | None:
 
 
 def transpose_gathered(weights: Sequence[Tensor], inverse: Tensor, cast: Cast) -> Tensor | None:
-    """As `transpose`, if all the weights were gathered. Rows move to the common scale by a power of two."""
+    """Do what `transpose` does if all the weights were gathered in FP8, or else return None."""
     gathered = [weight for weight in weights if isinstance(weight, GatheredWeight)]
     if len(gathered) < len(weights):
         return None

@@ -19,9 +19,9 @@ _TRANSPOSED = {"forward": (False, False), "grad_input": (False, True), "grad_wei
 
 
 def _matmul(recipe: Recipe, role: str, a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    step, along_rows = getattr(recipe, role), recipe.along_rows()[role]
-    if step is not None and step.simulated:
-        a, b = a if step.lhs is None else reference.simulate(a, step.lhs), reference.simulate(b, step.rhs)
+    spec, along_rows = getattr(recipe, role), recipe.along_rows()[role]
+    if spec is not None and spec.simulated:
+        a, b = a if spec.lhs is None else reference.simulate(a, spec.lhs), reference.simulate(b, spec.rhs)
     a, b = (operand.t() if flip else operand for operand, flip in zip((a, b), _TRANSPOSED[role], strict=True))
     if along_rows is None or along_rows.simulated:
         return F.linear(a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype))

@@ -23,7 +23,7 @@ from fp8pass.ops.matmul.packed import dequantize
 from fp8pass.ops.quantize import COMMON_SCALE, TRANSPOSE_CAST, Quantized, quantize, transpose
 from fp8pass.recipes import ROW, ROW_INT8, SQUARE, Recipe
 
-_INT8_STEP = Matmul(ROW_INT8, Cast(INT8, PER_TENSOR))
+_INT8_MATMUL = Matmul(ROW_INT8, Cast(INT8, PER_TENSOR))
 
 
 def grad_input(
@@ -51,14 +51,14 @@ def plain_grad_input(grads: Sequence[Tensor], weights: Sequence[Tensor], term: L
 
 
 def _uses_stored_bytes(recipe: Recipe, weights: Sequence[Quantized]) -> bool:
-    """Only a recipe whose forward has a low-precision matmul gets one in the backward.
+    """Whether dX is a low-precision matmul on the stored bytes, which it is only if the forward is one.
 
     Under `create_graph=True` the gradient will be differentiated in turn, and a quantize has no derivative.
     """
-    step = recipe.forward
-    transposable = step.rhs == SQUARE if step.kernel == "fp8_block" else step.rhs.format in (E4M3, INT8)
+    spec = recipe.forward
+    transposable = spec.rhs == SQUARE if spec.kernel == "fp8_block" else spec.rhs.format in (E4M3, INT8)
     return (
-        step.kernel is not None
+        spec.kernel is not None
         and transposable
         and not (recipe.dequantized_backward or torch.is_grad_enabled())
         and not support.describe(weights[0].data.device).why_not(recipe)
@@ -75,25 +75,25 @@ def _folded(grads: Sequence[Tensor], weights: Sequence[Quantized]) -> list[Tenso
 
 
 def fp8_grad_input(
-    grads: Sequence[Tensor], weights: Sequence[Quantized], step: Matmul, term: LowRank | None = None
+    grads: Sequence[Tensor], weights: Sequence[Quantized], spec: Matmul, term: LowRank | None = None
 ) -> Tensor:
     """Return the sum from one matmul, for weights in e4m3 with a scale per row or per tensor."""
-    g = quantize(_folded(grads, weights), step.casts[0])
-    return matmul_each(g, [Weight(_transposed(weights), None, None)], step, grads[0].dtype, term)[0]
+    g = quantize(_folded(grads, weights), spec.casts[0])
+    return matmul_each(g, [Weight(_transposed(weights), None, None)], spec, grads[0].dtype, term)[0]
 
 
 def frozen_grad_input(
     grads: Sequence[Tensor], weights: Sequence[Quantized], recipe: Recipe, width: int, term: LowRank | None = None
 ) -> Tensor:
     """Return the sum of `grad @ weight` over linears that read one input of `width` features, plus `term`."""
-    step, dtype, pairs = recipe.forward, grads[0].dtype, list(zip(grads, weights, strict=True))
+    spec, dtype, pairs = recipe.forward, grads[0].dtype, list(zip(grads, weights, strict=True))
     if not _uses_stored_bytes(recipe, weights):
-        parts = [grad @ dequantize(weight, step.rhs, width, dtype, "backward") for grad, weight in pairs]
-    elif step.kernel == "fp8":
-        return fp8_grad_input(grads, weights, Matmul(ROW, ROW, step.fast_accumulation), term)
-    elif step.kernel == "fp8_block":  # a square block's transpose is a square block
-        parts = [multiply(grad, Quantized(_transposed([w]), w.scale.t()), step, dtype) for grad, w in pairs]
+        parts = [grad @ dequantize(weight, spec.rhs, width, dtype, "backward") for grad, weight in pairs]
+    elif spec.kernel == "fp8":
+        return fp8_grad_input(grads, weights, Matmul(ROW, ROW, spec.fast_accumulation), term)
+    elif spec.kernel == "fp8_block":  # a square block's transpose is a square block
+        parts = [multiply(grad, Quantized(_transposed([w]), w.scale.t()), spec, dtype) for grad, w in pairs]
     else:
         transposed = Quantized(_transposed(weights), weights[0].scale.new_ones(()))
-        parts = [multiply(torch.cat(_folded(grads, weights), 1), transposed, _INT8_STEP, dtype)]
+        parts = [multiply(torch.cat(_folded(grads, weights), 1), transposed, _INT8_MATMUL, dtype)]
     return add_low_rank([functools.reduce(torch.add, parts)], term)[0]

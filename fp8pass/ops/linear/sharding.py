@@ -14,7 +14,7 @@ from fp8pass.kernels.launch import ceil_div
 
 
 class _Placements(NamedTuple):
-    """Along one dimension of the mesh."""
+    """How a linear's other tensors are placed along one dimension of the mesh."""
 
     bias: Any
     output: Any
@@ -39,7 +39,7 @@ def _rule(x: Any, weight: Any, last: int) -> _Placements | None:
 
 
 def _placements(x: Any, weight: Any, bias: Any) -> _Placements | None:
-    """Along every dimension of the mesh, if the ranks' local products make up the result."""
+    """Return the placements along every dimension of the mesh, if the ranks' local products make up the result."""
     operands = [x, weight] if bias is None else [x, weight, bias]
     if not all(is_dtensor(operand) and operand.device_mesh == x.device_mesh for operand in operands):
         return None
@@ -51,7 +51,7 @@ def _placements(x: Any, weight: Any, bias: Any) -> _Placements | None:
 
 
 def why_not_local(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-    """Why a linear cannot be computed from each rank's shards, if it has a DTensor operand and cannot."""
+    """Return why a linear with a DTensor operand cannot be computed from each rank's shards, if it cannot."""
     operands = {"input": x, "weight": weight, "bias": bias}
     if not any(map(is_dtensor, operands.values())) or _placements(x, weight, bias):
         return None
@@ -65,7 +65,7 @@ def why_not_local(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
 
 
 def shard_shape(tensor: Any) -> list[Any]:
-    """The shape of a DTensor's largest shard, which all ranks agree on; else the tensor's own."""
+    """Return the shape of a DTensor's largest shard, which all ranks agree on, or a plain tensor's shape."""
     shape = list(tensor.shape)
     for axis, placement in enumerate(tensor.placements if is_dtensor(tensor) else ()):
         if placement.is_shard():
@@ -74,7 +74,7 @@ def shard_shape(tensor: Any) -> list[Any]:
 
 
 class _Share(torch.autograd.Function):
-    """A bias, for one of several summands of the output. Each rank sees the whole gradient of their sum."""
+    """Divides a bias among the ranks whose outputs are summed. Each rank sees the whole gradient of that sum."""
 
     @staticmethod
     def forward(ctx: Any, bias: Tensor, ranks: int) -> Tensor:
@@ -86,7 +86,7 @@ class _Share(torch.autograd.Function):
 
 
 def _joined(local: Tensor, mesh: Any, placements: Any, shape: Sequence[Any], strides: Any = None) -> Tensor:
-    """Shape and strides are given, since uneven shards do not tell them."""
+    """Make a DTensor of a local shard. Shape and strides are given, since uneven shards do not tell them."""
     from torch.distributed.tensor import DTensor
 
     strides = strides or tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -94,7 +94,7 @@ def _joined(local: Tensor, mesh: Any, placements: Any, shape: Sequence[Any], str
 
 
 class _Local(torch.autograd.Function):
-    """`to_local`. Its own backward guesses strides from an uneven shard, and autograd then gathers that gradient."""
+    """Does what `to_local` does, whose backward guesses strides from an uneven shard and so causes a gather."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Any, grad_placements: Any, strides: Any) -> Tensor:
@@ -119,7 +119,7 @@ def _local_bias(bias: Any, placements: _Placements) -> Tensor:
 def on_shards(
     linear: Callable[..., list[Tensor]], x: Any, weights: Sequence[Any], biases: Sequence[Any]
 ) -> list[Tensor]:
-    """`linear(x, weights, biases)` for DTensors. The weights are all placed alike."""
+    """Run `linear(x, weights, biases)` on the local shards of DTensors. The weights are all placed alike."""
     placements = _placements(x, weights[0], biases[0])
     if placements is None:
         raise ValueError(f"a linear layer cannot run in FP8: {why_not_local(x, weights[0], biases[0])}")

@@ -28,19 +28,19 @@ from fp8pass.recipes import Recipe
 
 
 def _by_rows(weight: Tensor) -> Tensor:
-    """A weight stored as (in, out) is copied, since the row kernel would touch a cache line per value."""
+    """Make a weight's rows contiguous. On one stored as (in, out), the kernel would touch a cache line per value."""
     return weight if statically_known_true(weight.stride(1) == 1) else weight.contiguous()
 
 
-def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, step: Matmul, dtype: torch.dtype, like: Tensor) -> Tensor:
-    """G.T @ X from G's FP8 rows and the row scales that X had in the forward, laid out like the weight `like`."""
-    rows, (g_cast, x_cast) = x.shape[0], step.casts
+def grad_weight(g: Quantized, x: Tensor, x_scale: Tensor, spec: Matmul, dtype: torch.dtype, like: Tensor) -> Tensor:
+    """Return G.T @ X, laid out as the weight `like`, from G's FP8 rows and X's row scales from the forward."""
+    rows, (g_cast, x_cast) = x.shape[0], spec.casts
     g_factor, x_factor, first, second = BALANCE(g.scale.expand(rows, 1), x_scale.expand(rows, 1))
     g_t = Quantized(transpose([g.data], g_factor, g_cast), first[0])
     x_t = Quantized(transpose([x], x_factor, x_cast), second[0])
     if statically_known_true(like.stride(0) == 1):
-        return matmul(x_t, g_t, step, dtype).t()
-    return matmul(g_t, x_t, step, dtype)
+        return matmul(x_t, g_t, spec, dtype).t()
+    return matmul(g_t, x_t, spec, dtype)
 
 
 class _RowScaledLinears(torch.autograd.Function):
@@ -48,10 +48,10 @@ class _RowScaledLinears(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, dtype: torch.dtype, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        count, step = len(parameters) // 2, recipe.forward
+        count, spec = len(parameters) // 2, recipe.forward
         weights, biases = parameters[:count], parameters[count:]
-        x_q = quantize([x], step.casts[0])
-        weights_q = [gathered_rows(weight, step.rhs) or quantize([_by_rows(weight)], step.rhs) for weight in weights]
+        x_q = quantize([x], spec.casts[0])
+        weights_q = [gathered_rows(weight, spec.rhs) or quantize([_by_rows(weight)], spec.rhs) for weight in weights]
         ctx.set_materialize_grads(False)
         ctx.recipe, ctx.dtype, ctx.x_dtype = recipe, dtype, x.dtype
         ctx.bias_dtypes = [None if bias is None else bias.dtype for bias in biases]
@@ -59,7 +59,7 @@ class _RowScaledLinears(torch.autograd.Function):
         ctx.save_for_backward(x if needs_x else None, x_q.scale, *weights, *(weight.scale for weight in weights_q))
         # Separate matmuls: a slice of a merged result, such as attention's v, would keep all of it for backward.
         pairs = zip(weights_q, biases, strict=True)
-        return tuple(matmul(x_q, weight, step, dtype, bias) for weight, bias in pairs)
+        return tuple(matmul(x_q, weight, spec, dtype, bias) for weight, bias in pairs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
@@ -75,20 +75,20 @@ class _RowScaledLinears(torch.autograd.Function):
 
         with torch.autocast(x_scale.device.type, enabled=False):
             if needs_input and used:
-                if step := recipe.grad_input:
-                    if step.rhs.format != recipe.forward.rhs.format:
-                        scales = [quantize([weight], step.rhs).scale for weight in weights]
-                    g = quantized(tuple(used), step.lhs)
-                    d_input = grad_input(g, [weights[i] for i in used], [scales[i] for i in used], step, dtype)
+                if spec := recipe.grad_input:
+                    if spec.rhs.format != recipe.forward.rhs.format:
+                        scales = [quantize([weight], spec.rhs).scale for weight in weights]
+                    g = quantized(tuple(used), spec.lhs)
+                    d_input = grad_input(g, [weights[i] for i in used], [scales[i] for i in used], spec, dtype)
                 else:
                     d_input = plain_grad_input([grads[i] for i in used], [weights[i] for i in used])
                 d_input = d_input.to(ctx.x_dtype)
 
-            if trained and (step := recipe.grad_weight):
-                if step.rhs != recipe.forward.lhs:
-                    x_scale = quantize([x], step.rhs).scale
+            if trained and (spec := recipe.grad_weight):
+                if spec.rhs != recipe.forward.lhs:
+                    x_scale = quantize([x], spec.rhs).scale
                 first = weights[trained[0]]
-                merged = grad_weight(quantized(tuple(trained), step.lhs), x, x_scale, step, first.dtype, first)
+                merged = grad_weight(quantized(tuple(trained), spec.lhs), x, x_scale, spec, first.dtype, first)
                 bounds = itertools.pairwise([0, *itertools.accumulate(weights[i].shape[0] for i in trained)])
                 for index, (start, end) in zip(trained, bounds, strict=True):
                     d_parameters[index] = merged[start:end].to(weights[index].dtype)
@@ -103,7 +103,7 @@ class _RowScaledLinears(torch.autograd.Function):
 
 
 def _aligned(tensor: Any, dimensions: int) -> Any:
-    """Zeros change no scale and no sum, and autograd slices them off the gradients."""
+    """Pad the last `dimensions` axes to multiples of 16. Zeros change no scale or sum, and autograd slices them off."""
     if tensor is None:
         return None
     padding = [amount for axis in range(dimensions) for amount in (0, -int(tensor.shape[-1 - axis]) % ALIGNMENT)]

@@ -33,30 +33,32 @@ PROJECT = define(
     _CONTIGUOUS,
 )
 ADAPTER_GRADS = define(
-    "adapter_grads(Tensor[] inputs, Tensor[] grads, Tensor thin, Tensor d_thin, int rank, ScalarType dtype, "
+    "adapter_grads(Tensor[] inputs, Tensor[] grads, Tensor projected, Tensor d_projected, int rank, ScalarType dtype, "
     "int shared_memory) -> Tensor",
     low_rank.adapter_grads_reference,
     low_rank.adapter_grads,
-    lambda xs, gs, thin, d_thin, rank, dtype, _: thin.new_empty(low_rank.grads_size(xs, gs, rank), dtype=dtype),
+    lambda xs, gs, projected, d_projected, rank, dtype, _: projected.new_empty(
+        low_rank.grads_size(xs, gs, rank), dtype=dtype
+    ),
     _CONTIGUOUS,
 )
 
 
 def _with_weights(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The op takes its first weight where every matmul does, and each sibling's data, scale and bias in a list."""
+    """The op takes its first weight where every matmul does, and each extra weight's data, scale and bias in a list."""
 
-    def spread(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, siblings: Sequence[Any], *rest: Any) -> Any:
-        flat = [b, b_scale, bias, *siblings]
+    def spread(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, extra_weights: Sequence[Any], *rest: Any) -> Any:
+        flat = [b, b_scale, bias, *extra_weights]
         weights = [Weight(*flat[i : i + 3]) for i in range(0, len(flat), 3)]
-        thin, packed, start, dtype, tile, *runtime = rest
-        return function(a, a_scale, weights, thin, packed, start, dtype, *runtime, tile=MatmulConfig(*tile))
+        projected, packed, start, dtype, tile, *runtime = rest
+        return function(a, a_scale, weights, projected, packed, start, dtype, *runtime, tile=MatmulConfig(*tile))
 
     return spread
 
 
 ADAPTED_MATMUL = define(
-    "adapted_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor? b_scale, Tensor? bias, Tensor?[] siblings, "
-    "Tensor thin, Tensor packed, int start, ScalarType dtype, int[] tile) -> Tensor[]",
+    "adapted_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor? b_scale, Tensor? bias, Tensor?[] extra_weights, "
+    "Tensor projected, Tensor packed, int start, ScalarType dtype, int[] tile) -> Tensor[]",
     _with_weights(adapted.adapted_matmul_reference),
     _with_weights(adapted.adapted_matmul),
     _with_weights(
@@ -67,19 +69,19 @@ ADAPTED_MATMUL = define(
 
 
 class LowRank(NamedTuple):
-    """The products `thin[i] @ P_i`, for a `thin` of (adapters, M, rank) and Ps that follow from `packed[start]`."""
+    """The products `projected[i] @ P_i`. `projected` is (adapters, M, rank), and the Ps start at `packed[start]`."""
 
-    thin: Tensor
+    projected: Tensor
     packed: Tensor
     start: int
 
     def factors(self, widths: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
         """Deal the adapters out to results of these widths, and return the two factors of each result's term."""
-        count = self.thin.shape[0] // len(widths)
-        ranks = count * self.thin.shape[2]
+        count = self.projected.shape[0] // len(widths)
+        ranks = count * self.projected.shape[2]
         wide = self.packed[self.start : self.start + ranks * sum(widths)].split([ranks * width for width in widths])
-        pairs = zip(self.thin.split(count), wide, strict=True)
-        return [(thin.transpose(0, 1).flatten(1), part.view(ranks, -1)) for thin, part in pairs]
+        pairs = zip(self.projected.split(count), wide, strict=True)
+        return [(projected.transpose(0, 1).flatten(1), part.view(ranks, -1)) for projected, part in pairs]
 
 
 def add_low_rank(results: Sequence[Tensor], term: LowRank | None) -> list[Tensor]:
@@ -88,8 +90,10 @@ def add_low_rank(results: Sequence[Tensor], term: LowRank | None) -> list[Tensor
         return list(results)
     factors = term.factors([int(result.shape[1]) for result in results])
     return [
-        torch.addmm(result, thin, wide) if thin.dtype == result.dtype else (result + thin @ wide).to(result.dtype)
-        for result, (thin, wide) in zip(results, factors, strict=True)
+        torch.addmm(result, projected, wide)
+        if projected.dtype == result.dtype
+        else (result + projected @ wide).to(result.dtype)
+        for result, (projected, wide) in zip(results, factors, strict=True)
     ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fp8pass._torch.tensors import Size
 from fp8pass.formats import Cast
@@ -22,30 +22,30 @@ _WEIGHT = "Tensor data, Tensor scale, Tensor? offset, str format, int[] block"
 class PackedMatmulArgs(NamedTuple):
     """The arguments of PACKED_MATMUL by name, for code that reads them from a graph."""
 
-    data: Any
-    scale: Any
-    offset: Any
+    data: fx.Node
+    scale: fx.Node
+    offset: fx.Node | None
     format: str
     block: list[int]
-    x: Any
-    x_scale: Any
-    bias: Any
-    outliers: list[Any]
+    x: fx.Node
+    x_scale: fx.Node | None
+    bias: fx.Node | None
+    outliers: list[fx.Node]
     dtype: torch.dtype
     tokens: int
     splits: int
-    siblings: list[Any]
+    extra_weights: list[fx.Node | None]
 
 
 def _packed_matmul(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The op's last argument holds each sibling's data, scale, offset and bias in turn."""
+    """The op's last argument holds each extra weight's data, scale, offset and bias in turn."""
 
     def spread(*args: Any) -> Any:
         weight, flat = packed.PackedWeight(*args[:5]), args[12]
-        siblings = [
+        extra_weights = [
             (packed.PackedWeight._make([*flat[i : i + 3], *weight[3:]]), flat[i + 3]) for i in range(0, len(flat), 4)
         ]
-        return function(weight, *args[5:12], *args[13:], siblings=siblings)
+        return function(weight, *args[5:12], *args[13:], extra_weights=extra_weights)
 
     return spread
 
@@ -54,9 +54,11 @@ def _dequantize(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: function(packed.PackedWeight(*args[:5]), *args[6:])
 
 
-def _fake_packed_matmul(weight: packed.PackedWeight, x: Tensor, *args: Any, siblings: list[packed.Sibling]) -> Tensor:
+def _fake_packed_matmul(
+    weight: packed.PackedWeight, x: Tensor, *args: Any, extra_weights: list[packed.ExtraWeight]
+) -> Tensor:
     *_, dtype, _, splits = args
-    outputs = weight.data.shape[0] + sum(other.data.shape[0] for other, _ in siblings)
+    outputs = weight.data.shape[0] + sum(other.data.shape[0] for other, _ in extra_weights)
     return x.new_empty((splits, x.shape[0], outputs), dtype=dtype)
 
 
@@ -66,7 +68,7 @@ def _fake_dequantize(weight: packed.PackedWeight, width: int, dtype: torch.dtype
 
 PACKED_MATMUL = define(
     f"packed_matmul({_WEIGHT}, Tensor x, Tensor? x_scale, Tensor? bias, Tensor[] outliers, ScalarType dtype, "
-    "int tokens, int splits, Tensor?[] siblings) -> Tensor",
+    "int tokens, int splits, Tensor?[] extra_weights) -> Tensor",
     _packed_matmul(packed.packed_matmul_reference),
     _packed_matmul(packed.packed_matmul),
     _packed_matmul(_fake_packed_matmul),

@@ -28,7 +28,7 @@ def _has_backward(graph: fx.Graph) -> bool:
 
 
 def share_quantizes(graph: fx.Graph) -> None:
-    """The partitioner merges equal nodes in a graph that has a backward, but nothing does so in one that has none."""
+    """Merge frozen layers' equal nodes. The partitioner does so only in a graph that has a backward."""
     if _has_backward(graph):
         return
     first: dict[Any, fx.Node] = {}
@@ -58,10 +58,10 @@ class _Product(PackedMatmulArgs):
 
 
 def _may_share(node: Any) -> bool:
-    """For few tokens a launch costs as much as reading 12 MB of weights. For many it does not count."""
+    """Whether a matmul may share a launch. For few tokens, a launch costs as much as reading 12 MB of weights."""
     product = _Product(*node.args)
     few = product.tokens < FEW_TOKENS or fake_value(product.x).dtype.itemsize > 1  # as `dispatch` chose the tile
-    if not few or product.outliers or product.siblings or not product.outputs or not node.users:
+    if not few or product.outliers or product.extra_weights or not product.outputs or not node.users:
         return False
     sources = editing.ancestors(filter(None, product.tensors))
     stored = not any(source.target == PACKED_MATMUL for source in sources)
@@ -70,7 +70,7 @@ def _may_share(node: Any) -> bool:
 
 
 def _up_to_total(node: Any) -> list[fx.Node]:
-    """A matmul, and the nodes that add up its partial sums if it has several."""
+    """Return a matmul, and the nodes that add up its partial sums if it has several."""
     chain = [node]
     while _Product(*node.args).splits > 1 and fake_value(chain[-1]).dim() > 2:
         (user,) = chain[-1].users
@@ -84,8 +84,8 @@ def _launch_together(graph: fx.Graph, nodes: list[Any]) -> None:
     splits = configs.count_splits(first.tile, bounds[-1], size_hint(fake_value(first.x).shape[1]))
     dtype = first.dtype if splits == 1 and all(other.dtype == first.dtype for other in others) else torch.float32
     with graph.inserting_before(nodes[0]):
-        siblings = [tensor for other in others for tensor in other.tensors]
-        parts = call(graph, PACKED_MATMUL, *first._replace(dtype=dtype, splits=splits, siblings=siblings))
+        extra_weights = [tensor for other in others for tensor in other.tensors]
+        parts = call(graph, PACKED_MATMUL, *first._replace(dtype=dtype, splits=splits, extra_weights=extra_weights))
         for node, (start, end) in zip(nodes, itertools.pairwise(bounds), strict=True):
             *replaced, total = _up_to_total(node)
             columns = call(graph, aten.slice.Tensor, parts, 2, start, end)
@@ -108,7 +108,7 @@ def share_launches(graph: fx.Graph) -> None:
             dtypes = [tensor and fake_value(tensor).dtype for tensor in product.tensors]
             groups[repr((product.x, product.x_scale, product.format, product.block, dtypes))].append(node)
     for group in groups.values():
-        for start in range(0, len(group) - 1, packed.MOST_SIBLINGS + 1):
-            _launch_together(graph, group[start : start + packed.MOST_SIBLINGS + 1])
+        for start in range(0, len(group) - 1, packed.MOST_EXTRA_WEIGHTS + 1):
+            _launch_together(graph, group[start : start + packed.MOST_EXTRA_WEIGHTS + 1])
     inductor.sort_topologically(graph)
     graph.lint()

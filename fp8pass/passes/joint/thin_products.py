@@ -1,4 +1,4 @@
-"""Before the partitioner: keep the adapters' thin products, even inside a checkpoint."""
+"""Before the partitioner: keep each adapter's projection of its input, even inside a checkpoint."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from fp8pass.ops.matmul.low_rank import PROJECT
 
 
 def keep_thin_products(graph: fx.Graph) -> None:
-    """X @ A.T has only `rank` values for each token, and computing it again would read all of X."""
+    """Save X @ A.T. It has only `rank` values for each token, and computing it again would read all of X."""
     for node in graph.find_nodes(op="call_function", target=PROJECT):
         if inductor.is_checkpointed(node):
             inductor.forbid_recompute(node)

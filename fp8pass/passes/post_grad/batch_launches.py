@@ -22,7 +22,7 @@ MOST_CALLS, MOST_EARLY_BYTES = 8, 256 << 20
 
 
 @dataclass
-class _Batch:
+class _Launches:
     calls: list[fx.Node]
     views: list[fx.Node] = field(default_factory=list)  # of earlier tensors; they move up with the calls
     early_bytes: int = 0
@@ -51,9 +51,9 @@ def _result_bytes(node: fx.Node) -> int | None:
     return None if None in sizes else sum(sizes)
 
 
-def _find_batches(graph: fx.Graph, kind: tuple[object, ...]) -> list[_Batch]:
-    batches: list[_Batch] = []
-    unfilled: list[_Batch] = []
+def _find_batches(graph: fx.Graph, kind: tuple[object, ...]) -> list[_Launches]:
+    batches: list[_Launches] = []
+    unfilled: list[_Launches] = []
     for node in graph.nodes:
         if node.op == "call_function" and node.is_impure(impure_random=False):
             unfilled.clear()
@@ -66,12 +66,12 @@ def _find_batches(graph: fx.Graph, kind: tuple[object, ...]) -> list[_Batch]:
                     batch.early_bytes += size
                     break
             else:
-                batches.append(_Batch([node]))
+                batches.append(_Launches([node]))
                 unfilled = [*unfilled[-MOST_CALLS:], batches[-1]]
     return [batch for batch in batches if len(batch.calls) > 1]
 
 
-def _emit(graph: fx.Graph, batch: _Batch) -> None:
+def _emit(graph: fx.Graph, batch: _Launches) -> None:
     first = batch.calls[0]
     for view in sorted(set(batch.views)):
         if view > first:
@@ -82,9 +82,9 @@ def _emit(graph: fx.Graph, batch: _Batch) -> None:
         if isinstance(fake_value(node), Tensor):
             node.replace_all_uses_with(results.pop(0))
         else:
-            own = [results.pop(0) for _ in fake_value(node)]
+            taken = [results.pop(0) for _ in fake_value(node)]
             for item in list(node.users):
-                item.replace_all_uses_with(own[item.args[1]])  # type: ignore[index]
+                item.replace_all_uses_with(taken[item.args[1]])  # type: ignore[index]
                 graph.erase_node(item)
         graph.erase_node(node)
 

@@ -129,7 +129,7 @@ def _is_adapter_input(node: fx.Node) -> bool:
     return node.target in POINTWISE and any(reader.target == ADAPTER_GRADS for reader in readers(node))
 
 
-def _siblings(kernel: Kernel) -> list[fx.Node]:
+def _sinks_on_same_inputs(kernel: Kernel) -> list[fx.Node]:
     """Return the other sinks and adapter inputs that are computed, value by value, from a kernel's matrices.
 
     The search visits nodes in the graph's order, and ends at any node that needs a further matrix. That keeps it from
@@ -138,35 +138,35 @@ def _siblings(kernel: Kernel) -> list[fx.Node]:
     producers = kernel.producers
     derived = {*producers.matrices(), *producers.absorbed}
     seen = {user for node in derived if not _needs_no_matrix(node, producers, 0) for user in node.users}
-    pending, siblings = sorted(seen), []
+    pending, sinks = sorted(seen), []
     while pending:
         node = heapq.heappop(pending)
         if node.target in QUANTIZES or _is_column_sum(node) or is_bare_cast(node):
             if node not in kernel.sinks and all(map(producers.has_all_rows, _operands(node))):
-                siblings.append(node)
+                sinks.append(node)
             continue
         by_value = keeps_rows(node) or (is_elementwise(node) and node.target not in ROW_SUMS)
         if by_value and all(arg in derived or _needs_no_matrix(arg, producers) for arg in node.all_input_nodes):
             if node not in derived and _is_adapter_input(node) and producers.has_all_rows(node):
-                siblings.append(node)
+                sinks.append(node)
             derived.add(node)
             for user in node.users.keys() - seen:
                 seen.add(user)
                 heapq.heappush(pending, user)
-    return siblings
+    return sinks
 
 
-def _why_not_join(kernel: Kernel, larger: Kernel, sibling: fx.Node) -> str | None:
-    """Return why `kernel` should not take on a sibling and so become `larger`, or None if it should."""
+def _why_not_join(kernel: Kernel, larger: Kernel, sink: fx.Node) -> str | None:
+    """Return why `kernel` should not take on a sink and so become `larger`, or None if it should."""
     if not larger.producers.matrices().keys() <= kernel.producers.matrices().keys():
         return "it reads a further matrix"
     if larger.obstacles():
         return "the kernel's inputs depend on one of its results, or a result's shape cannot be spelled"
     if held_width(larger.program) > MOST_HELD and (larger.program.has("sum") or larger.program.has("column_sum")):
         return "the rows would not fit in registers"
-    if sibling.target == TRANSPOSE_CAST:
+    if sink.target == TRANSPOSE_CAST:
         # Casting here writes a byte per value that the transpose reads back. That must beat reading the inputs again.
-        alone = Kernel([sibling], larger.producers.barrier, row_sums=False)
+        alone = Kernel([sink], larger.producers.barrier, row_sums=False)
         if sum(alone.producers.matrices().values()) <= 2 * alone.program.width(alone.outputs[0]):
             return "reading its inputs again takes fewer bytes"
     return None
@@ -183,13 +183,13 @@ def plan_rows(quantize: fx.Node, end: fx.Node) -> Kernel:
     while obstacles := kernel.producers.detours() or kernel.obstacles():
         barrier |= obstacles
         kernel = Kernel([quantize], barrier)
-    for sibling in _siblings(kernel):
-        if _is_adapter_input(sibling):
-            larger = Kernel(kernel.sinks, barrier, extras=[*kernel.extras, sibling])
+    for sink in _sinks_on_same_inputs(kernel):
+        if _is_adapter_input(sink):
+            larger = Kernel(kernel.sinks, barrier, extras=[*kernel.extras, sink])
         else:
-            larger = Kernel([*kernel.sinks, sibling], barrier, extras=kernel.extras)
-        if reason := AFTER_WRITE if sibling > end else _why_not_join(kernel, larger, sibling):
-            log.debug("%s does not join the kernel of %s: %s", sibling, quantize, reason)
+            larger = Kernel([*kernel.sinks, sink], barrier, extras=kernel.extras)
+        if reason := AFTER_WRITE if sink > end else _why_not_join(kernel, larger, sink):
+            log.debug("%s does not join the kernel of %s: %s", sink, quantize, reason)
         else:
             kernel = larger
     return kernel

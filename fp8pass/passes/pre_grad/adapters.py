@@ -55,13 +55,13 @@ def _why_not_base(base: Base) -> str | None:
         return "its token count is small or depends on the data"
     if base.scale is not None:
         return device.why_no_kernels
-    if not recipe.reuses_rows or any(step.rhs.format != E4M3 for step in recipe.steps[:2]):
+    if not recipe.reuses_rows or any(spec.rhs.format != E4M3 for spec in recipe.steps[:2]):
         return f"the recipe {recipe.name!r} does not scale its weights by rows"
     return device.why_not(recipe)
 
 
 def _feeds_training(node: fx.Node) -> bool:
-    """The first adapted layer of a model has no gradient, but its sum with the adapter has."""
+    """Whether a reader needs gradients. A model's first adapted layer has none, but its sum with the adapter has."""
     return any(getattr(fake_value(user), "requires_grad", False) for user in node.users)
 
 
@@ -111,7 +111,7 @@ def _may_join(member: _Member, group: list[_Member], writes: Writes) -> bool:
 
 
 def _find_groups(graph: fx.Graph, share: bool) -> list[list[_Member]]:
-    """Only neighbours share, as in `group_by_input`. A group in which no linear has an adapter is left as it is."""
+    """Group neighbouring linears as `group_by_input` does, and return the groups that have an adapter."""
     groups: list[list[_Member]] = []
     writes = Writes(graph)
     for base in find_bases(graph):

@@ -36,7 +36,7 @@ def _why_not(candidate: Candidate, device: Device) -> str | None:
             return f"an operand is a {type(local).__name__} that is a subclass, sparse, nested or under torch.func"
         if value.dtype not in MODEL_DTYPES:
             return f"an operand is {value.dtype}; only bfloat16, float16 and float32 are converted"
-    if site.whole:
+    if site.expert_layer:
         return None
     if site.stacked:
         if any(map(is_dtensor, map(fake_value, [*site.operands, site.offsets]))):
@@ -70,7 +70,7 @@ def device_notices(candidates: Iterable[Candidate]) -> list[str]:
 
 
 def decide(candidates: Sequence[Candidate], policy: Policy) -> tuple[list[SharedInput], list[Decision]]:
-    """The groups to convert, and each candidate's Decision. Candidates of one graph are consecutive and in order."""
+    """Return the groups to convert, and each candidate's Decision. Candidates come graph by graph, in order."""
     reasons = {candidate.site: _why_not(candidate, policy.device_of(candidate.site)) for candidate in candidates}
     decisions = {c.site: _decision(c, reasons[c.site]) for c in candidates if reasons[c.site] is not None}
     groups = group_by_input([candidate for candidate in candidates if reasons[candidate.site] is None], policy.share)

@@ -34,7 +34,7 @@ def _attention(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """nn.MultiheadAttention's fast path, which is taken for self-attention alone and treats any mask as boolean."""
+    """Spell out nn.MultiheadAttention's fast path, which is only for self-attention and takes any mask as boolean."""
     q, k, v = F.linear(query, in_weight, in_bias).unflatten(-1, (3, heads, width // heads)).permute(2, 0, 3, 1, 4)
     if mask is not None:
         mask = (mask[:, None, None, :] if mask_type == _KEY_PADDING_MASK else mask).bool()
@@ -70,7 +70,7 @@ def _arranged(tensor: Tensor, labels: str, order: str) -> Tensor:
 
 
 def _linear_einsum(node: Any, origins: Origins) -> Callable[..., Tensor] | None:
-    """An einsum of the batch and a Parameter that share no axis but the summed ones."""
+    """Spell out an einsum of the batch and a Parameter that share no axis but the summed ones."""
     equation, *operands = node.args
     operands = list(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
     if not isinstance(equation, str) or len(operands) != 2 or "->" not in equation:

@@ -32,12 +32,12 @@ _ROWS = (Kind.GATHERED, Kind.PROJECTED, Kind.ACTIVATED, Kind.RESULTS)
 class Role(NamedTuple):
     """`facts` holds what the layer's op will need, and what all steps must agree on, such as the number of experts."""
 
-    kind: Any
+    kind: Kind
     facts: dict[str, Any]
     value: Any = None  # the gathered bias or weights, a clamp's lower bound, or an activation's result on the probe
 
 
-def derive(kind: Any, *sources: Role, value: Any = None, **new: Any) -> Role | None:
+def derive(kind: Kind, *sources: Role, value: Any = None, **new: Any) -> Role | None:
     """Return a Role with the facts of all its sources and the new ones, or None if they contradict each other."""
     facts: dict[str, Any] = {}
     for found in (*(source.facts for source in sources), new):
@@ -47,13 +47,13 @@ def derive(kind: Any, *sources: Role, value: Any = None, **new: Any) -> Role | N
 
 
 def op_name(node: Any) -> str:
-    """One name for a method, a function, an operator and an ATen op, in place or not."""
+    """Return one name for an op, whether it is a method, a function, an operator or an ATen op, and in place or not."""
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     name = name.partition(".")[0].strip("_")
     return {"iadd": "add", "radd": "add", "rmul": "mul", "imul": "mul"}.get(name, name)
 
 
-class Call(NamedTuple):
+class RoleCall(NamedTuple):
     """A node, with the Role in place of each argument that has one."""
 
     node: fx.Node
@@ -68,7 +68,7 @@ class Call(NamedTuple):
         return fake_value(self.node).shape
 
 
-def has_kind(value: Any, *kinds: Any) -> bool:
+def has_kind(value: Any, *kinds: Kind) -> bool:
     return isinstance(value, Role) and value.kind in kinds
 
 
@@ -94,7 +94,7 @@ def _is_range(node: Any) -> bool:
     return plain and (len(node.args) == 1 or (len(node.args) == 2 and node.args[0] == 0)) and len(node.users) == 1
 
 
-def _cast(call: Call) -> Role | None:
+def _cast(call: RoleCall) -> Role | None:
     source, result = call.args[0], fake_value(call.node)
     if not isinstance(source, Role) or result.device != fake_value(call.node.args[0]).device:
         return None
@@ -102,7 +102,7 @@ def _cast(call: Call) -> Role | None:
     return source if result.dtype in (exact if source.kind in _COUNTING else MODEL_DTYPES) else None
 
 
-def _sort(call: Call) -> Role | None:
+def _sort(call: RoleCall) -> Role | None:
     if not has_kind(call.args[0], Kind.CHOICES, Kind.ORDER) or call.get(2, "descending"):
         return None
     if op_name(call.node) == "sort":
@@ -127,7 +127,7 @@ def _gather(source: Any, index: Any) -> Role | None:
     return None
 
 
-def _view(call: Call) -> Role | None:
+def _view(call: RoleCall) -> Role | None:
     source, before, after = call.args[0], fake_value(call.node.args[0]), fake_value(call.node)
     if not isinstance(source, Role) or after.dtype != before.dtype:
         return None
@@ -139,7 +139,7 @@ def _view(call: Call) -> Role | None:
     return source if same_shape(before.shape, after.shape) else None
 
 
-def _getitem(call: Call) -> Role | None:
+def _getitem(call: RoleCall) -> Role | None:
     source, index = call.args
     if has_kind(source, Kind.SORT):
         kind = {0: Kind.SORTED, "values": Kind.SORTED, 1: Kind.ORDER, "indices": Kind.ORDER}.get(index)
@@ -155,23 +155,23 @@ def _getitem(call: Call) -> Role | None:
     return _view(call) if index in ((slice(None), None), (..., None)) else None
 
 
-def _index_select(call: Call) -> Role | None:
+def _index_select(call: RoleCall) -> Role | None:
     return _gather(call.args[0], call.get(2, "index")) if call.get(1, "dim") == 0 else None
 
 
-def _histc(call: Call) -> Role | None:
+def _histc(call: RoleCall) -> Role | None:
     bins, low, high = (_integer(call.get(*place)) for place in ((1, "bins"), (2, "min"), (3, "max")))
     one_each = bins is not None and bins > 1 and (low, high) == (0, bins - 1)
     counted = one_each and has_kind(call.args[0], Kind.CHOICES, Kind.SORTED)
     return derive(Kind.COUNTS, call.args[0], experts=bins) if counted else None
 
 
-def _cumsum(call: Call) -> Role | None:
+def _cumsum(call: RoleCall) -> Role | None:
     exact = fake_value(call.node).dtype in (torch.int32, torch.int64, torch.float32)
     return derive(Kind.OFFSETS, call.args[0]) if exact and has_kind(call.args[0], Kind.COUNTS) else None
 
 
-def _searchsorted(call: Call) -> Role | None:
+def _searchsorted(call: RoleCall) -> Role | None:
     right = call.kwargs.get("right") or call.kwargs.get("side") == "right"
     if (
         has_kind(call.args[0], Kind.SORTED)
@@ -183,25 +183,25 @@ def _searchsorted(call: Call) -> Role | None:
     return None
 
 
-def _divide(call: Call) -> Role | None:
+def _divide(call: RoleCall) -> Role | None:
     chosen = _integer(call.get(1, "other"))
     floors = chosen and (op_name(call.node) != "div" or call.kwargs.get("rounding_mode"))
     return derive(Kind.TOKENS, call.args[0], chosen=chosen) if has_kind(call.args[0], Kind.ORDER) and floors else None
 
 
-def _at_least(call: Call) -> Role | None:
+def _at_least(call: RoleCall) -> Role | None:
     experts = _integer(call.get(1, "other"))
     return derive(Kind.DROPPED, call.args[0], experts=experts) if has_kind(call.args[0], Kind.SORTED) else None
 
 
-def _clamp(call: Call) -> Role | None:
+def _clamp(call: RoleCall) -> Role | None:
     last = _integer(call.get(2, "max"))
     if has_kind(call.args[0], Kind.SORTED) and call.get(1, "min") in (None, 0) and last is not None:
         return derive(Kind.CLAMPED, call.args[0], value=call.get(1, "min"), experts=last + 1)
     return None
 
 
-def _masked_fill(call: Call) -> Role | None:
+def _masked_fill(call: RoleCall) -> Role | None:
     """The op gives a pair whose expert does not exist no row at all, which comes to the same as zeroing that row."""
     source, mask = call.args[0], call.get(1, "mask")
     if has_kind(source, *_ROWS) and has_kind(mask, Kind.DROPPED) and call.get(2, "value") == 0:
@@ -212,14 +212,14 @@ def _masked_fill(call: Call) -> Role | None:
     return None
 
 
-def _both_ways(call: Call) -> list[tuple[Any, Any, Any]]:
-    """Each operand of a commutative op, with the other and the other's node."""
+def _both_ways(call: RoleCall) -> list[tuple[Any, Any, Any]]:
+    """Return each operand of a commutative op, with the other operand and the other's node."""
     if len(call.args) != 2 or call.kwargs:
         return []
     return [(call.args[0], call.args[1], call.node.args[1]), (call.args[1], call.args[0], call.node.args[0])]
 
 
-def _add(call: Call) -> Role | None:
+def _add(call: RoleCall) -> Role | None:
     for rows, bias, node in _both_ways(call):
         if has_kind(rows, Kind.PROJECTED, Kind.RESULTS) and has_kind(bias, Kind.BIAS):
             name = "up_bias" if rows.kind == Kind.PROJECTED else "down_bias"
@@ -228,7 +228,7 @@ def _add(call: Call) -> Role | None:
     return None
 
 
-def _multiply(call: Call) -> Role | None:
+def _multiply(call: RoleCall) -> Role | None:
     for rows, weights, node in _both_ways(call):
         if has_kind(rows, Kind.RESULTS, Kind.BY_TOKEN) and "weights" not in rows.facts and isinstance(node, fx.Node):
             if not same_shape(getattr(fake_value(node), "shape", ()), (*call.shape[:-1], 1)):
@@ -240,14 +240,14 @@ def _multiply(call: Call) -> Role | None:
     return None
 
 
-def _empty_like(call: Call) -> Role | None:
+def _empty_like(call: RoleCall) -> Role | None:
     like = call.args[0]
     suits = has_kind(like, Kind.ORDER, Kind.RESULTS) and "dtype" not in call.kwargs
     return Role(Kind.BLANK, {}) if suits else None
 
 
-def _scatter(call: Call) -> Role | None:
-    """ORDER is a permutation, so all of the target is overwritten."""
+def _scatter(call: RoleCall) -> Role | None:
+    """Match the undoing of the sort by a scatter. ORDER is a permutation, so all of the target is overwritten."""
     if op_name(call.node) == "setitem":
         target, index, source = call.args
     else:
@@ -262,7 +262,7 @@ def _scatter(call: Call) -> Role | None:
     return derive(Kind.UNSORTED, source, index) if has_kind(source, Kind.RESULTS) else None
 
 
-def _index_add(call: Call) -> Role | None:
+def _index_add(call: RoleCall) -> Role | None:
     zeros, index, source = call.args[0], call.get(2, "index"), call.get(3, "source")
     fresh = isinstance(zeros, fx.Node) and op_name(zeros) in ("zeros", "zeros_like", "new_zeros")
     if fresh and len(zeros.users) == 1 and call.get(1, "dim") == 0 and "alpha" not in call.kwargs:
@@ -274,12 +274,12 @@ def _index_add(call: Call) -> Role | None:
     return None
 
 
-def _sum(call: Call) -> Role | None:
+def _sum(call: RoleCall) -> Role | None:
     over_choices = call.get(1, "dim") in (1, -2, [1], (1,)) and len(call.shape) == 2
     return derive(Kind.OUTPUT, call.args[0]) if has_kind(call.args[0], Kind.BY_TOKEN) and over_choices else None
 
 
-def _split(call: Call) -> Role | None:
+def _split(call: RoleCall) -> Role | None:
     """Outside a compiler, as under `explain`, transformers weighs and sums a large batch in chunks of tokens."""
     source, size = call.args[0], _integer(call.get(1, "split_size"))
     fresh = has_kind(source, Kind.BY_TOKEN) and not source.facts.keys() & {"weights", "chunk"}
@@ -296,7 +296,7 @@ def _whole_weights(index: int, chunk: Role) -> Any:
     return node if chunk.facts["chunk"] == index else None
 
 
-def _cat(call: Call) -> Role | None:
+def _cat(call: RoleCall) -> Role | None:
     chunks = call.args[0]
     if call.get(1, "dim", 0) != 0 or not all(has_kind(c, Kind.OUTPUT) and "chunk" in c.facts for c in chunks):
         return None
@@ -306,7 +306,7 @@ def _cat(call: Call) -> Role | None:
 
 
 CASTS = ("to", "type", "type_as", "int", "long", "float", "bfloat16", "half", "contiguous")
-RULES: dict[str, Callable[[Call], Role | None]] = {
+RULES: dict[str, Callable[[RoleCall], Role | None]] = {
     **dict.fromkeys(CASTS, _cast),
     **dict.fromkeys(["sort", "argsort"], _sort),
     **dict.fromkeys(["view", "reshape", "unflatten", "unsqueeze"], _view),

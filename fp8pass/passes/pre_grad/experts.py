@@ -35,12 +35,12 @@ def _why_apart(up: Candidate, down: Candidate, device: Device) -> str | None:
 
 
 def join_layers(candidates: Sequence[Candidate], policy: Policy) -> list[Candidate]:
-    """Return the candidates, with `whole` set on the sites of each pair of stacks that can run as one layer."""
+    """Return the candidates, with `expert_layer` set on the sites of each pair of stacks that can run as one layer."""
     joined, writes = list(candidates), functools.cache(Writes)
     stacks = [index for index, candidate in enumerate(candidates) if candidate.site.stacked and candidate.recipe]
     for first, second in itertools.pairwise(stacks):
         up, down = joined[first], joined[second]
-        if up.site.whole or up.site.node.graph is not down.site.node.graph:
+        if up.site.expert_layer or up.site.node.graph is not down.site.node.graph:
             continue
         layer = match_layer(up.site, down.site, writes(up.site.node.graph))
         if layer is None or not all(is_plain(fake_value(node)) for node in layer.operands if node):
@@ -50,13 +50,13 @@ def join_layers(candidates: Sequence[Candidate], policy: Policy) -> list[Candida
             continue
         routing = "with" if layer.routed else "without"
         log.debug("%s and %s are one layer, %s its routing", up.layer.name, down.layer.name, routing)
-        joined[first], joined[second] = (c._replace(site=replace(c.site, whole=layer)) for c in (up, down))
+        joined[first], joined[second] = (c._replace(site=replace(c.site, expert_layer=layer)) for c in (up, down))
     return joined
 
 
 def replace_layer(group: SharedInput) -> None:
-    """The layer's last node becomes the op, so sites that read it need not follow. Call this before any other edit."""
-    layer, recipe = group[0].site.whole, group[0].recipe
+    """Turn the layer's last node into the op, so that its readers need no change. Call this before any other edit."""
+    layer, recipe = group[0].site.expert_layer, group[0].recipe
     assert layer is not None and recipe is not None
     call, options = layer.result, (layer.chosen, list(layer.gate), fake_value(layer.result).dtype)
     call.op, call.target, call.kwargs = "call_function", EXPERTS, {}

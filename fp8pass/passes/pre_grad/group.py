@@ -32,12 +32,12 @@ class Candidate(NamedTuple):
 
     @property
     def gathered(self) -> bool:
-        """Its weight arrives in FP8, so there is no higher precision to keep."""
+        """Whether FSDP2 gathers its weight in FP8, so that there is no higher precision to keep."""
         return isinstance(local_part(fake_value(self.site.weight)), GatheredWeight)
 
     @property
     def sharded(self) -> bool:
-        """Its weight is split among ranks or among experts."""
+        """Whether its weight is split among ranks or among experts."""
         weight, holder = fake_value(self.site.weight), self.owner.holder
         return self.gathered or is_dtensor(weight) or is_managed_by_fsdp(holder) or self.site.stacked
 
@@ -101,7 +101,9 @@ def group_by_input(candidates: Sequence[Candidate], share: bool) -> list[SharedI
     writes = functools.cache(Writes)
     for candidate in candidates:
         site = candidate.site
-        if site.whole and (group := next((found for found in groups if found[0].site.whole is site.whole), None)):
+        if site.expert_layer and (
+            group := next((found for found in groups if found[0].site.expert_layer is site.expert_layer), None)
+        ):
             group.append(candidate)
             continue
         if share and (group := latest.get(site.x)):

@@ -64,7 +64,11 @@ class Site:
     transposed: bool = False
     fixed_recipe: Recipe | None = None  # set by convert_linears_to_fp8
     offsets: fx.Node | None = None
-    whole: ExpertLayer | None = None  # the layer that a stack is computed as a part of
+    expert_layer: ExpertLayer | None = None  # the layer that a stack is computed as a part of
+
+    @property
+    def whole(self) -> ExpertLayer | None:
+        return self.expert_layer
 
     @property
     def stacked(self) -> bool:
@@ -94,7 +98,7 @@ class Site:
 
 
 def stored_origin(node: fx.Node, value: Any, is_state: bool) -> Origin | None:
-    """The origin of a graph input or attribute."""
+    """Return the origin of a graph input or attribute."""
     if not isinstance(value, Tensor):
         return Origin()
     if not is_state and not isinstance(value, nn.Parameter):
@@ -111,7 +115,7 @@ def propagate(node: fx.Node, origins: Origins) -> None:
 
 
 def _operands(node: fx.Node, *names: str) -> list[Any] | None:
-    """A call's arguments in order, or None if it has others, such as `out` or `alpha`."""
+    """Return a call's arguments in order, or None if it has others, such as `out` or `alpha`."""
     if len(node.args) > len(names) or not node.kwargs.keys() <= set(names):
         return None
     return [*node.args, *(node.kwargs.get(name) for name in names[len(node.args) :])]
@@ -133,7 +137,7 @@ def _site(node: fx.Node, x: Any, weight: Any, bias: Any, transposed: bool, recip
 
 
 def is_applied_parameter(x: Any, weight: Any, origins: Origins) -> bool:
-    """A product is a layer only if it takes the batch through a Parameter: q @ k.T and lora_B @ lora_A are not."""
+    """Whether a product takes the batch through a Parameter. Neither q @ k.T nor lora_B @ lora_A does."""
     return isinstance(weight, fx.Node) and x not in origins and weight in origins and origins[weight].trainable
 
 
@@ -169,7 +173,7 @@ def match_grouped(node: fx.Node, origins: Origins) -> Site | None:
 
 
 def match_batched(node: fx.Node, origins: Origins) -> Site | None:
-    """Llama 4 runs its experts so. The caller must check that the stack is one of experts."""
+    """Match a `bmm` by a stack, as in Llama 4. The caller must check that the stack is one of experts."""
     x, stack = _operands(node, "input", "mat2") or [None] * 2
     if all(_is_tensor(arg, (3).__eq__) for arg in (x, stack)) and is_applied_parameter(x, stack, origins):
         return Site(node, x, stack, transposed=True) if fake_value(origins[stack].matrix).is_floating_point() else None
@@ -177,7 +181,7 @@ def match_batched(node: fx.Node, origins: Origins) -> Site | None:
 
 
 def match_converted(node: Any, origins: Origins) -> Site | None:
-    """A layer that convert_linears_to_fp8 changed can still share and fuse."""
+    """Match a layer that convert_linears_to_fp8 changed, so that it can still share its input and fuse."""
     call = node.args[0]
     if getattr(call, "target", None) != LINEAR or len(call.args[1]) != 1 or len(call.users) != 1:
         return None

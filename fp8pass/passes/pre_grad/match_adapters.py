@@ -89,7 +89,7 @@ def _is_scalar(value: Any) -> bool:
     return value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, int | float | torch.SymFloat)
 
 
-def _thin_linear(node: Any) -> tuple[Any, fx.Node]:
+def _adapter_linear(node: Any) -> tuple[Any, fx.Node]:
     """Return the input and the weight of a linear that has no bias and feeds one node."""
     if node.target is not F.linear or node.kwargs or len(node.users) != 1:
         raise Mismatch(f"{node} is not a plain linear that only the sum reads")
@@ -148,9 +148,9 @@ def match_adapter(base: Base) -> Adapter | None:
         else:
             factor *= scalar
 
-    thin, up = _thin_linear(node)
-    source, down = _thin_linear(thin)
-    dtype = fake_value(thin).dtype
+    projected, up = _adapter_linear(node)
+    source, down = _adapter_linear(projected)
+    dtype = fake_value(projected).dtype
     path, changes = _path_to(base.x, source, dtype)
     if fake_value(node).shape[-1] != fake_value(base.node).shape[-1]:
         raise Mismatch("its result is broadcast")
@@ -162,5 +162,7 @@ def match_adapter(base: Base) -> Adapter | None:
         total = next(iter(total.users), total) if len(total.users) == 1 else total
         if not _is_cast(total) or fake_value(total).dtype != base.dtype:
             raise Mismatch("the sum does not have the base's dtype")
-    own = source if changes else None
-    return Adapter(total, down, up, own, factor, tuple(multipliers), dtype, (total, *nodes, node, thin, *path))
+    adapter_input = source if changes else None
+    return Adapter(
+        total, down, up, adapter_input, factor, tuple(multipliers), dtype, (total, *nodes, node, projected, *path)
+    )

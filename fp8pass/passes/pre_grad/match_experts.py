@@ -16,7 +16,17 @@ from fp8pass._torch import mutation
 from fp8pass._torch.tensors import fake_value, outside_tracing, static_size, statically_known_true
 from fp8pass.kernels.experts.gates import identify, probe_input
 from fp8pass.passes.editing import ancestors, reachable
-from fp8pass.passes.pre_grad.expert_flow import CASTS, RULES, Call, Kind, Role, derive, has_kind, op_name, same_shape
+from fp8pass.passes.pre_grad.expert_flow import (
+    CASTS,
+    RULES,
+    Kind,
+    Role,
+    RoleCall,
+    derive,
+    has_kind,
+    op_name,
+    same_shape,
+)
 from fp8pass.passes.pre_grad.match import ExpertLayer, Site
 from fp8pass.passes.pre_grad.writes import Writes, certainly_written, state_change_between
 
@@ -78,7 +88,7 @@ class _Flow:
         operands = [self.roles.get(source) for source in node.all_input_nodes]
         if name in _ACTIVATION_OPS and all(has_kind(role, Kind.PROJECTED, Kind.ACTIVATED) for role in operands):
             return None if certainly_written(node) else self._activation(node)
-        return RULES[name](Call(node, args, kwargs)) if name in RULES else None
+        return RULES[name](RoleCall(node, args, kwargs)) if name in RULES else None
 
     def _activation(self, node: Any) -> Role | None:
         if op_name(node) == "getitem" and isinstance(fake_value(node.args[0]), Tensor):
@@ -137,7 +147,7 @@ def _final_cast(result: fx.Node) -> fx.Node | None:
     cast, *others = result.users or [result]
     if others or op_name(cast) not in CASTS or cast.all_input_nodes != [result]:
         return None
-    return cast if RULES["to"](Call(cast, (Role(Kind.OUTPUT, {}),), {})) else None
+    return cast if RULES["to"](RoleCall(cast, (Role(Kind.OUTPUT, {}),), {})) else None
 
 
 def _layer(up: Site, down: Site, choices: fx.Node | None, writes: Writes) -> ExpertLayer | None:

@@ -38,7 +38,7 @@ from fp8pass.report import Decision
 
 
 class Namer(Protocol):
-    """What differs between Dynamo's graphs and exported ones."""
+    """Names a graph's inputs and layers, which is done differently for Dynamo's graphs and for exported ones."""
 
     def origin(self, node: fx.Node) -> Origin | None:
         """The origin of an input or attribute of a graph."""
@@ -76,7 +76,7 @@ class _Survey:
         self.bodies: list[_Body] = []  # innermost first
 
     def visit(self, gm: fx.GraphModule, outer: dict[fx.Node, fx.Node], origins: Origins, obstacle: str | None) -> None:
-        """`outer` maps a body's inputs to the nodes that they are in the outermost graph that has them."""
+        """Survey a graph. `outer` maps a body's inputs to the same values in the outermost graph that has them."""
         for node in list(gm.graph.nodes):
             if node.op in ("placeholder", "get_attr"):
                 if origin := origins.get(outer[node]) if node in outer else self.namer.origin(node):
@@ -225,7 +225,7 @@ def _following(candidates: Sequence[Candidate], moved: dict[fx.Node, fx.Node]) -
 
 
 def _adopt_heads(survey: _Survey, graph: fx.Graph) -> None:
-    """A head that is written as an einsum can only be followed to its loss once it is spelled out."""
+    """Spell out a head that is written as an einsum, since only then can it be followed to its loss."""
     sites = {candidate.site.node for candidate in survey.candidates}
     spelled = {expansion.original: expansion for expansion in survey.expansions}
     for _, nodes in list(loss_trails(graph)) if spelled else ():
@@ -258,7 +258,7 @@ def rewrite_graph(
     verdicts |= {site: (verdict.candidate, verdict.decision) for site, verdict in heads.items()}
 
     for group in groups:
-        if group[0].site.whole:
+        if group[0].site.expert_layer:
             replace_layer(group)
     # Last first, since a head's input may be an earlier head's logits.
     fused = [verdict.head for verdict in reversed(heads.values()) if verdict.head]
@@ -276,7 +276,7 @@ def rewrite_graph(
             moved |= _adopt(expansion)
     changed = {node.graph for node in accepted}
     for group in reversed(groups):  # last first, since a site's input may be the site before it
-        if not group[0].site.whole:
+        if not group[0].site.expert_layer:
             (replace_stack if group[0].site.stacked else _replace)(_following(group, moved))
     for graph in changed:
         copy_overwritten_operands(graph)
