@@ -131,21 +131,21 @@ def assert_close(got, want, budget):
 
 
 def assert_quantized(got, want, layers=()):
-    """Most matrices are further off than bf16 would leave them, and so is the weight gradient of each of `layers`.
+    """Most matrices are further off than bf16 would leave them, or with `layers`, each of those layers' gradients is.
 
     A vector's terms can cancel, so its error shows nothing. An error also spreads to other layers, so a test that
     depends on exactly which ones ran in FP8 must count their ops as well.
     """
     matrices = [name for name in want if want[name].norm() > 1e-5 and (want[name].dim() > 1 or name == "output")]
     exact = [name for name in matrices if error(got[name], want[name]) <= ABOVE_BF16]
-    missed = [layer for layer in layers if f"{layer}.weight" in exact]
-    assert 2 * len(exact) <= len(matrices) and not missed, f"FP8 was not used for {missed or exact}"
+    missed = [layer for layer in layers if f"{layer}.weight" not in set(matrices) - set(exact)]
+    assert not missed if layers else 2 * len(exact) <= len(matrices), f"FP8 was not used for {missed or exact}"
 
 
-def assert_fp8(got, want, budget=A_FEW_LAYERS):
+def assert_fp8(got, want, budget=A_FEW_LAYERS, layers=()):
     """Close to the unquantized results, and not as close as they would be without FP8."""
     assert_close(got, want, budget)
-    assert_quantized(got, want)
+    assert_quantized(got, want, layers)
 
 
 def eager_fp8(model, names, recipe="rowwise_fp8_wgrad"):

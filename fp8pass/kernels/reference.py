@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8pass._torch.tensors import statically_known_true
+from fp8pass._torch.tensors import Size, statically_known_true
 from fp8pass.formats import INT4, PER_TENSOR, Cast, Format
 from fp8pass.kernels._scaling import SMALLEST_SCALE, power_of_two_reference, power_scale_reference
 from fp8pass.kernels.launch import ceil_div, next_power_of_two
@@ -21,7 +21,7 @@ from fp8pass.kernels.launch import ceil_div, next_power_of_two
 Block = tuple[int | None, int | None]
 
 
-def scale_shape(shape: Sequence[Tensor], block: Block) -> tuple[Any, ...]:
+def scale_shape(shape: Sequence[Size], block: Block) -> tuple[Any, ...]:
     counts = (1 if size is None else ceil_div(length, size) for length, size in zip(shape, block, strict=True))
     return () if block == PER_TENSOR else tuple(counts)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,9 +80,11 @@ def probe_expert_matmuls(device: torch.device) -> bool:
         shapes = [(200, 272), (3, 1, 272, 272), *[(len(owners) * 272, wgrad.HEIGHT)] * 2]
         x, stack, a, b = (torch.randn(shape, generator=generator).to(E4M3.dtype) for shape in shapes)
         x_scale, scale, halves = (torch.ones(shape, dtype=torch.float32) for shape in ((200, 1), (3, 272), (3, 2)))
-    forward = (x, x_scale, stack, scale, None, pairs, owners, ends, 2, [], False, 2)
+    forward: tuple[Any, ...] = (x, x_scale, stack, scale, None, pairs, owners, ends, 2, [], False, 2)
     backward = (a, b, halves, ends, 272, 272, torch.bfloat16, 2)
-    moved = [[arg.to(device) if isinstance(arg, Tensor) else arg for arg in args] for args in (forward, backward)]
+    moved: list[Any] = [
+        [arg.to(device) if isinstance(arg, Tensor) else arg for arg in args] for args in (forward, backward)
+    ]
     with torch.device("cpu"):
         result, d_stack = matmul.expert_matmul_reference(*forward), wgrad.expert_wgrad_reference(*backward)
     got = matmul.expert_matmul(*moved[0]).cpu()[rows]

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from fp8pass._torch.tensors import count_rows
-from fp8pass.formats import is_fp8  # noqa: F401
 
 
 class Operation(NamedTuple):

@@ -261,7 +261,7 @@ def expert_matmul(
     tma_a = tile.tma and not chosen
     tma_w = tile.tma and not activation.interleaved  # parting the columns after the matmul instead is slower
     has_scales = w_scale is not None and not blocked
-    by_channel = has_scales and int(w_scale.shape[1]) > 1
+    by_channel = w_scale is not None and not blocked and int(w_scale.shape[1]) > 1
     arguments = {
         "out": runtime.descriptor(out, (height, tile.columns // 2)) if tile.persistent else out,
         "a": runtime.descriptor(a, (height, tile.depth)) if tma_a else a,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8pass._torch.tensors import statically_known_true
+from fp8pass._torch.tensors import Size, statically_known_true
 from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div, next_power_of_two
 
@@ -148,7 +148,8 @@ def route(choices: Tensor, experts: int, height: int, runtime: Runtime = EAGER) 
     step = _SHORT_STEP if statically_known_true(total <= _SHORT_STEP) else _STEP
     shared = {"choices": choices, "total": total, "EXPERTS": experts, "LANES": lanes, "STEP": step}
     alone = statically_known_true(total <= step)
-    programs, counts = 1, choices
+    programs: Size = 1
+    counts = choices
     if not alone:
         programs = torch.sym_min(total // step + 1, _MOST_PROGRAMS)
         counts = runtime.empty((_MOST_PROGRAMS, lanes), torch.int32, choices.device)

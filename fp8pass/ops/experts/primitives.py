@@ -11,7 +11,6 @@ from torch import Tensor
 from fp8pass._torch.tensors import Op
 from fp8pass.formats import ALIGNMENT, E4M3
 from fp8pass.kernels.experts import inference, matmul, routing, rows, transposes, wgrad
-from fp8pass.ops import support
 from fp8pass.ops.library import define
 
 
@@ -105,7 +104,3 @@ def why_not_sizes(experts: int, width: int, hidden: int, multiple: int = ALIGNME
     if any(size % multiple or not 0 < size <= rows.WIDEST for size in (width, hidden)):
         return f"its experts are {width} x {hidden}, and the kernels take multiples of {multiple} up to {rows.WIDEST}"
     return None
-
-
-def why_no_kernels(device: support.Device) -> str | None:
-    return device.why_no_grouped_matmul

@@ -109,10 +109,6 @@ class _LoneStack(torch.autograd.Function):
         return None, d_input, d_stack, None
 
 
-def why_no_experts(device: support.Device) -> str | None:
-    return device.why_no_grouped_matmul
-
-
 def why_not_grouped(stack: Tensor, recipe: Recipe, device: support.Device | None = None) -> str | None:
     """Return why a lone stack cannot run under a recipe, if it cannot. `device` may name another card."""
     experts, inputs, outputs = map(int, stack.shape)
