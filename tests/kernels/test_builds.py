@@ -32,6 +32,7 @@ from tests.kernels.cases import (
     outliers_of,
     stored_weight,
 )
+from tests.kernels.test_decode import in_one_launch, operands
 from tests.sanitizer import ROOT, assert_no_bad_access
 
 triton = pytest.importorskip("triton")
@@ -119,6 +120,14 @@ def test_the_packed_kernels_compile_and_fit(capability, kilobytes, monkeypatch):
     runtime = AheadOfTime(capability)
     launch_packed_kernels("cpu", runtime)
     assert len(runtime.cubins) == 4 and runtime.shared_memory <= kilobytes * 1024
+
+
+@pytest.mark.parametrize(("capability", "name"), [(80, "llm_int8"), (89, "float8_blockwise"), (90, "float8")])
+def test_the_matmul_compiles_with_its_prologue(capability, name, monkeypatch):
+    monkeypatch.setattr(packed, "has_e4m3", lambda device: capability >= 89)
+    runtime, (weight, x, bias, calibration, spec, _) = AheadOfTime(capability), operands(name, 8, 1024, "cpu")
+    in_one_launch(weight, x.to(BF16), bias, calibration, spec, BF16, runtime=runtime)
+    assert list(runtime.cubins) == ["fp8pass_packed_matmul"] and runtime.shared_memory <= 99 * 1024
 
 
 def test_the_experts_matmuls_compile_and_fit_on_hopper():
