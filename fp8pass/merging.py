@@ -86,7 +86,7 @@ def _freeze_again(old: FrozenWeight, merged: Tensor, generator: torch.Generator)
     if strength(on_grid(merged)) >= _LEAST_STRENGTH:
         return _rounded(merged, grid)
     # A value at the end of its grid cannot move outwards, so the others make up for it.
-    ends = [on_grid(torch.full_like(merged, end)) for end in (-_HUGE, _HUGE)]
+    ends = (on_grid(torch.full_like(merged, end)) for end in (-_HUGE, _HUGE))
     merged = before + update / strength(merged.clamp(*ends)).clamp(_LEAST_UNCLIPPED, 1)
     steps, nearest = _steps(merged, grid), on_grid(merged)
     moves = torch.rand(merged.shape, generator=generator).to(merged.device) < (merged - nearest).abs() / steps

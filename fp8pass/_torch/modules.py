@@ -17,10 +17,10 @@ class SelfConvertingModule(nn.Module):
         """Return the parameters and buffers that the module converts itself, by name, after the conversion."""
         return {}
 
-    def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str], assign: bool) -> None:
+    def adapt_state(self, state: dict[str, Tensor], prefix: str, errors: list[str], assign: bool) -> None:
         """Change a state dict before the module loads it. `state` is a copy that belongs to this call."""
 
-    def amend_saved_state(self, state: dict[str, Any], prefix: str) -> None:
+    def amend_saved_state(self, state: dict[str, Tensor], prefix: str) -> None:
         """Change the entries that the module has just written to a state dict."""
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:  # type: ignore[override]

@@ -189,7 +189,7 @@ def take_dtype_and_device(tensor: Tensor, source: Tensor) -> None:
 
 
 def can_take_device(tensor: Tensor, source: Tensor) -> bool:
-    """It cannot between the meta device and another."""
+    """Return whether `take_dtype_and_device` works, which it does not between the meta device and another."""
     return torch._has_compatible_shallow_copy_type(tensor, source)
 
 
@@ -199,7 +199,7 @@ def caller() -> str:
 
 
 def is_called_under(module: str | tuple[str, ...]) -> bool:
-    """Whether a function of a module whose name begins so is on the stack."""
+    """Return whether the stack holds a function from a module whose name begins with `module`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not frame.f_globals.get("__name__", "").startswith(module):
         frame = frame.f_back

@@ -93,7 +93,7 @@ def packed(stored: FileTensor, start: str, scheme: Scheme, left: dict[str, FileT
 
 
 def zero_points(stored: FileTensor, codes: Codes, shape: tuple[int, ...]) -> Zeros:
-    """A reader of one zero point for each scale of `shape`, in fp32. Beside packed codes they are packed by column."""
+    """Return a function that reads an fp32 zero point for each scale. Packed codes have them packed by column."""
     is_packed = codes.stored.dtype == torch.int32 and len(shape) == 2 and stored.dtype == torch.int32
     wanted = (_words(shape[0], codes.format), shape[1]) if is_packed else shape
     if stored.shape != wanted or stored.dtype not in (torch.int8, torch.int32):

@@ -27,7 +27,7 @@ def is_packed(recipe: Recipe) -> bool:
 
 
 def without_offsets(recipe: Recipe) -> Recipe:
-    """The nearest recipe that the export holds exactly. Its zero points are integers, and our offsets are not."""
+    """Return the nearest recipe that the export holds exactly. Its zero points are integers, unlike our offsets."""
     cast = recipe.forward.rhs
     if cast.levels != "asymmetric" or not is_packed(recipe):
         return recipe
@@ -54,7 +54,7 @@ def _arguments(cast: Cast, row: str) -> dict[str, Any]:
 
 
 def describe(name: str, recipe: Recipe) -> dict[str, Any]:
-    """The config group of a recipe, less its targets. `name` says in the error what has it."""
+    """Return a recipe's config group, less its targets. `name` is the layer that an error should blame."""
     step = recipe.forward
     formats = {cast.format for cast in step.casts}
     int8 = formats == {INT8} and step.kernel == "int8" and step.outlier_threshold is None

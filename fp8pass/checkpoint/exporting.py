@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp8pass.checkpoint.entries import Entry, keeps_values, recast, rows, transposed
 from fp8pass.checkpoint.experts import STACKS
@@ -59,13 +59,13 @@ def _check(entries: dict[str, Entry]) -> None:
             raise ValueError(f"{key!r} belongs to a Conv1D, which compressed-tensors does not quantize; {WAY_OUT}")
 
 
-def _reverted(root: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+def _reverted(root: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return the state as save_pretrained would write it, which is the layout that other readers know."""
     revert = from_transformers("revert_weight_conversion")
     return revert(root, dict(state)) if revert and is_transformers(root) else state
 
 
-def _one_by_one(root: Any, key: str, entry: Entry, usual_names: bool) -> Parts:
+def _one_by_one(root: nn.Module, key: str, entry: Entry, usual_names: bool) -> Parts:
     """Return a stack of experts as one matrix each, or {} if a plain one is stored whole.
 
     Row numbers go through transformers' conversion in place of the weights. With `usual_names` there is no such
@@ -91,7 +91,7 @@ def _one_by_one(root: Any, key: str, entry: Entry, usual_names: bool) -> Parts:
     return {name: rows(matrix, int(part.min()), int(part.max()) + 1) for name, part in numbers.items()}
 
 
-def _split(root: Any, entries: dict[str, Entry], targets: set[str], reader: Reader) -> dict[str, Parts]:
+def _split(root: nn.Module, entries: dict[str, Entry], targets: set[str], reader: Reader) -> dict[str, Parts]:
     """Return each of the model's tensors under the keys that it has in the file."""
     either_way = published_transposed(root, entries)
     blanks = {key: torch.empty(entry.shape, device="meta") for key, entry in entries.items() if key not in either_way}
@@ -141,7 +141,7 @@ def _under(recipe: Recipe, entry: Entry) -> Entry:
     return replace(entry, recipe=recipe, read=lambda: recast(entry.read(), recipe))
 
 
-def _as_published(root: Any, result: dict[str, Entry]) -> dict[str, Entry]:
+def _as_published(root: nn.Module, result: dict[str, Entry]) -> dict[str, Entry]:
     """Qwen3-VL-MoE's stacks as (experts, inputs, outputs). transformers tells by the shape, so none may be square."""
     stacks = {key: result[key] for key in published_transposed(root, result) if len(result[key].shape) == 3}
     square = {key.rpartition(".")[0] for key, entry in stacks.items() if entry.shape[1] == entry.shape[2]}
@@ -182,7 +182,7 @@ def _config(entries: dict[str, Entry], files: dict[str, Parts], targets: set[str
     }
 
 
-def export(root: Any, entries: dict[str, Entry], reader: Reader) -> tuple[dict[str, Entry], dict[str, Any]]:
+def export(root: nn.Module, entries: dict[str, Entry], reader: Reader) -> tuple[dict[str, Entry], dict[str, Any]]:
     """Return the entries by their keys in the file, and the quantization_config. Warn of each weight that changes."""
     _check(entries)
     targets = {name if name in entries else join(name, "weight") for name in find_targets(root)}

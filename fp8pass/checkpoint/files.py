@@ -45,7 +45,7 @@ class _Reader:
         self._versions: dict[Path, tuple[int, int]] = {}
 
     def open(self, file: Path) -> Any:
-        """A file is opened more than once, and must be the same each time, or two checkpoints would be mixed."""
+        """Open a file, and raise if it has changed since it was last opened, which would mix two checkpoints."""
         handle, status = safe_open(file, "pt"), file.stat()
         version = status.st_size, status.st_mtime_ns
         if self._versions.setdefault(file, version) != version:
@@ -100,7 +100,7 @@ def is_lfs_pointer(file: Path) -> bool:
 
 
 def parse_json(text: str | bytes, where: object) -> dict[str, Any]:
-    """A JSON object within the limits, or a ValueError that names `where`."""
+    """Return the JSON object in a text. If it is invalid or too deep, raise a ValueError that names `where`."""
     try:
         value = json.loads(text)
         if isinstance(value, dict | list) and _too_deep(value):
@@ -117,7 +117,7 @@ def parse_json(text: str | bytes, where: object) -> dict[str, Any]:
 
 
 def read_json(source: Path | FileTensor) -> dict[str, Any]:
-    """The JSON object in a file, or in a tensor of bytes."""
+    """Return the JSON object in a file, or in a tensor of bytes."""
     if isinstance(source, FileTensor):
         _check_size(math.prod(source.shape) * source.dtype.itemsize, source)
         return parse_json(source.read().flatten().view(torch.uint8).numpy().tobytes(), source)
@@ -128,13 +128,13 @@ def read_json(source: Path | FileTensor) -> dict[str, Any]:
 
 
 def stem(file: Path) -> str | None:
-    """What the shards and the index of one checkpoint have in common. None for any other file."""
+    """Return the part of the name that a checkpoint's shards and index share, or None for any other file."""
     match = _NAME.fullmatch(file.name)
     return match and match[1] + match[4] + (match[5] or "").removeprefix(".index").removesuffix(".json")
 
 
 def _choose(folder: Path) -> Path:
-    """A file of the folder's checkpoint: its index, if it has one."""
+    """Return one file of the folder's checkpoint, which is its index if it has one."""
     files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
     found = {name: file for file in sorted(files, key=lambda file: file.suffix == ".json") if (name := stem(file))}
     indexes = [file for file in found.values() if file.suffix == ".json"]
@@ -151,7 +151,7 @@ def _choose(folder: Path) -> Path:
 
 
 def _shards(file: Path) -> dict[Path, list[str]]:
-    """Each shard, with the keys that an index promises in it."""
+    """Return each shard of a checkpoint, with the keys that its index lists for that shard."""
     shards: dict[Path, list[str]] = {}
     if file.suffix == ".json":
         names = read_json(file).get("weight_map")
@@ -228,7 +228,7 @@ class Checkpoint:
             self.tensors[key] = FileTensor(file, key, tuple(header.get_shape()), _DTYPES[header.get_dtype()], reader)
 
     def config(self, name: str) -> tuple[Path, dict[str, Any]]:
-        """A JSON file beside the weights, or {}. A lone file with a name of its own may lie among strangers."""
+        """Return a JSON file's path and object, or {}. A lone weights file with its own name has no such files."""
         file = self._first.parent / name
         related = self.path.is_dir() or len(self.metadata) > 1 or self._first.name.startswith(STEMS)
         return file, read_json(file) if related and file.is_file() else {}

@@ -27,7 +27,7 @@ _ROUNDED = "the integers are the file's, but the scales or offsets of their grou
 
 
 def _block(scale: Scale, found: tuple[int, ...], matrix: tuple[int, int], declared: Block | None) -> Block:
-    """Which block gives a matrix a scale of the shape `found`, axes of one aside."""
+    """Return the block that gives a matrix a scale of the shape `found`, if axes of length one are ignored."""
     blocks: list[Block] = [declared] if declared else [PER_TENSOR, PER_ROW, (BLOCK, BLOCK)]
     if not declared and found == (1, matrix[1]) != (1, 1):
         return PER_COLUMN
@@ -59,7 +59,7 @@ def _recipe(weight: Cast, inputs: Inputs, threshold: float | None) -> Recipe:
 
 
 def _inputs(codes: Codes, start: str, scheme: Scheme, left: dict[str, FileTensor]) -> tuple[Inputs, Tensor | None]:
-    """How a layer's input is cast, and its static scale. The keys that concern the input are taken out of `left`."""
+    """Return how a layer's input is cast, and its static scale. This takes the input's keys out of `left`."""
     flux_api, inputs = codes.stored.key.endswith("float8_data"), scheme.inputs
     left.pop(start + "input_scale_ub", None)  # fbgemm's cap on a dynamic scale: we never clip
     given = take_scale(left, start, scales.FLUX_API_INPUT if flux_api else scales.INPUT)
@@ -85,7 +85,7 @@ def _inputs(codes: Codes, start: str, scheme: Scheme, left: dict[str, FileTensor
 
 
 def _scales_columns(codes: Codes, scale: Scale, scheme: Scheme) -> bool:
-    """Whether a stack has a scale for each entry of its last axis, as one of (experts, inputs, outputs) does."""
+    """Return whether a stack has a scale for each entry of its last axis, as (experts, inputs, outputs) has."""
     (_, rows, columns), found = codes.shape, scale.shape[1:]
     if columns == 1 or [size for size in found if size != 1] != [columns]:
         return False
@@ -108,7 +108,7 @@ def _convolution(codes: Codes, scale: Scale) -> Entry:
 
 
 def _reordered(codes: Codes, scale: Scale, zeros: unpacking.Zeros | None, groups: FileTensor) -> Entry:
-    """A matrix whose groups are not runs of columns: `groups` gives each column's."""
+    """Return a matrix whose groups are not runs of columns, dequantized. `groups` holds each column's group."""
     fits = groups.shape == codes.shape[1:] and len(scale.shape) == 2 and groups.dtype in (torch.int32, torch.int64)
     if not fits or groups.read().min() < 0 or groups.read().max() >= scale.shape[1]:
         raise ValueError(f"{groups} does not give a group of {scale.stored.key!r} for each column; fetch it again")

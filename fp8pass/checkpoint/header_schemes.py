@@ -55,7 +55,7 @@ def _comfy_layer(where: object, layer: Any, has_input_scale: bool, by_modelopt: 
 
 
 def comfy_schemes(checkpoint: Checkpoint) -> Schemes | None:
-    """None unless the file has ComfyUI's markers. A layer's is checked only when it is read, as bundles mix formats."""
+    """Return None unless the file has ComfyUI's markers. Bundles mix formats, so a layer's is checked when used."""
     tensors = checkpoint.tensors
     markers = {key.removesuffix("scaled_fp8"): value for key, value in tensors.items() if key.endswith("scaled_fp8")}
     by_modelopt = any("quant_algo" in each.get("quantization_config", "") for each in checkpoint.metadata.values())
@@ -108,7 +108,7 @@ def _torchao_weight(where: str, fields: dict[str, Any], parts: dict[str, FileTen
 
 
 def torchao_schemes(checkpoint: Checkpoint) -> tuple[Schemes | None, dict[str, FileTensor]]:
-    """The schemes, or None if torchao did not write the file, and the tensors under the keys that others give them."""
+    """Return the schemes, or None if torchao did not write the file, and the tensors under their usual keys."""
     described = {key: (file, text) for file, metadata in checkpoint.metadata.items() for key, text in metadata.items()}
     tensors, schemes = dict(checkpoint.tensors), {}
     for key in [key for key in tensors if key.endswith("_qdata")]:

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+from torch import nn
+
 from fp8pass._torch.dynamo import WRAPPER_ATTRIBUTES
 from fp8pass.checkpoint import flux, single_files
 from fp8pass.checkpoint.entries import Entry
@@ -27,7 +29,7 @@ def from_transformers(name: str) -> Any:
     return getattr(sys.modules.get("transformers.modeling_utils"), name, None)
 
 
-def is_transformers(module: Any) -> bool:
+def is_transformers(module: nn.Module) -> bool:
     return isinstance(module, from_transformers("PreTrainedModel") or ())
 
 
@@ -82,8 +84,8 @@ def _transposes_if_needed(transform: Any) -> bool:
     return bool(steps) and all(getattr(step, "check_dims", False) for step in steps)
 
 
-def published_transposed(root: Any, keys: Collection[str]) -> set[str]:
-    """The stacks of experts that transformers reads in either orientation, as it does Qwen3-VL-MoE's."""
+def published_transposed(root: nn.Module, keys: Collection[str]) -> set[str]:
+    """Return the keys of the expert stacks that transformers reads in either orientation, as Qwen3-VL-MoE's."""
     mapping = from_transformers("get_model_conversion_mapping")
     transforms = list(filter(_transposes_if_needed, mapping(root))) if mapping and is_transformers(root) else []
     return {key for key in keys if any(each.rename_source_key(key)[1] is not None for each in transforms)}
@@ -119,7 +121,7 @@ def _as_transformers_would(
     return entries
 
 
-def match_names(root: Any, entries: dict[str, Entry], places: dict[str, Place], ours: bool) -> dict[str, Entry]:
+def match_names(root: nn.Module, entries: dict[str, Entry], places: dict[str, Place], ours: bool) -> dict[str, Entry]:
     """Return the entries under the model's keys, which is what convert="auto" asks for."""
     entries = _unwrapped(entries, places)
     if converter := single_files.find_converter(root):
@@ -132,8 +134,8 @@ def match_names(root: Any, entries: dict[str, Entry], places: dict[str, Place], 
     return entries
 
 
-def stale_keys(root: Any, keys: Collection[str]) -> set[str]:
-    """The keys of buffers that earlier releases of the model saved, and of parts that it says it has no use for."""
+def stale_keys(root: nn.Module, keys: Collection[str]) -> set[str]:
+    """Return the keys of buffers that older releases of the model saved, and of parts that it declares unused."""
     lists = [getattr(module, "_keys_to_ignore_on_load_unexpected", None) or () for _, module, _ in walk(root)]
     patterns = [_STALE, *map(re.compile, {pattern for patterns in lists for pattern in patterns})]
     return {key for key in keys if any(pattern.search(key) for pattern in patterns)}

@@ -87,7 +87,7 @@ def find_places(root: nn.Module) -> dict[str, Place]:
 
 
 def left_out_of_state_dict(root: nn.Module, places: dict[str, Place]) -> set[Place]:
-    """The places that a hook or override drops from the state dict, so that a file may rightly lack them.
+    """Return the places that a hook or override drops from the state dict, which a file may rightly lack.
 
     If it also renames keys, nothing can be said to be dropped.
     """
@@ -104,7 +104,7 @@ def left_out_of_state_dict(root: nn.Module, places: dict[str, Place]) -> set[Pla
 
 
 def declared_ties(root: nn.Module) -> dict[str, str]:
-    """The weights that a transformers model says are tied, each with its source."""
+    """Return the key of each weight that a transformers model declares tied, with the key of its source."""
     return {
         join(name, key): join(name, source)
         for name, module, _ in walk(root)
@@ -123,7 +123,7 @@ def retie(root: nn.Module, places: dict[str, Place]) -> None:
 
 
 def _initialized(owner: Any, module: nn.Module, attribute: str, fill: int) -> Tensor:
-    """What the model's own initialization writes to a tensor, on a copy of its module that has no weights."""
+    """Return what the model's initialization writes to a tensor. It runs on a copy of the module without weights."""
     tensors = [*module.parameters(), *module.buffers()]
     blank: Any = copy.deepcopy(module, {id(t): copy.deepcopy(t) if t.is_meta else t.to("meta") for t in tensors})
     for name, value in [*blank.named_buffers(recurse=False), (attribute, getattr(blank, attribute))]:

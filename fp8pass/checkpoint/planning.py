@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from fp8pass.checkpoint.entries import Entry, keeps_values
 from fp8pass.checkpoint.key_mapping import is_transformers, stale_keys
@@ -51,7 +52,7 @@ def _source(place: Place, entries: dict[str, Entry], ties: dict[str, str]) -> En
 
 
 def pair(
-    root: Any, path: object, entries: dict[str, Entry], places: dict[str, Place], strict: bool
+    root: nn.Module, path: object, entries: dict[str, Entry], places: dict[str, Place], strict: bool
 ) -> tuple[dict[Place, Entry], list[str]]:
     """Return the entry that fills each place, and notes on the places and entries that have no partner."""
     ties, wanted = declared_ties(root), [place for place in dict.fromkeys(places.values()) if place.persistent]
@@ -105,7 +106,7 @@ def fitted(place: Place, entry: Entry, target: Target | None) -> Entry:
 
 
 def choose_dtypes(
-    root: Any, sources: dict[Place, Entry], dtype: torch.dtype | None, ours: bool
+    root: nn.Module, sources: dict[Place, Entry], dtype: torch.dtype | None, ours: bool
 ) -> dict[Place, torch.dtype]:
     """Return each place's dtype. An fp32 model on the meta device has chosen none, so it takes the file's."""
     floats = [place for place in sources if place.tensor.is_floating_point()]

@@ -62,7 +62,7 @@ def take_scale(left: dict[str, FileTensor], start: str, names: Names, exponents:
 
 
 def untiled(scale: Scale, rows: int, columns: int) -> Scale:
-    """A matrix of scales from cuBLAS's order: tiles of 128 by 4, in each of which rows 32 apart are neighbours."""
+    """Return scales in row order from cuBLAS's order: tiles of 128 by 4, in which rows 32 apart are neighbours."""
     down, across = ceil_div(rows, 128), ceil_div(columns, 4)
     if torch.Size(scale.shape).numel() != down * across * 512:
         raise ValueError(

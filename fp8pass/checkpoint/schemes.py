@@ -73,7 +73,7 @@ def _block(where: object, key: str, sizes: Any) -> Block:
 
 
 def _cast(where: object, side: str, fields: dict[str, Any]) -> Cast:
-    """The format and block in compressed-tensors' QuantizationArgs. Its defaults are int8 and the whole tensor."""
+    """Return the cast that compressed-tensors' QuantizationArgs describe. They default to int8 and one scale."""
     kind, bits, strategy = fields.get("type", "int"), fields.get("num_bits", 8), fields.get("strategy") or "tensor"
     format = {("float", 8): E4M3, ("float", 4): E2M1, ("int", 8): INT8, ("int", 4): INT4}.get((kind, bits))
     if format is None or (format == E2M1 and (strategy, fields.get("group_size")) != ("group", 32)):
@@ -168,7 +168,7 @@ def _configured(where: object, config: dict[str, Any]) -> Schemes:
 
 
 def quantization_settings(config: dict[str, Any]) -> Any:
-    """What a config.json says of quantization. Null, like nothing, means that the model is not quantized."""
+    """Return the quantization settings in a config.json, or None. A null there means that it is not quantized."""
     text = config.get("text_config")
     return config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
 

@@ -22,7 +22,7 @@ def find_converter(root: Any) -> Callable[..., Any] | None:
 def to_diffusers(
     root: Any, converter: Callable[..., Any], entries: dict[str, Entry], model_keys: Collection[str]
 ) -> dict[str, Entry]:
-    """The converted entries, unless more of the keys fit as they are: Wan's converter would swap two norms of those.
+    """Return the converted entries, unless more keys fit as they are. Wan's converter would swap two norms of those.
 
     A converter drops the tensors that it does not know. They keep their keys here, so that `strict` sees them.
     """

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import math
 from pathlib import Path
-from typing import Any
 
 from fp8pass._version import __version__
 
@@ -26,7 +25,9 @@ def _share(text: str) -> float:
     return share
 
 
-def _command(commands: Any, name: str, summary: str, reports: bool = True) -> argparse.ArgumentParser:
+def _command(
+    commands: argparse._SubParsersAction[argparse.ArgumentParser], name: str, summary: str, reports: bool = True
+) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
     if reports:
         parser.add_argument("--json", action="store_true", help="print JSON instead of a table")

@@ -49,7 +49,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _as_code(exclude: list[str], given: int) -> str:
-    """An argument to paste, with a line for each kind of layer. The first `given` patterns are the user's own."""
+    """Return an `exclude=` argument with a line for each kind of layer. The first `given` patterns are the user's."""
     patterns = [*exclude[:given], *fold_patterns(exclude[given:])]
     return "exclude=[" + "".join(f"\n    {pattern!r}," for pattern in patterns) + ("\n]" if patterns else "]")
 

@@ -8,6 +8,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -39,8 +40,8 @@ def choose_device(name: str | None) -> torch.device:
 
 
 @contextlib.contextmanager
-def _reading(source: ModelFiles, library: Any, what: str) -> Iterator[None]:
-    """A library raises anything on a damaged file, and logs pages on a mismatch. Here either becomes one line."""
+def _reading(source: ModelFiles, library: ModuleType, what: str) -> Iterator[None]:
+    """Silence a library's log while it loads, and turn any exception that it raises into a one-line ValueError."""
     logging = library.utils.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
@@ -57,7 +58,7 @@ def _reading(source: ModelFiles, library: Any, what: str) -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def _model_class(source: ModelFiles, library: Any, config: dict[str, Any]) -> tuple[Any, list[str]]:
+def _model_class(source: ModelFiles, library: ModuleType, config: dict[str, Any]) -> tuple[Any, list[str]]:
     """Return the class that the config names, or else the Auto class with the same head and a note that says so."""
     names = [config["_class_name"]] if "_class_name" in config else config.get("architectures") or ["AutoModel"]
     if not isinstance(names, list) or not isinstance(name := names[0], str):
@@ -75,7 +76,9 @@ def _model_class(source: ModelFiles, library: Any, config: dict[str, Any]) -> tu
     return kind, [f"transformers has no {name}, so the model was built by {auto}."]
 
 
-def _account(source: ModelFiles, model: Any, info: dict[str, Any], stored: Checkpoint | None, drop: bool) -> list[str]:
+def _account(
+    source: ModelFiles, model: torch.nn.Module, info: dict[str, Any], stored: Checkpoint | None, drop: bool
+) -> list[str]:
     """Raise unless the files filled the model and nothing in them was lost. Return a note on what may be left out."""
     kind, missing, unused = type(model).__name__, sorted(info["missing_keys"]), sorted(info["unexpected_keys"])
     if scales := [key for key in unused if _SCALE.search(key)]:
@@ -112,7 +115,7 @@ def _stored_dtype(stored: Checkpoint | None) -> torch.dtype:
     return dtype if dtype in MODEL_DTYPES else torch.bfloat16
 
 
-def _open(args: argparse.Namespace) -> tuple[ModelFiles, dict[str, Any], Any]:
+def _open(args: argparse.Namespace) -> tuple[ModelFiles, dict[str, Any], ModuleType]:
     source, config = locate(args.model, args.subfolder, args.revision)
     library = require("diffusers" if "_class_name" in config else "transformers", f"loading {args.model}")
     if not sys.stderr.isatty():
@@ -120,7 +123,7 @@ def _open(args: argparse.Namespace) -> tuple[ModelFiles, dict[str, Any], Any]:
     return source, config, library
 
 
-def _without_weights(source: ModelFiles, config: dict[str, Any], library: Any, dtype: str | None) -> Loaded:
+def _without_weights(source: ModelFiles, config: dict[str, Any], library: ModuleType, dtype: str | None) -> Loaded:
     kind, notes = _model_class(source, library, config)
     with _reading(source, library, "config"), torch.device("meta"):
         if "_class_name" in config:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _DIFFUSERS_WEIGHTS = ("diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors")
 
 
-def require(package: str, purpose: str, install: str | None = None) -> Any:
+def require(package: str, purpose: str, install: str | None = None) -> ModuleType:
     try:
         return importlib.import_module(package)
     except ImportError as error:
@@ -105,7 +106,7 @@ def quantized_already(source: ModelFiles, evidence: str) -> ValueError:
 
 
 def open_weights(source: ModelFiles, config: dict[str, Any]) -> Checkpoint | None:
-    """The checked headers of the safetensors files that the library will read, or None if it has none.
+    """Return the checked headers of the safetensors files that the library will read, or None if it has none.
 
     This raises if the model is quantized: a library would load the stored values without their scales.
     """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -54,7 +54,7 @@ def device_notes(targets: Iterable[Target]) -> list[str]:
     ]
 
 
-def _no_fast_path(module: nn.Module, inputs: Any) -> None:
+def _no_fast_path(module: nn.Module, inputs: tuple[object, ...]) -> None:
     """In eval mode nn.TransformerEncoderLayer reads its layers' weights rather than call them, unless it has a hook."""
 
 

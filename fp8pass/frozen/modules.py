@@ -6,7 +6,7 @@ Each frozen weight stays a parameter under its own name, as a FrozenTensor. A la
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -133,7 +133,7 @@ class Frozen(SelfConvertingModule):
                 found[name] = new if new.dtype == old.dtype else old.to(new.device)
         return found
 
-    def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str], assign: bool) -> None:
+    def adapt_state(self, state: dict[str, Tensor], prefix: str, errors: list[str], assign: bool) -> None:
         for attribute, slot in self.held_slots.items():
             key, current = prefix + attribute, own_parameter(self, attribute)
             upgrades.join_integer_keys(state, key, slot, current.dtype)
@@ -153,7 +153,7 @@ class Frozen(SelfConvertingModule):
                 own = torch.zeros_like(own, device=state[key].device) if own.is_meta else own
                 state[prefix + name] = state.get(prefix + name, own).float()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return _blank, (original_class(self), tuple(self.frozen_slots)), self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -236,7 +236,7 @@ class FrozenLinear(Frozen):
         recorded = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
         return _linear_eagerly(input, operands, recorded)
 
-    def amend_saved_state(self, state: dict[str, Any], prefix: str) -> None:
+    def amend_saved_state(self, state: dict[str, Tensor], prefix: str) -> None:
         """Store an unfinished calibration as zeros. Any other values would be loaded as a finished one."""
         if self.calibrating and (key := f"{prefix}{self.frozen_call[-1]}") in state:
             state[key] = torch.zeros_like(state[key])
@@ -244,7 +244,7 @@ class FrozenLinear(Frozen):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe.name}".removeprefix(", ")
 
-    def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str], assign: bool) -> None:
+    def adapt_state(self, state: dict[str, Tensor], prefix: str, errors: list[str], assign: bool) -> None:
         super().adapt_state(state, prefix, errors, assign)
         for name in self.frozen_slots["weight"].names.values():
             if prefix + name in state:
@@ -264,7 +264,7 @@ class FrozenExperts(Frozen):
         result = None if self.experts_call is None else experts.forward(self, self.experts_call, *args, **kwargs)
         return super().forward(*args, **kwargs) if result is None else result
 
-    def adapt_state(self, state: dict[str, Any], prefix: str, errors: list[str], assign: bool) -> None:
+    def adapt_state(self, state: dict[str, Tensor], prefix: str, errors: list[str], assign: bool) -> None:
         if self.experts_call:
             upgrades.dequantize_transposed_experts(state, prefix, self)
         super().adapt_state(state, prefix, errors, assign)
@@ -298,7 +298,7 @@ def _frozen_class(original: type, attributes: tuple[str, ...]) -> type:
     return type(f"Frozen{original.__name__}", (base, original), {name: _reader(name) for name in attributes})
 
 
-def _blank(original: type, attributes: tuple[str, ...]) -> Any:
+def _blank(original: type, attributes: tuple[str, ...]) -> Frozen:
     return object.__new__(_frozen_class(original, attributes))
 
 

@@ -7,7 +7,7 @@ anyone else those ops must give plain values, so they keep the stored form only 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,9 @@ from fp8pass.formats import PER_TENSOR, Cast
 from fp8pass.frozen.tensor import FrozenTensor, describe_layout, parse_layout, rule
 from fp8pass.frozen.weights import Shape
 from fp8pass.kernels.launch import ceil_div
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class FrozenShard(FrozenTensor):
@@ -58,7 +61,7 @@ class FrozenShard(FrozenTensor):
     def _is_free(self) -> bool:
         return False
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         rows = FrozenTensor.wrap(self.codes, self.scale, self.offset, self.cast, self.laid_out, self.dtype)
         return rebuild_shard, (rows, describe_layout(*self.unsharded))
 
@@ -70,7 +73,7 @@ class FrozenShard(FrozenTensor):
     def __tensor_unflatten__(cls, parts: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> FrozenTensor:
         return cls.of_rows(FrozenTensor.__tensor_unflatten__(parts, context[0], shape, strides), context[1])
 
-    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+    def fsdp_pre_all_gather(self, mesh: DeviceMesh) -> tuple[tuple[Tensor, ...], list[Tensor]]:
         """Return the parts, padded to the first rank's length. With one rank, torch 2.11 copies only the first."""
         sizes = self.unsharded[1].sizes
         height = ceil_div(sizes[0], mesh.size()) * self.unsharded[1].matrix[0] // sizes[0]
@@ -81,7 +84,7 @@ class FrozenShard(FrozenTensor):
     def fsdp_post_all_gather(
         self, gathered: tuple[Tensor, ...], kept: list[Tensor], dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-        """The weight is a view of FSDP2's own buffers, which it frees after the forward and fills again."""
+        """Return the weight as a view of FSDP2's buffers, which it frees after the forward and later fills again."""
         cast, shape = self.unsharded
         codes, *others = (part[: shape.matrix[0]] for part in (*gathered, *kept))
         step = cast.block[0] or shape.matrix[0]
@@ -126,7 +129,9 @@ def _blank_shard(like: FrozenTensor, size: list[int], **options: Any) -> Any:
 
 
 @rule(aten.slice.Tensor, of=FrozenShard)
-def _first_rows(shard: FrozenShard, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+def _first_rows(
+    shard: FrozenShard, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Any:
     if dim != 0 or start or step != 1:
         return NotImplemented
     return shard.resized(len(range(len(shard))[:end]), lambda part, rows: part[:rows])

@@ -11,7 +11,7 @@ import functools
 import json
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -91,8 +91,8 @@ class FrozenTensor(ReadOnlyTensor):
         parts = (function(self.codes), function(self.scale), offset)
         return self.wrap(*parts, self.cast, self.laid_out, dtype or self.dtype)
 
-    def has_layout_of(self, other: Any) -> bool:
-        return type(other) is type(self) and (other.cast, other.laid_out) == (self.cast, self.laid_out)
+    def has_layout_of(self, other: object) -> bool:
+        return type(other) is type(self) and other.stored_layout == self.stored_layout
 
     def narrowed(self, start: int, stop: int) -> FrozenTensor:
         """Return a range of the first axis, with scales for each row of its own. A lone matrix is not transposed."""
@@ -132,7 +132,7 @@ class FrozenTensor(ReadOnlyTensor):
         return self.is_copy and not isinstance(self, nn.Parameter)
 
     def thaw(self, values: Tensor | None = None) -> bool:
-        """A copy that no model holds may be written to or trained, as a copy of any tensor may."""
+        """Become a plain tensor if this is a copy that no model holds, and return whether that happened."""
         if self._is_free:
             self._become(self.compute() if values is None else values)
             return True
@@ -186,11 +186,11 @@ class FrozenTensor(ReadOnlyTensor):
         """Return the stored bytes for each value, scales included. Libraries report memory by it."""
         return self.nbytes / max(self.numel(), 1)
 
-    def untyped_storage(self) -> Any:
+    def untyped_storage(self) -> torch.UntypedStorage:
         """Libraries count memory and find shared tensors by it. torch's tracers need the wrapper's own."""
         return super().untyped_storage() if read_only.caller().startswith("torch.") else self.codes.untyped_storage()
 
-    def share_memory_(self) -> Any:
+    def share_memory_(self) -> FrozenTensor:
         for part in self.parts:
             part.share_memory_()
         return self
@@ -202,13 +202,13 @@ class FrozenTensor(ReadOnlyTensor):
     def __tensor_unflatten__(cls, parts: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> FrozenTensor:
         return cls.wrap(parts["codes"], parts["scale"], parts.get("offset"), *context)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         twin = memo[id(self)] = self.map(lambda part: copy.deepcopy(part, memo))
         for name in vars(self).keys() - vars(twin).keys() - {"alias_of"}:  # such as the mark of a Parameter
             setattr(twin, name, vars(self)[name])
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return rebuild, (self.parts, self.stored_layout, self.dtype, isinstance(self, nn.Parameter))
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -292,7 +292,7 @@ def _is_pinned(tensor: FrozenTensor, *args: Any) -> bool:
 
 
 @rule(aten.record_stream.default)
-def _record_stream(tensor: FrozenTensor, stream: Any) -> None:
+def _record_stream(tensor: FrozenTensor, stream: torch.Stream) -> None:
     for part in tensor.parts:
         part.record_stream(stream)
 

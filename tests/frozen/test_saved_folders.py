@@ -66,6 +66,14 @@ def test_a_given_state_dict_is_what_is_saved(tmp_path):
         model.save_pretrained(tmp_path, state_dict=frozen("int8").state_dict())
 
 
+def test_a_weight_that_is_no_longer_frozen_is_not_saved_as_one(tmp_path):
+    layer = (model := frozen()).model.layers[0].mlp.up_proj
+    layer._parameters["weight"] = torch.nn.Parameter(layer.weight.contiguous())
+    with pytest.raises(ValueError, match="was frozen, but is now a Parameter"):
+        model.save_pretrained(tmp_path)
+    assert not os.listdir(tmp_path)
+
+
 def test_an_unfinished_calibration_starts_again(tmp_path):
     (model := frozen("float8_static"))(TOKENS)
     model.save_pretrained(tmp_path)

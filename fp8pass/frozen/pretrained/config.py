@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -72,7 +72,7 @@ class Fp8PassConfig(QuantizationConfigMixin):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fp8PassConfig) and vars(self) == vars(other)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[tuple[str, object]]:
         return iter(self.to_dict().items())
 
     def __repr__(self) -> str:
@@ -82,8 +82,8 @@ class Fp8PassConfig(QuantizationConfigMixin):
         return f"Fp8PassConfig({', '.join(shown)})" + (f" with {len(self.weights)} weights" if self.weights else "")
 
 
-def _as_json(option: Any) -> Any:
-    """A function is only described, as an object that `from_dict` will refuse rather than take for a regex."""
+def _as_json(option: object) -> object:
+    """Return a filter as JSON. A function becomes an object, so that `from_dict` cannot take it for a regex."""
     if isinstance(option, list | tuple | set):
         return [_as_json(item) for item in option]
     return {"function": repr(option)} if callable(option) else getattr(option, "pattern", option)

@@ -29,7 +29,7 @@ class Fp8PassQuantizer(DiffusersQuantizer):
         check_device_map(device_map)
 
     def update_torch_dtype(self, torch_dtype: torch.dtype | None) -> torch.dtype:
-        """With None, which means fp32, diffusers would cast packed bytes too."""
+        """Return fp32 in place of None, under which diffusers would cast the packed bytes too."""
         return torch_dtype or torch.float32
 
     def get_special_dtypes_update(self, model: Any, torch_dtype: torch.dtype) -> dict[str, torch.dtype]:

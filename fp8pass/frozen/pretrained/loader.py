@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ from fp8pass.report import Report
 _TIED = "its weight is tied to another module's, so freezing it would free nothing"
 
 
-def check_device_map(device_map: Any) -> None:
+def check_device_map(device_map: object) -> None:
     require_supported_version()
     if isinstance(device_map, Mapping) and "disk" in device_map.values():
         raise ValueError(
@@ -41,7 +40,9 @@ def check_files(files: Iterable[checksums.File] | None, config: Fp8PassConfig) -
 
 
 class Loader:
-    """The model stays plain until a weight arrives, so one that the checkpoint lacks is initialised as usual.
+    """Freezes a model's weights as `from_pretrained` reads them.
+
+    The model stays plain until a weight arrives, so one that the checkpoint lacks is initialised as usual.
 
     `prefix` is the name that a transformers model with a head gives its base model, which saved keys may have or lack.
     """
@@ -74,7 +75,7 @@ class Loader:
         module, _, attribute = key.rpartition(".")
         return getattr(self._model.get_submodule(module), attribute).is_floating_point()
 
-    def put(self, key: str, tensor: Tensor, device: Any = None) -> Tensor:
+    def put(self, key: str, tensor: Tensor, device: torch.device | str | None = None) -> Tensor:
         """Freeze a plain weight or unpack a stored one, on `device` or else its own, and return the new parameter."""
         if key not in self.plan:
             raise ValueError(

@@ -107,6 +107,11 @@ def pack_state(state: Mapping[str, Any], table: Table) -> tuple[dict[str, Any], 
     packed = dict(state)
     for key, tensor in state.items():
         if not isinstance(tensor, FrozenTensor):
+            if key in table:
+                raise ValueError(
+                    f"{key!r} was frozen, but is now a {type(tensor).__name__}. Pass plain or gathered weights as "
+                    "state_dict=, which freezes them, or call fp8pass.quantize_(model, exclude='') if it was thawed"
+                )
             continue
         if key not in table or (tensor.cast, tensor.laid_out) != (table[key].recipe.forward.rhs, table[key].shape):
             raise ValueError(
