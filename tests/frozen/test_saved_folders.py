@@ -69,7 +69,7 @@ def test_a_given_state_dict_is_what_is_saved(tmp_path):
 def test_a_weight_that_is_no_longer_frozen_is_not_saved_as_one(tmp_path):
     layer = (model := frozen()).model.layers[0].mlp.up_proj
     layer._parameters["weight"] = torch.nn.Parameter(layer.weight.contiguous())
-    with pytest.raises(ValueError, match="was frozen, but is now a Parameter"):
+    with pytest.raises(ValueError, match="was frozen, but is now a Tensor"):
         model.save_pretrained(tmp_path)
     assert not os.listdir(tmp_path)
 
