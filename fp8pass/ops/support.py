@@ -168,7 +168,7 @@ class Device:
         if self.type == "cpu" or self.why_no_fp8:
             return self.why_no_fp8
         if not self.is_hopper:
-            return f"the experts' kernels are for Hopper (compute capability 9), not for {self.name}"
+            return f"the experts' kernels are only for Hopper (compute capability 9), not for {self.name}"
         return None if self.local is None else self._failure("experts'", probe_expert_matmuls(self.local))
 
     def lacks_rowwise_output(self, dtype: torch.dtype) -> bool:
