@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
+import torch
 from torch import fx, nn
 
-from fp8pass._torch import dynamo, inductor, require_supported_version, thread_state
+from fp8pass import progress
+from fp8pass._torch import dynamo, graph_capture, inductor, require_supported_version, thread_state
+from fp8pass.cuda_graphs import Replayed, is_replayable
 from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_option
 from fp8pass.layers.structure import Layer
 from fp8pass.ops.disabling import is_disabled
 from fp8pass.ops.experts.frozen import FROZEN_EXPERTS
 from fp8pass.ops.head.returned_logits import reattaching
 from fp8pass.ops.linear.frozen import FROZEN_LINEAR
+from fp8pass.ops.packing import Hints
 from fp8pass.passes.joint.saved_activations import activation_notices
 from fp8pass.passes.pipeline import Features, with_passes
+from fp8pass.passes.pre_grad import packing
 from fp8pass.passes.pre_grad.adapters import fuse_adapters
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
 from fp8pass.passes.pre_grad.rewrite import Outcome, rewrite_graph
@@ -55,6 +61,10 @@ class Fp8Backend:
         self.features, self._multi_kernel = Features(fuse, policy.share, fp8_activations), multi_kernel
         self._names = Names(model)
         self.coverage = Coverage(selection, self._names)
+        self.replays = False  # `compile_` sets this if it compiles blocks one by one
+        self.graphs = 0
+        self.verdict_patterns: set[tuple[bool, ...]] = set()  # which linears each graph has converted
+        self.recomputes_on: set[torch.device] = set()
 
     def report(self) -> Report:
         """What has happened to each linear layer so far."""
@@ -73,14 +83,25 @@ class Fp8Backend:
                 "an fp8pass backend is for torch.compile to call; for a graph of your own, use fp8pass.rewrite"
             )
         settings = inductor.settings_for(mode, options)
-        if is_disabled():
+        self.graphs += 1
+        hints = packing.take_hints(gm)
+        dynamo.specialize_layer_indices(gm)
+        with progress.status(f"fp8pass: compiling {dynamo.describe_frame()}"):
+            if not is_disabled():
+                return self._convert(gm, example_inputs, settings, hints)
             thread_state.guard_on_flag()
-            return self._compile(gm, example_inputs, settings, Outcome([], changed=False, checkpointed=False))
+            return self._compile(gm, example_inputs, settings, Outcome([], changed=False, checkpointed=False), None)
+
+    def _convert(
+        self, gm: fx.GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any], hints: Hints | None
+    ) -> Callable[..., Any]:
         namer = FrameNamer(self._names)
         stored = namer.stored_layers(gm.graph)
         roots = list(dict.fromkeys(stored.values()))
+        # FSDP2's own work for each block keeps the host busy, whether or not the block is replayed.
+        sharded = any(hasattr(type(module), "unshard") for module in namer.traced)
         policy = self.policy._replace(
-            cuda_graphs=inductor.uses_cuda_graphs(settings),
+            cuda_graphs=inductor.uses_cuda_graphs(settings) or (self.replays and not sharded),
             may_guard=dynamo.may_guard_on_sizes(),
             step_share=share_of_step(gm.graph, roots),
         )
@@ -91,11 +112,13 @@ class Fp8Backend:
             thread_state.guard_on_function_forward()
         if outcome.changed:
             thread_state.guard_on_flag()
+        self.verdict_patterns.add(tuple(decision.converted for _, decision in [*outcome.verdicts, *outcome.attention]))
         opaque = stored.keys() - {decision.name for _, decision in outcome.verdicts}
         unbroken = dynamo.captured_whole_frame(gm)
         self.coverage.saw_graph(roots, namer.traced, unbroken, opaque, dynamo.exhausted_function())
         self._advise(gm, outcome, roots, namer.traced)
-        return guarded.wrap(self._compile(gm, example_inputs, settings, outcome), roots)
+        compiled = self._compile(gm, example_inputs, settings, outcome, hints if unbroken else None)
+        return guarded.wrap(compiled, roots)
 
     def _advise(
         self, gm: fx.GraphModule, outcome: Outcome, roots: list[nn.Module], traced: Collection[nn.Module]
@@ -109,7 +132,12 @@ class Fp8Backend:
             self.coverage.note(note)
 
     def _compile(
-        self, gm: fx.GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any], outcome: Outcome
+        self,
+        gm: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        settings: dict[str, Any],
+        outcome: Outcome,
+        hints: Hints | None,
     ) -> Callable[..., Any]:
         frozen = [module for module in gm.modules() if _has_frozen_layers(module)]
         if outcome.changed or frozen:  # otherwise the graph gets exactly what plain torch.compile would give it
@@ -120,7 +148,21 @@ class Fp8Backend:
             if features.fuse:
                 fuse_adapters(gm, features.share)
             settings = with_passes(inductor.with_multi_kernel(gm, settings, self._multi_kernel), features)
-        return reattaching(inductor.compile_graph(gm, example_inputs, settings), outcome.returned_logits)
+        if hints is not None and hints.keep:
+            dynamo.drop_checkpoints(gm)
+        self.recomputes_on |= dynamo.checkpointed_devices(gm)
+        replays = self.replays and not inductor.uses_cuda_graphs(settings) and is_replayable(gm)
+
+        def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            with graph_capture.wrapping_generated_code(self._replayed) if replays else contextlib.nullcontext():
+                return inductor.compile_graph(graph, inputs, settings)
+
+        if hints is None or hints.handle is None or outcome.returned_logits:
+            return reattaching(compile_graph(gm, example_inputs), outcome.returned_logits)
+        return packing.compile_packed(gm, example_inputs, hints, compile_graph)
+
+    def _replayed(self, function: Callable[[list[Any]], Any], is_backward: bool) -> Replayed:
+        return Replayed(function, self._names.state_addresses, overwrites_inputs=is_backward)
 
     def choose(self, layer: Layer) -> Choice:
         """The recipe that the options give a layer, or why they give it none."""
@@ -152,7 +194,7 @@ def fp8_backend(
 ) -> Fp8Backend:
     """A torch.compile backend that runs the selected linear layers in FP8, forward and backward.
 
-    It changes no module, parameter, state dict or global setting.
+    It changes no module, parameter or state dict. docs/process.md lists what it changes in torch.
 
     Args:
         filter: A regex searched in each layer's `named_modules()` name, a list of them, or a callable

@@ -31,7 +31,7 @@ def test_conversion_keeps_parameters_keys_and_types_and_runs_eagerly(device):
     assert convert_linears_to_fp8(model, "rowwise", r"blocks\.1") is model
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True)) and list(model.state_dict()) == keys
     assert isinstance(model.blocks[1].a, nn.Linear) and type(model.blocks[0].a) is nn.Linear
-    assert_fp8(results(model, x), want)
+    assert_fp8(results(model, x), want, layers=["blocks.1.a", "blocks.1.b"])
     assert count_matmuls(model, x) == 4 and "recipe=rowwise" in repr(model)
     assert count_matmuls(convert_linears_to_fp8(model, "tensorwise", r"blocks\.1"), x) == 6
 
@@ -50,7 +50,7 @@ def test_a_model_already_compiled_in_bf16_runs_fp8_after_conversion(mode):
     before = [results(model, x, call=compiled) for _ in range(3)][-1]
     convert_linears_to_fp8(compiled, "rowwise_fp8_wgrad", "^blocks")
     after = [results(model, x, call=compiled) for _ in range(3)][-1]
-    assert_fp8(after, before)
+    assert_fp8(after, before, layers=["blocks.0.a", "blocks.0.b"])
     assert_close(after, results(model, x), 0.03)
 
 

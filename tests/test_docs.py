@@ -12,7 +12,7 @@ from tests.harness import Net
 ROOT = Path(__file__).parents[1]
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 SNIPPET = re.compile(r"(?<!<!-- not run -->\n)(?<!<!-- not run -->\n\n)^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 

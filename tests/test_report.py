@@ -3,8 +3,10 @@
 import io
 from html.parser import HTMLParser
 
+import pytest
 from rich.console import Console
 
+import fp8pass
 from fp8pass import Decision, Report
 from fp8pass.recipes import ROWWISE
 from fp8pass.report import Finding, Totals
@@ -39,6 +41,11 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
+
+
+def test_a_deeply_nested_plan_is_refused():
+    with pytest.raises(ValueError, match="cannot read"):
+        fp8pass.Report.from_json("[" * 200_000)
 
 
 def test_repeated_blocks_fold_unless_their_verdicts_differ():

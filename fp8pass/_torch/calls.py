@@ -19,6 +19,9 @@ from torch.utils import checkpoint
 from fp8pass._torch import dynamo
 
 _DEFAULT_RECOMPILE_LIMIT = 8
+# A block has a version for each of training, evaluation, prefill and decoding, with and without a mask, and first
+# with static sizes and then dynamic ones.
+_RECOMPILE_LIMIT_OF_BLOCKS = 64
 _steps = itertools.count(-(2**40), -1)  # torch counts its own steps from zero
 _NO_HOOK = -1  # the ids of real hooks count up from zero
 
@@ -36,22 +39,36 @@ def compilable_call(module: nn.Module) -> Callable[..., Any]:
     return wrap_inline(module._call_impl) if in_torch else module._call_impl
 
 
+class _InstalledCall(functools.partial):
+    """A call that belongs to one module. In a deep copy or a pickle it becomes None, which is no call at all.
+
+    nn.Module leaves its compiled call out of its state, but Lightning's modules and parametrized ones do not.
+    """
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+
+def calling_module() -> nn.Module:
+    """Return the module whose installed call is asking. A shallow copy or a DataParallel replica shares that call."""
+    return sys._getframe(2).f_locals["self"]
+
+
 def replace_call(module: nn.Module, call: Callable[..., Any], seen_by_dynamo: bool) -> None:
-    """Install a call where `module.compile()` does, which pickles and copies leave out.
+    """Install a call where `module.compile()` does.
 
     When Dynamo traces a caller, it goes straight to the `forward` of a module whose hook tables are all empty, and so
     past the installed call (torch 2.11 to 2.16). `seen_by_dynamo` stops that with an entry for no hook, in a table
     that only describes hooks.
     """
-    call.is_from_fp8pass = True  # type: ignore[attr-defined]
-    module._compiled_call_impl = call
+    module._compiled_call_impl = _InstalledCall(call)
     if seen_by_dynamo:
         module._forward_hooks_with_kwargs[_NO_HOOK] = True
 
 
 def remove_call(module: nn.Module) -> None:
     """Undo `replace_call`, if it was applied."""
-    if hasattr(module._compiled_call_impl, "is_from_fp8pass"):
+    if isinstance(module._compiled_call_impl, _InstalledCall):
         module._compiled_call_impl = None
         module._forward_hooks_with_kwargs.pop(_NO_HOOK, None)
 
@@ -62,6 +79,11 @@ def is_compiled(module: nn.Module) -> bool:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def hooks_of(module: nn.Module) -> list[tuple[int, Callable[..., Any]]]:
+    """Return the forward hooks and pre-hooks of a module, each with its id."""
+    return [*module._forward_pre_hooks.items(), *module._forward_hooks.items()]
 
 
 def has_other_hooks(module: nn.Module) -> bool:
@@ -77,17 +99,29 @@ def has_other_hooks(module: nn.Module) -> bool:
     )
 
 
-def never_trace_frame(function: Callable[..., Any]) -> None:
-    """Dynamo starts no frame at this function, but may at those that it calls."""
-    from torch._dynamo.eval_frame import skip_code
+def never_trace_frame(function: Callable[..., Any], nor_callees: bool = False) -> None:
+    """Dynamo starts no frame at this function. By default it still may at those that the function calls."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-    skip_code(function.__code__)
+    callees = FrameAction.SKIP if nor_callees else FrameAction.DEFAULT
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, callees))
 
 
 def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Copy a function. Dynamo keeps compiled versions, their limit and the sizes seen so far by code object."""
     code = function.__code__.replace(co_name=name)
     return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function so that each frame under it runs compiled code if there is a match, and eagerly otherwise."""
+    return torch._dynamo.run(function)
+
+
+def mark_dynamic(tensor: torch.Tensor, dims: list[int]) -> None:
+    """Have Dynamo trace these sizes as symbols from the first call on, unless the code needs their values."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dims)
 
 
 def tracer_needs_one_graph() -> bool:
@@ -178,27 +212,42 @@ def _setting(name: str, value: Any) -> Setting:
     return Setting(torch.compiler.config if name == "dynamic_sources" else config, **{name: value})
 
 
-def call_settings(strict: bool, recompile_limit: int | None, dynamic_sources: str | None) -> list[Setting]:
+def call_settings(strict: bool, by_blocks: bool) -> list[Setting]:
     """Dynamo's settings for the calls into one model. A limit that the user has changed stays as it is."""
     from torch._dynamo import config
 
-    # Checkpointed code may have side effects, as transformers' has, which would otherwise make it run eagerly.
-    wanted: dict[str, Any] = {dynamo.CHECKPOINT_FLAG: True}
+    wanted: dict[str, Any] = {
+        # Checkpointed code may have side effects, as transformers' has, which would otherwise make it run eagerly.
+        dynamo.CHECKPOINT_FLAG: True,
+        # By default Dynamo does not check that a module is still without hooks, nor look at a parameter again while
+        # the dict that holds it is unchanged. It would miss a new hook, and a weight that is frozen or moved.
+        "skip_nnmodule_hook_guards": False,
+        "skip_tensor_guards_with_matching_dict_tags": False,
+        "use_recursive_dict_tags_for_guards": False,
+    }
     if strict:
         wanted["fail_on_recompile_limit_hit"] = True
-    if recompile_limit and config.recompile_limit == _DEFAULT_RECOMPILE_LIMIT:
-        wanted["recompile_limit"] = recompile_limit
-    if dynamic_sources:
-        wanted["dynamic_sources"] = ",".join(filter(None, [torch.compiler.config.dynamic_sources, dynamic_sources]))
+    if by_blocks:
+        wanted["optimize_ddp"] = False  # DDP overlaps its reductions with the next block, so no block need be split
+        if config.recompile_limit == _DEFAULT_RECOMPILE_LIMIT:
+            wanted["recompile_limit"] = _RECOMPILE_LIMIT_OF_BLOCKS
     return [_setting(name, value) for name, value in wanted.items()]
+
+
+def symbolic_layer_index() -> Setting:
+    """The setting under which Dynamo traces each `layer_idx` attribute as a symbol."""
+    sources = [torch.compiler.config.dynamic_sources, dynamo.LAYER_INDEX.pattern]
+    return _setting("dynamic_sources", ",".join(dict.fromkeys(",".join(filter(None, sources)).split(","))))
 
 
 def is_called_by_checkpoint() -> bool:
     """Whether `checkpoint` was given just the module whose installed call is running.
 
     Only the plain non-reentrant form counts. A selective checkpoint's contexts are already active by now, and the
-    reentrant form runs its function from elsewhere.
+    reentrant form runs its function from elsewhere. Without gradients, a checkpoint does nothing.
     """
+    if not torch.is_grad_enabled() or not is_under_checkpoint():
+        return False
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_code is not nn.Module._wrapped_call_impl.__code__:
         frame = frame.f_back  # our own few frames

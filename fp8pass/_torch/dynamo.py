@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -12,9 +13,11 @@ from torch import fx, nn
 
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 CHECKPOINT_FLAG = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+LAYER_INDEX = re.compile(r".*\.layer_idx$")
 # Higher-order ops whose body runs once, under ordinary autograd: the positions of the body and of its first operand.
 PLAIN_REGIONS = {
     "tag_activation_checkpoint": (0, 1),
+    "wrap": (0, 1),
     "invoke_subgraph": (0, 2),
     "wrap_with_autocast": (4, 5),
     "wrap_with_set_grad_enabled": (1, 2),
@@ -138,6 +141,26 @@ def may_guard_on_sizes() -> bool:
     return not any(isinstance(size, StrictMinMaxConstraint) for size in sizes)
 
 
+def specialize_layer_indices(gm: fx.GraphModule) -> None:
+    """Give a graph that computes with a symbolic `layer_idx` its value, under a guard.
+
+    The symbol is there only so that blocks can index a cache with shared code. Inductor cannot compile all arithmetic
+    on it, such as a remainder that is then multiplied by a float.
+    """
+    for node in gm.graph.find_nodes(op="placeholder"):
+        source, value = getattr(node, "_dynamo_source", None), node.meta.get("example_value")
+        if node.users and isinstance(value, torch.SymInt) and source and LAYER_INDEX.match(source.name):
+            for user in list(node.users):
+                user.args, user.kwargs = fx.node.map_arg(
+                    (user.args, user.kwargs), functools.partial(_constant_for, node, int(value))
+                )
+            gm.recompile()
+
+
+def _constant_for(replaced: fx.Node, value: int, node: fx.Node) -> fx.Node | int:
+    return value if node is replaced else node
+
+
 def captured_whole_frame(gm: fx.GraphModule) -> bool:
     reason = getattr(gm, "compile_subgraph_reason", None)
     resumed = current_output().root_tx.f_code.co_name.startswith("torch_dynamo_resume")
@@ -159,6 +182,31 @@ def is_compile_wrapper(frame: FrameType) -> bool:
 
 def region_name(node: fx.Node) -> str | None:
     return node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else None
+
+
+def _checkpoints(gm: fx.GraphModule) -> list[fx.Node]:
+    graphs = (module.graph for module in gm.modules() if isinstance(module, fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes if region_name(node) == "tag_activation_checkpoint"]
+
+
+def checkpointed_devices(gm: fx.GraphModule) -> set[torch.device]:
+    """Return the devices on which a graph's backward recomputes something."""
+    values = (value for node in _checkpoints(gm) for value in node.meta.get("example_value") or ())
+    return {value.device for value in values if isinstance(value, torch.Tensor) and value.requires_grad}
+
+
+def drop_checkpoints(gm: fx.GraphModule) -> None:
+    """Turn each checkpoint into a plain call of its body."""
+    for node in _checkpoints(gm):
+        node.target, node.kwargs = torch.ops.higher_order.wrap, {}
+        node.graph.owning_module.recompile()
+
+
+def describe_frame() -> str:
+    """Say in a few words what is being compiled."""
+    module = frame_module()
+    name = current_output().root_tx.f_code.co_name if module is None else type(module.value).__name__
+    return f"{name} for {'training' if torch.is_grad_enabled() else 'inference'}"
 
 
 def show_policy_plain_matmuls(body: fx.GraphModule, plain_calls: Callable[..., Any]) -> None:

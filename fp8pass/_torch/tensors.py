@@ -96,6 +96,11 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """Return the count of in-place writes to a tensor. One that was made in inference mode has no such count."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def is_view_of(operand: Any, tensor: Any) -> bool:
     plain = all(isinstance(value, Tensor) and is_plain(value) for value in (operand, tensor))
     return plain and torch._C._is_alias_of(operand, tensor)  # type: ignore[attr-defined]

@@ -11,7 +11,8 @@ from torch import nn
 from fp8pass._torch import inductor
 from fp8pass.backend import Fp8Backend, fp8_backend
 from fp8pass.compiling import routes, trainers
-from fp8pass.compiling.installing import Compilers, install
+from fp8pass.compiling.installing import Options, install
+from fp8pass.compiling.memory import check_budget, suggest_budget
 from fp8pass.conversion import reset_compile_caches
 from fp8pass.layers.selection import Filter, check_option
 from fp8pass.layers.structure import Structure
@@ -27,6 +28,8 @@ def compile_(
     options: dict[str, Any] | None = None,
     dynamic: bool | None = None,
     fullgraph: bool = False,
+    skip_padding: bool | None = None,
+    memory_budget: float | None = None,
     **backend_options: Any,
 ) -> Fp8Backend:
     """Compile a model in place with `fp8_backend(filter, **backend_options)`, and return that backend.
@@ -40,22 +43,30 @@ def compile_(
             and the code between them stays eager. True compiles only the blocks and the selected layers outside
             them. False compiles the whole forward, as does None with `fullgraph` or CUDA graphs.
         strict: Raise, rather than warn, if a selected layer never reaches the backend.
-        mode, options, dynamic, fullgraph: As for torch.compile.
+        mode, options, dynamic, fullgraph: As for torch.compile. `options={"triton.cudagraphs": False}` also keeps
+            the blocks from being replayed as CUDA graphs.
+        skip_padding: Leave out the positions that `attention_mask` marks as padding, whose outputs are then finite but
+            unspecified. None does so in calls with labels, where no loss or gradient changes. True does so in all
+            calls, and False in none.
+        memory_budget: A share of the card's memory. Checkpointed blocks keep their activations, rather than recompute
+            them, for as long as the step fits in it.
     """
     check_option("regional", regional, (None, True, False))
+    check_option("skip_padding", skip_padding, (None, True, False))
+    check_budget(memory_budget)
     models = trainers.models_of(model)
     settings = inductor.settings_for(mode, options)  # a bad mode or option raises here rather than at the first call
     settings = trainers.inductor_settings(model) | settings
     backend = fp8_backend(filter, model=models[0], **backend_options)
-    compiler = functools.partial(torch.compile, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
-    compilers = Compilers(
-        usual=functools.partial(compiler, options=settings or None),
-        with_cuda_graphs=functools.partial(compiler, options={**settings, "triton.cudagraphs": True}),
-    )
+    compiler = functools.partial(torch.compile, backend=backend, fullgraph=fullgraph)
+    call_options = Options(compiler, settings, dynamic, strict, skip_padding, memory_budget)
     one_graph = fullgraph or inductor.uses_cuda_graphs(settings)
     for root, route in [(root, _route(root, backend, regional, one_graph)) for root in models]:
-        install(root, route, backend, compilers, strict)
-    trainers.cover_(model, backend, functools.partial(compiler, options=settings or None, fullgraph=False))
+        install(root, route, backend, call_options)
+        backend.replays |= bool(route.blocks) and "triton.cudagraphs" not in settings
+    if backend.replays and memory_budget is None:
+        backend.coverage.last_notes.append(functools.partial(suggest_budget, backend.recomputes_on))
+    trainers.cover_(model, backend, functools.partial(call_options.compile_with({}), fullgraph=False))
     reset_compile_caches()  # Dynamo remembers the frames that it once gave up on
     return backend
 

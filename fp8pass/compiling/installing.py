@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,173 +14,215 @@ from torch import nn
 
 from fp8pass._torch import calls
 from fp8pass.backend import Fp8Backend
-from fp8pass.compiling import kv_cache, routes, tails
-from fp8pass.compiling.blocks import Compiler, block_calls
+from fp8pass.compiling import routes, trainers
+from fp8pass.compiling.blocks import BlockCall, Compiler, block_calls
+from fp8pass.compiling.forward import Forward
+from fp8pass.compiling.memory import MemoryBudget
+from fp8pass.compiling.padding import Padding, PaddingWasNeeded
 from fp8pass.compiling.usage import Usage
 from fp8pass.ops.disabling import is_disabled
 
-# A block has a version for each of training, evaluation, prefill and decoding, with and without a mask, and first
-# with static sizes and then dynamic ones. Past Dynamo's own limit of 8 it would run eagerly.
-_RECOMPILE_LIMIT = 64
 _TAKEN_IN = (
     "a torch.compile with fullgraph=True and another backend has taken in a model that compile_ had compiled, "
     "so that call runs without FP8; drop that fullgraph=True, or give that compile the backend that compile_ returned"
 )
 
-# It takes whether the caller is an eager checkpoint, then the module's arguments and keywords.
-Run = Callable[[bool, tuple[Any, ...], dict[str, Any]], Any]
+# It takes the model's call, whether the caller is an eager checkpoint, and the module's arguments and keywords.
+Run = Callable[[Forward, bool, tuple[Any, ...], dict[str, Any]], Any]
+Condition = Callable[[nn.Module], bool]
 
 
-class Compilers(NamedTuple):
-    usual: Compiler
-    with_cuda_graphs: Compiler
+class Options(NamedTuple):
+    """Those of `compile_` that concern the calls rather than the backend."""
+
+    compiler: Callable[..., Any]  # torch.compile with the backend, to which `options` and `dynamic` can be added
+    settings: dict[str, Any]
+    dynamic: bool | None
+    strict: bool
+    skip_padding: bool | None
+    memory_budget: float | None
+
+    def compile_with(self, settings: dict[str, Any], dynamic: bool | None = None) -> Compiler:
+        options = {**self.settings, **settings} or None
+        return functools.partial(self.compiler, options=options, dynamic=dynamic or self.dynamic)
 
 
-def _spread(function: Callable[..., Any]) -> Run:
-    return lambda checkpointed, args, kwargs: function(*args, **kwargs)
+def _eagerly(module: nn.Module) -> Run:
+    plain = calls.plain_call(module)
 
-
-def _around_blocks(compiled: Run, eager: Run) -> Run:
-    """With `fused_lm_head=True`, TRL's trainers run a head and loss of their own, whose shapes depend on the data."""
-    return lambda checkpointed, args, kwargs: (eager if kwargs.get("fused_lm_head") else compiled)(
-        checkpointed, args, kwargs
-    )
-
-
-def _is_wrapped(module: nn.Module) -> bool:
-    """Whether something, such as accelerate's autocast, stands between a module's call and its class's `forward`."""
-    return "forward" in vars(module) or calls.has_other_hooks(module)
-
-
-def _with_tail(module: nn.Module, split: tails.Split, compiler: Compiler) -> Run:
-    """A wrapper would call the uncut `forward`, so a wrapped module is compiled whole instead."""
-    forward, whole = functools.partial(split.forward(compiler), module), compiler(calls.compilable_call(module))
-
-    def run(checkpointed: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return whole(*args, **kwargs) if _is_wrapped(module) else calls.call_with_forward(module, forward, args, kwargs)
+    def run(forward: Forward, checkpointed: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = plain(*args, **kwargs)
+        forward.padding.mark_dynamic([result])
+        return result
 
     return run
 
 
-def _runs(model: nn.Module, route: routes.Route, compiler: Compiler) -> dict[nn.Module, Run]:
-    runs = {module: _spread(calls.plain_call(module)) for module in [*routes.generators(model), *route.eager]}
-    for module in [*route.parts, *route.outer, *route.standby]:
-        runs[module] = _spread(compiler(calls.compilable_call(module)))
-    for module in route.outer if route.blocks else ():
-        runs[module] = _around_blocks(runs[module], _spread(calls.plain_call(module)))
-    for module, split in route.splits.items():
-        runs[module] = _with_tail(module, split, compiler)
-    return runs | block_calls(route.blocks, compiler) | block_calls(route.pieces, compiler)
+def _compiled(module: nn.Module, compiler: Compiler) -> Run:
+    compiled = functools.cache(lambda: compiler(calls.compilable_call(module)))
+
+    def run(forward: Forward, checkpointed: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward.padding.mark_dynamic([args, kwargs])
+        return compiled()(*args, **kwargs)
+
+    return run
+
+
+def _around_blocks(module: nn.Module, compiler: Compiler) -> Run:
+    """Compile a module that holds the blocks, except in the calls where a trainer has it do something else.
+
+    With `fused_lm_head=True`, TRL's trainers run a head whose shapes depend on the data. Others replace `forward` with
+    their whole loss for one call, and a trace of that would take in their teacher.
+    """
+    compiled, eager = _compiled(module, compiler), _eagerly(module)
+
+    def run(forward: Forward, checkpointed: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        own = vars(module).get("forward")
+        replaced = own and inspect.unwrap(getattr(own, "__func__", own)) is not inspect.unwrap(type(module).forward)
+        return (eager if replaced or kwargs.get("fused_lm_head") else compiled)(forward, checkpointed, args, kwargs)
+
+    return run
 
 
 class _Running(threading.local):
-    runs: dict[nn.Module, Run] | None = None  # of the outermost call in this thread
+    """The outermost call in this thread."""
+
+    forward: Forward | None = None
+    runs: dict[nn.Module, Run]
 
 
 class _Calls:
     """The calls into one model. The outermost in each thread applies Dynamo's settings."""
 
-    def __init__(
-        self, model: nn.Module, route: routes.Route, backend: Fp8Backend, compilers: Compilers, strict: bool
-    ) -> None:
-        self._model, self._route, self._compilers = model, route, compilers
-        self._coverage, self._strict = backend.coverage, strict
-        self._settings = calls.call_settings(
-            strict, _RECOMPILE_LIMIT if route.blocks else None, kv_cache.DYNAMIC_SOURCES if route.blocks else None
-        )
-        self.runs, self._running = _runs(model, route, compilers.usual), _Running()
+    def __init__(self, model: nn.Module, route: routes.Route, backend: Fp8Backend, options: Options) -> None:
+        self._model, self._route, self._backend, self._options = model, route, backend, options
+        self._settings = calls.call_settings(options.strict, by_blocks=bool(route.blocks))
+        self._memory = MemoryBudget(options.memory_budget)
+        holders = [*route.around_blocks, *route.eager]
+        self._padding = Padding(options.skip_padding, holders, route.blocks, backend.coverage)
+        self._callers: dict[nn.Module, list[BlockCall]] = {}  # the compiled calls above each module inside a block
+        self._children = {child for block in route.blocks for child in route.children_with_layers(block)}
+        self.runs, self._running = self._make_runs({}), _Running()
         self._usage, self._audited = Usage(model, route), set[type]()
         self._entered_alone: set[nn.Module] = set()
-        self._coverage.manage(model, self._usage)
+        backend.coverage.manage(model, self._usage)
+
+    def _make_runs(self, settings: dict[str, Any]) -> dict[nn.Module, Run]:
+        route, compiler = self._route, self._options.compile_with(settings)
+        runs = {module: _eagerly(module) for module in [*routes.generators(self._model), *route.eager]}
+        runs |= {module: _compiled(module, compiler) for module in [*route.outside_blocks, *route.if_called_alone]}
+        runs |= {m: (_around_blocks if route.blocks else _compiled)(m, compiler) for m in route.around_blocks}
+        blocks = block_calls(route.blocks, compiler, self._backend)
+        children = block_calls(self._children, compiler, self._backend, are_children=True)
+        for caller, call in {**blocks, **children}.items():
+            for module in [*route.layers_in(caller), *(route.children_with_layers(caller) if caller in blocks else ())]:
+                self._callers.setdefault(module, []).append(call)
+        layers = [module for module in self._callers if module in route.layers]
+        for_layers = self._options.compile_with(settings, dynamic=self._options.dynamic is None)
+        return runs | blocks | children | block_calls(layers, for_layers, self._backend, are_children=True)
 
     @functools.cached_property
     def _runs_with_cuda_graphs(self) -> dict[nn.Module, Run]:
-        return _runs(self._model, self._route, self._compilers.with_cuda_graphs)
+        return self._make_runs({"triton.cudagraphs": True})
 
-    def install(self, module: nn.Module, inlines: bool, applies: Callable[[nn.Module], bool] | None) -> None:
-        """Replace a module's call.
+    def condition_for(self, module: nn.Module) -> Condition | None:
+        """Return what says at each call whether a module runs compiled by itself, or None if it always does."""
+        if module in self._callers:
+            return self._is_in_eager_block
+        return self._is_entered_alone if module in self._route.if_called_alone else None
 
-        Args:
-            inlines: A graph for an fp8pass backend takes the module in. Any other graph breaks at it if it may.
-            applies: Says at each call whether to use the compiled code. With None, every call does.
+    def _is_in_eager_block(self, module: nn.Module) -> bool:
+        """A block runs eagerly if it has stopped compiling, or if the graph breaks inside its own checkpoint.
+
+        In the first case only its layers compile by themselves, and in the second its children.
         """
-        plain, untraced = calls.plain_call(module), torch.compiler.disable(self._run)
+        if any(call.stopped_compiling for call in self._callers[module]):
+            return module in self._route.layers
+        return module in self._children and calls.is_under_checkpoint()
 
-        @torch.compiler.assume_constant_result
-        def is_inlined() -> bool:
-            return applies is not None or self._is_inlined(inlines)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():
-                return plain(*args, **kwargs) if is_inlined() else untraced(module, None, args, kwargs)
-            if applies is not None and not applies(module):
-                return plain(*args, **kwargs)
-            return untraced(module, calls.enclosing_compiler(), args, kwargs)
-
-        calls.never_trace_frame(call)
-        calls.replace_call(module, call, seen_by_dynamo=applies is None)
-
-    def is_entered_alone(self, module: nn.Module) -> bool:
+    def _is_entered_alone(self, module: nn.Module) -> bool:
         """Whether a module is called from outside the model. A checkpoint's recomputation does as its forward did."""
-        if self._running.runs is not None:
+        if self._running.forward is not None:
             self._entered_alone.discard(module)
         elif not calls.is_in_backward():
             self._entered_alone.add(module)
         return module in self._entered_alone
 
-    def _is_inlined(self, inlines: bool) -> bool:
+    def install(self, module: nn.Module, applies: Condition | None) -> None:
+        """Replace a module's call. Another compile that meets it breaks its graph there, if it may."""
+        plain, untraced = calls.plain_call(module), torch.compiler.disable(self._run)
+        joins_our_graphs = module in self._route.outside_blocks or module in self._route.around_blocks
+
+        @torch.compiler.assume_constant_result
+        def is_inlined() -> bool:
+            return applies is not None or self._is_inlined(joins_our_graphs)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return plain(*args, **kwargs) if is_inlined() else untraced(module, None, args, kwargs)
+            called = calls.calling_module()
+            if called is not module or (applies is not None and not applies(module)):
+                return calls.plain_call(called)(*args, **kwargs)
+            return untraced(module, calls.enclosing_compiler(), args, kwargs)
+
+        calls.never_trace_frame(call)
+        calls.replace_call(module, call, seen_by_dynamo=applies is None)
+
+    def _is_inlined(self, joins_our_graphs: bool) -> bool:
         ours = isinstance(calls.tracer_backend(), Fp8Backend)
         if not calls.tracer_needs_one_graph():
-            return ours and (inlines or any(map(_is_wrapped, self._route.splits)))
+            return ours and joins_our_graphs
         if not ours and not calls.tracer_exports():
-            if self._strict:
+            if self._options.strict:
                 raise RuntimeError(_TAKEN_IN)
-            self._coverage.notify(_TAKEN_IN)
+            self._backend.coverage.notify(_TAKEN_IN)
         return True
 
     def _run(self, module: nn.Module, enclosing: Any, args: Any, kwargs: Any) -> Any:
         checkpointed = calls.is_called_by_checkpoint()
         if not is_disabled():
             self._usage.called.add(module)
-        if (runs := self._running.runs) is not None:
-            return runs[module](checkpointed, args, kwargs)
+        if (forward := self._running.forward) is not None:
+            return self._running.runs[module](forward, checkpointed, args, kwargs)
+        trainers.notice_trainer_(self._model, self._backend)
         # transformers compiles each decoding step with CUDA graphs if the cache is static. Our code runs in its place.
         replays = bool(enclosing) and not torch.is_grad_enabled() and calls.asks_for_cuda_graphs(enclosing)
-        runs = self._running.runs = self._runs_with_cuda_graphs if replays else self.runs
+        self._running.runs = self._runs_with_cuda_graphs if replays else self.runs
         for setting in self._settings:
             setting.enter()
         try:
             with calls.one_cuda_graph_step() if replays else contextlib.nullcontext():
-                result = runs[module](checkpointed, args, kwargs)
+                try:
+                    result = self._run_outermost(module, checkpointed, args, kwargs)
+                except PaddingWasNeeded:
+                    result = self._run_outermost(module, checkpointed, args, kwargs)
         finally:
-            self._running.runs = None
+            self._running.forward = None
             for setting in self._settings:
                 setting.leave()
         if type(module) not in self._audited and not is_disabled() and not calls.is_in_backward():
-            missed = self._coverage.audit(self._model, warns=not self._strict)
-            if missed and self._strict:
+            missed = self._backend.coverage.audit(self._model, warns=not self._options.strict)
+            if missed and self._options.strict:
                 raise RuntimeError(f"{missed} Exclude them, or pass strict=False.")
             self._audited.add(type(module))
         return result
 
+    def _run_outermost(self, module: nn.Module, checkpointed: bool, args: Any, kwargs: Any) -> Any:
+        batch = self._padding.begin(module, args, kwargs, dynamic=self._options.dynamic is not False)
+        forward = self._running.forward = Forward(batch, self._memory)
+        result = self._running.runs[module](forward, checkpointed, args, kwargs)
+        batch.end()
+        return result
 
-def _is_in_eager_checkpoint(module: nn.Module) -> bool:
-    return calls.is_under_checkpoint()
 
-
-def install(model: nn.Module, route: routes.Route, backend: Fp8Backend, compilers: Compilers, strict: bool) -> None:
+def install(model: nn.Module, route: routes.Route, backend: Fp8Backend, options: Options) -> None:
     """Replace the calls of a route's modules, and remove those of an earlier `compile_`."""
-    model_calls, compiled = _Calls(model, route, backend, compilers, strict), {*route.parts, *route.outer}
-    conditions: dict[nn.Module, Callable[[nn.Module], bool]] = dict.fromkeys(route.pieces, _is_in_eager_checkpoint)
-    conditions |= dict.fromkeys(route.standby, model_calls.is_entered_alone)
-    for condition in (
-        _is_in_eager_checkpoint,
-        _Calls.is_entered_alone,
-        calls.is_under_checkpoint,
-        calls.is_in_backward,
-    ):
-        calls.never_trace_frame(condition)
+    model_calls = _Calls(model, route, backend, options)
+    conditions = (_Calls._is_in_eager_block, _Calls._is_entered_alone, calls.is_under_checkpoint, calls.is_in_backward)
+    for function in (*conditions, calls.calling_module, calls.plain_call):  # these run while Dynamo watches for frames
+        calls.never_trace_frame(function, nor_callees=True)
     for module in model.modules():
         calls.remove_call(module)
-        if module in model_calls.runs and not (module in conditions and calls.is_compiled(module)):
-            model_calls.install(module, module in compiled, conditions.get(module))
+        applies = model_calls.condition_for(module)
+        if module in model_calls.runs and not (applies and calls.is_compiled(module)):
+            model_calls.install(module, applies)

@@ -3,7 +3,7 @@
 A block reads `cache.layers[self.layer_idx]`. Dynamo guards on the index of a list, so each block would be compiled
 anew. Instead `layer_idx` is traced as a symbol, and during a block's call the cache's tables are replaced by windows
 that hold the block's own entry apart. The guard is then that the index equals the window's, which holds in every
-block. Any other index, and any other use of `layer_idx`, is guarded on as usual, so no result can change.
+block. Any other index is guarded on as usual, and a graph that computes with `layer_idx` gets its value as a constant.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from fp8pass._torch import calls
 
-DYNAMIC_SOURCES = r".*\.layer_idx$"
 _INNER_CACHES = ("self_attention_cache", "cross_attention_cache")
 _TABLES = {"layers": list, "is_updated": dict}
 
@@ -28,15 +27,15 @@ class Window:
         self.was_empty = getattr(self.entry, "is_initialized", None) is False
 
     def __getitem__(self, index: Any) -> Any:
-        if index == self.layer_idx:
-            return self.entry
-        return self.table[index]
+        return self.entry if index == self.layer_idx else self._current()[index]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if index == self.layer_idx:
             self.entry = value
-        else:
+        else:  # a negative index or a slice may cover the block's own entry too
+            self.table[self.layer_idx] = self.entry
             self.table[index] = value
+            self.entry = self.table[self.layer_idx]
 
     def get(self, index: Any, default: Any = None) -> Any:
         if index == self.layer_idx:
@@ -47,10 +46,15 @@ class Window:
         self.table.append(entry)
 
     def __contains__(self, item: Any) -> bool:
-        return item in self.table
+        return item in self._current()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.table)
+        return iter(self._current())
+
+    def _current(self) -> Any:
+        table = self.table.copy()
+        table[self.layer_idx] = self.entry
+        return table
 
     def __len__(self) -> int:
         return len(self.table)
@@ -66,6 +70,10 @@ def _caches(values: Iterable[Any]) -> Iterator[Any]:
         if hasattr(type(value), "get_seq_length"):
             yield value
             yield from _caches(vars(value).get(name) for name in _INNER_CACHES)
+
+
+def has_cache(values: Iterable[Any]) -> bool:
+    return any(True for _ in _caches(values))
 
 
 def open_windows(arguments: Iterable[Any], layer_idx: int, depth: int) -> list[tuple[Any, str, Window]]:

@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from types import MappingProxyType
+from collections.abc import Collection, Iterator
+from types import CodeType
 from typing import NamedTuple
 
 from torch import nn
 
-from fp8pass.compiling import tails
 from fp8pass.layers.structure import outermost_blocks
 
 _CONTAINERS = nn.ModuleList | nn.ModuleDict
 _LOSS = re.compile("loss|cross_?entropy|criterion", re.IGNORECASE)
+_CROSS_ENTROPY = re.compile("cross_?entropy|nll_?loss|criterion|loss_f", re.IGNORECASE)
 
 
 class Route(NamedTuple):
     """Every module listed here gets a call of ours, as do the model's `generators`."""
 
     blocks: Collection[nn.Module] = ()  # compiled one by one; equal ones share their code
-    parts: Collection[nn.Module] = ()  # compiled alone, unless compiled code calls them
-    outer: Collection[nn.Module] = ()  # compiled, with a graph break at each eager module
+    outside_blocks: Collection[nn.Module] = ()  # such as the final norm; each is compiled by itself
+    around_blocks: Collection[nn.Module] = ()  # compiled, with a graph break at each eager module
     eager: Collection[nn.Module] = ()  # they hold blocks, and run their own code eagerly
-    splits: Mapping[nn.Module, tails.Split] = MappingProxyType({})  # eager modules whose `forward` ends compiled
-    # The children of blocks. A graph break in a block's own checkpoint makes the block eager, and these compile then.
-    pieces: Collection[nn.Module] = ()
     # Modules inside a whole compile, which compile alone if a caller goes straight to them, as Lightning's steps do.
-    standby: Collection[nn.Module] = ()
+    if_called_alone: Collection[nn.Module] = ()
+    layers: Collection[nn.Module] = ()  # the modules that hold selected or frozen weights
     has_faster: bool = False  # `fastest` would choose another route
+
+    def children_with_layers(self, block: nn.Module) -> list[nn.Module]:
+        """Return the modules that a block calls and that hold a selected layer, such as its attention and its MLP."""
+        children = dict.fromkeys(child for child in _callees(block) if child not in self.blocks)
+        return [child for child in children if any(module in self.layers for module in child.modules())]
+
+    def layers_in(self, block: nn.Module) -> list[nn.Module]:
+        return [module for module in block.modules() if module in self.layers and module is not block]
 
 
 def generators(model: nn.Module) -> list[nn.Module]:
@@ -65,11 +72,6 @@ def _regions(model: nn.Module, blocks: set[nn.Module], wanted: set[nn.Module]) -
     return list(dict.fromkeys(visit(model)))
 
 
-def _pieces(blocks: Collection[nn.Module], layers: set[nn.Module]) -> list[nn.Module]:
-    children = dict.fromkeys(child for block in blocks for child in _callees(block))
-    return [child for child in children if child not in blocks and not layers.isdisjoint(child.modules())]
-
-
 def whole(model: nn.Module, layers: set[nn.Module], by_choice: bool = False) -> Route:
     """One graph for the whole forward, and one for an encoder, which `generate()` calls by itself."""
     owners = generators(model)
@@ -77,8 +79,9 @@ def whole(model: nn.Module, layers: set[nn.Module], by_choice: bool = False) -> 
     outer = [*owners, *(owner.get_encoder() for owner in seq2seq)]  # type: ignore[operator]
     inside = {module for block in _candidates(model) for module in block.modules() if module is not block}
     holders = [module for module in {**_holders(model, layers), **dict.fromkeys(layers)} if module not in inside]
-    standby = [module for module in holders if module not in outer and not isinstance(module, _CONTAINERS)]
-    return Route(outer=outer, standby=standby, has_faster=by_choice and bool(repeated_blocks(model)))
+    alone = [module for module in holders if module not in outer and not isinstance(module, _CONTAINERS)]
+    has_faster = by_choice and bool(repeated_blocks(model))
+    return Route(around_blocks=outer, if_called_alone=alone, layers=layers, has_faster=has_faster)
 
 
 def by_blocks(model: nn.Module, layers: set[nn.Module]) -> Route:
@@ -86,9 +89,8 @@ def by_blocks(model: nn.Module, layers: set[nn.Module]) -> Route:
     blocks = set(outermost_blocks(model))
     regions = _regions(model, blocks, layers)
     eager = [module for module in _holders(model, set(regions)) if not isinstance(module, _CONTAINERS)]
-    parts = [module for module in regions if module not in blocks]
-    blocks &= set(regions)
-    return Route([module for module in regions if module in blocks], parts, eager=eager, pieces=_pieces(blocks, layers))
+    others = [module for module in regions if module not in blocks]
+    return Route([module for module in regions if module in blocks], others, eager=eager, layers=layers)
 
 
 def _candidates(module: nn.Module) -> list[nn.Module]:
@@ -109,9 +111,18 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return [found for block in blocks for found in inner.get(block) or [block]]
 
 
+def _code_of_forward(module: nn.Module) -> CodeType | None:
+    return getattr(inspect.unwrap(type(module).forward), "__code__", None)
+
+
+def _has_loop(code: CodeType | None) -> bool:
+    """Whether a function has a `for` loop of its own. Dynamo can break the graph around a helper that has one."""
+    return code is not None and any(instruction.opname == "FOR_ITER" for instruction in dis.get_instructions(code))
+
+
 def names_in_forward(module: nn.Module) -> set[str]:
     """The variables, attributes and globals that a module's `forward` mentions, below any decorators."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = _code_of_forward(module)
     return {*code.co_names, *code.co_varnames} if code else set()
 
 
@@ -142,18 +153,18 @@ def fastest(model: nn.Module, layers: set[nn.Module]) -> Route:
     returns is compiled around a graph break at that inner model, so that its head and its loss share a graph. The
     modules above it are compiled too, since a wrapper such as PEFT's calls its `forward` directly.
 
-    A `forward` that has both the loop over the blocks and the loss is cut in two. If it cannot be, the whole model
-    is compiled, since an eager loss would cost every step more than the longer compile costs once.
+    Dynamo gives up on a function that has a graph break inside a loop. So if one `forward` has both the loop over the
+    blocks and the loss, as nanoGPT's does, the whole model is compiled: an eager loss would cost every step more than
+    the longer compile costs once.
     """
     blocks = set(repeated_blocks(model))
     if not blocks:
         return whole(model, layers)
     holders = [module for module in _holders(model, blocks) if not isinstance(module, _CONTAINERS)]
     loops = {module for module in holders if not blocks.isdisjoint(_callees(module))}
-    with_loss = {module for module in loops if any(map(tails.CROSS_ENTROPY.search, names_in_forward(module)))}
-    loops -= {module for module in with_loss if not tails.has_loop(type(module).forward)}
-    splits = {module: split for module in with_loss & loops if (split := tails.split(type(module).forward))}
-    if model in with_loss & loops and model not in splits:
+    with_loss = {module for module in loops if any(map(_CROSS_ENTROPY.search, names_in_forward(module)))}
+    loops -= {module for module in with_loss if not _has_loop(_code_of_forward(module))}
+    if with_loss & loops:
         return whole(model, layers)
     losses = {module for module in holders if module not in loops and computes_loss(module)}
     outer = (losses | set(_holders(model, losses))) - loops
@@ -162,9 +173,8 @@ def fastest(model: nn.Module, layers: set[nn.Module]) -> Route:
     regions = _regions(model, blocks, layers | worthwhile)
     return Route(
         blocks=[module for module in regions if module in blocks],
-        parts=[module for module in regions if module not in blocks],
-        outer=[module for module in holders if module in outer],
+        outside_blocks=[module for module in regions if module not in blocks],
+        around_blocks=[module for module in holders if module in outer],
         eager=[module for module in holders if module not in outer],
-        splits=splits,
-        pieces=_pieces(blocks, layers),
+        layers=layers,
     )

@@ -15,14 +15,11 @@ class Usage:
     def __init__(self, model: nn.Module, route: routes.Route) -> None:
         self.called: set[nn.Module] = set()
         self._model, self._blocks = model, set(route.blocks)
-        by_blocks = bool(route.blocks)
-        self._compiled = {
-            *route.blocks,
-            *route.parts,
-            *route.pieces,
-            *route.standby,
-            *(() if by_blocks else route.outer),
-        }
+        self._compiled = {*route.blocks, *route.outside_blocks, *route.if_called_alone}
+        for block in route.blocks:
+            self._compiled.update(route.children_with_layers(block), route.layers_in(block))
+        if not route.blocks:
+            self._compiled.update(route.around_blocks)
         self._remedy = ", or leave `regional` unset" if route.has_faster else ""
         self._parents: dict[nn.Module, tuple[nn.Module, str]] = {}
 

@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fp8pass.cost.cards import Rates
-from fp8pass.formats import PER_TENSOR
-from fp8pass.kernels.expert_wgrad import TOKEN_BLOCK
-from fp8pass.kernels.transpose_cast import ALIGNMENT
+from fp8pass.formats import ALIGNMENT, PER_TENSOR
+from fp8pass.kernels.experts.wgrad import HEIGHT
 from fp8pass.recipes import Recipe
 
 # Times bf16's. Ampere's int8 tensor cores are faster than this says, which errs on the side of leaving layers alone.
@@ -81,7 +80,7 @@ def _time_experts(card: Rates, work: Work, experts: int, tokens: int, fp8: bool)
     """Every expert's weight is cast twice a step however few tokens it gets, which is why small experts lose."""
     clock = _Clock(card._replace(flops=card.flops * GROUPED_SHARE), GROUPED_RATE)
     inputs, (outputs,) = work.inputs, work.outputs
-    rows, weights = tokens // experts + TOKEN_BLOCK // 2, 3 * experts * inputs * outputs  # the last tile is half empty
+    rows, weights = tokens // experts + HEIGHT // 2, 3 * experts * inputs * outputs  # the last tile is half empty
     fp8_input = fp8 and work.grad_input and work.recipe.grad_input is not None
     fp8_weight = fp8 and work.grad_weight and work.recipe.grad_weight is not None
     clock.matmul(rows, inputs, outputs, fp8, experts)
@@ -104,7 +103,7 @@ def _time_expert_layer(card: Rates, work: Work, experts: int, pairs: int, fp8: b
     """A pair is a token with one of its experts. In bf16, passes of their own gather it and add it up."""
     clock = _Clock(card._replace(flops=card.flops * GROUPED_SHARE), EXPERT_LAYER_RATE)
     width, (both, outputs) = work.inputs, work.outputs
-    rows, fp8_weight = pairs // experts + TOKEN_BLOCK // 2, fp8 and work.recipe.grad_weight is not None
+    rows, fp8_weight = pairs // experts + HEIGHT // 2, fp8 and work.recipe.grad_weight is not None
     backward, shapes = work.grad_input or work.grad_weight, ((width, both), (both // 2, outputs))
     for k, columns in shapes:
         clock.matmul(rows, k, columns, fp8, experts)

@@ -81,8 +81,8 @@ def with_passes(user_settings: dict[str, Any], features: Features) -> dict[str, 
         settings[inductor.EMULATE_CASTS] = True
     settings.update(user_settings)
     for stage in (JOINT, POST_GRAD):
-        if passes := [_logged(entry.run) for entry in PIPELINE if entry.stage == stage and entry.applies(features)]:
-            inductor.add_passes(settings, stage, passes, source_hash())
+        passes = [_logged(entry.run) for entry in PIPELINE if entry.stage == stage and entry.applies(features)]
+        inductor.add_passes(settings, stage, passes, source_hash())  # even none mark the graph as ours
     return settings
 
 

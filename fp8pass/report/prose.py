@@ -31,6 +31,8 @@ def headline(report: Report) -> str:
     text += f" and {attending} of {len(calls)} attention calls {state}" if calls else f" {state}"
     if partly := len(report.partly_converted):
         text += f", {partly} of them for only some token counts"
+    if report.padding_skipped:
+        text += f"; {percent(report.padding_skipped)} of all positions were padding that was skipped"
     if report.totals is None and report.bytes_before is not None and report.bytes_after is not None:
         text += f"; {_change(report.bytes_before, report.bytes_after)}"
     return text

@@ -27,6 +27,8 @@ def _read_decision(entry: dict[str, Any]) -> Decision:
 class Report:
     """A layer that was compiled for several shapes has a Decision for each, and counts as converted if any says so."""
 
+    padding_skipped = 0.0  # the share of all positions that were left out; older pickles have no such attribute
+
     def __init__(
         self,
         decisions: Iterable[Decision] = (),
@@ -37,11 +39,12 @@ class Report:
         findings: Mapping[str, Finding] | None = None,
         totals: Totals | None = None,
         adviser: Callable[[float, float], list[str]] | None = None,
+        padding_skipped: float = 0.0,
     ) -> None:
         """The byte counts are those of the model's parameters and buffers. The keywords come from `explain`."""
         self.bytes_before, self.bytes_after = bytes_before, bytes_after
         self.decisions = tuple(dict.fromkeys(decisions))
-        self.notes = tuple(notes)
+        self.notes, self.padding_skipped = tuple(notes), padding_skipped
         self.findings, self.totals, self._adviser = dict(findings or {}), totals, adviser
 
     @property
@@ -97,6 +100,8 @@ class Report:
         ]
         saved = {"version": _JSON_VERSION, "converted": self.converted, "skipped": self.skipped, "notes": self.notes}
         saved |= {"bytes_before": self.bytes_before, "bytes_after": self.bytes_after, "decisions": decisions}
+        if self.padding_skipped:
+            saved["padding_skipped"] = self.padding_skipped
         if self.totals is not None:
             saved["totals"] = {**asdict(self.totals), "speedup": self.totals.speedup}
         if self.findings:
@@ -113,8 +118,9 @@ class Report:
             findings = {name: Finding(**entry) for name, entry in saved.get("findings", {}).items()}
             totals = Totals(*(saved["totals"][f.name] for f in fields(Totals))) if "totals" in saved else None
             sizes = saved.get("bytes_before"), saved.get("bytes_after")
-            return cls(decisions, saved["notes"], *sizes, findings=findings, totals=totals)
-        except (ValueError, LookupError, TypeError) as error:
+            skipped = saved.get("padding_skipped", 0.0)
+            return cls(decisions, saved["notes"], *sizes, findings=findings, totals=totals, padding_skipped=skipped)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(
                 f"cannot read {text[:40]!r} as a report ({error}); pass what Report.to_json() returned"
             ) from error

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -57,6 +57,8 @@ class Coverage:
         self._opaque: set[str] = set()
         self._whole: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
         self.watches: dict[int, _Watch] = {}  # by the id of a weight
+        self._positions = self._skipped_positions = 0
+        self.last_notes: list[Callable[[], str | None]] = []  # these are asked when a report is made
         for model in names.models:
             self._state(model)
 
@@ -67,6 +69,10 @@ class Coverage:
 
     def note(self, message: str) -> None:
         self._notes[message] = None
+
+    def count_positions(self, positions: int, skipped: int) -> None:
+        self._positions += positions
+        self._skipped_positions += skipped
 
     def notify(self, message: str) -> None:
         self.note(message)
@@ -150,12 +156,13 @@ class Coverage:
             self._unreached(root)
         reached = {decision.name for decision in self._decisions}
         unreached = [d for state in self._states for d in state.unreached.values() if d.name not in reached]
-        notes = list(self._notes)
+        notes = [*self._notes, *dict.fromkeys(note for ask in self.last_notes if (note := ask()))]
         if not self._decisions and not any(decision.frozen for decision in unreached):
             notes.append(_NOTHING_RAN + ("." if any(state.usage for state in self._states) else f"{_CURE}."))
         elif self._selection.covers_attention and not any(decision.is_attention for decision in self._decisions):
             notes.append(reasons.NO_ATTENTION)
-        return Report([*self._decisions, *unreached], notes)
+        skipped = self._skipped_positions / max(self._positions, 1)
+        return Report([*self._decisions, *unreached], notes, padding_skipped=skipped)
 
     def _state(self, root: nn.Module) -> _Model:
         if root not in self._models:

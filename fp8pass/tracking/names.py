@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from fp8pass._torch import dynamo
+from fp8pass._torch import dynamo, graph_capture
 from fp8pass.layers.structure import SDPA_ATTRIBUTE, Layer, Owner, Role, Structure, layer_name, unwrapped
 from fp8pass.tracking.stack import running_modules
 
@@ -73,6 +73,11 @@ class Names:
     @property
     def models(self) -> list[nn.Module]:
         return [model for reference in self._models if (model := reference()) is not None]
+
+    def state_addresses(self) -> set[int]:
+        """Return where the storages of the models' parameters and buffers begin."""
+        state = (tensor for model in self.models for tensor in (*model.parameters(), *model.buffers()))
+        return {address for tensor in state for address in graph_capture.storage_addresses(tensor)}
 
     def layer(self, owner: Owner, traced: Collection[nn.Module] = ()) -> tuple[Layer, nn.Module | None]:
         """The layer, and the model that names it."""

@@ -29,6 +29,24 @@ LIMIT = (
     "{} has used up Dynamo's recompile limit, so any new shape or block runs eagerly and without FP8; "
     "raise torch._dynamo.config.recompile_limit, make varying sizes dynamic, or give more blocks the same verdicts"
 )
+KEEPS_RECOMPILING = (
+    "{} kept being compiled anew, so calls that match none of its versions now run eagerly, around compiled linears; "
+    "TORCH_LOGS=recompiles shows the cause."
+)
+
+# Why padding is computed.
+PADDING = "Padding was not skipped: {}."
+NO_BLOCKS = "that needs a model whose repeated blocks are compiled one by one"
+NO_MASK = "a block gets no boolean attention mask; in transformers, pass attn_implementation='sdpa'"
+MASK = "a query of the attention mask reaches padding, or keys that are not next to each other"
+BROKEN_BLOCK = "a block does not run as one graph; find the break with TORCH_LOGS=graph_breaks"
+HOOKED = "a block has a backward hook, or a hook is registered for all modules"
+EAGER_CHECKPOINT = "a reentrant or selective checkpoint recomputes a block from outside; pass use_reentrant=False"
+LOSS_READS_PADDING = "the loss has a gradient at padded positions"
+LOSS_READ_SKIPPED = (
+    "the last step's loss read padded positions that have no label, and their outputs had been skipped. They are "
+    "computed from now on; pass skip_padding=False to compute them from the first step."
+)
 
 
 def stacked_experts(layer: Layer) -> str:

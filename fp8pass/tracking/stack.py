@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 
 from torch import nn
 
 from fp8pass._torch import dynamo
+
+_NEAR = 16  # frames: ours, and the decorators of a model's `forward`
 
 
 def _frames() -> Iterator[FrameType]:
@@ -38,6 +41,16 @@ def running_modules() -> list[nn.Module]:
     """The modules that have a method on the stack, outermost first."""
     found = [module for module in map(_module_of, _frames()) if module is not None]
     return list(dict.fromkeys(reversed(found)))
+
+
+def arguments_of_caller(modules: Collection[nn.Module], names: Collection[str]) -> dict[str, object]:
+    """Return the named variables of the nearest `forward` of one of these modules that is among the last few frames."""
+    for frame in itertools.islice(_frames(), _NEAR):
+        if "labels" in frame.f_code.co_varnames:
+            variables = frame.f_locals
+            if any(variables.get(frame.f_code.co_varnames[0]) is module for module in modules):
+                return {name: variables[name] for name in names if name in variables}
+    return {}
 
 
 def place_in_call(holds_model: Callable[[nn.Module], bool], compiled_function: bool) -> tuple[object, ...]:

@@ -146,7 +146,7 @@ def names(model, modules):
 def test_only_a_module_that_computes_a_loss_is_compiled_around_the_blocks(name, outer, eager):
     model = zoo.ZOO[name][0]()[0]
     route = routes.fastest(model, set())
-    assert (names(model, route.outer), names(model, route.eager)) == (outer, eager)
+    assert (names(model, route.around_blocks), names(model, route.eager)) == (outer, eager)
 
 
 def test_blocks_are_found_in_lists_of_lists_and_below_unique_stages():

@@ -136,11 +136,7 @@ GRPO = {"beta": 0.1, "num_generations": 2, "max_completion_length": 3, "max_step
 RUNS = {  # each trainer's columns, settings and other arguments
     "SFT": ({"prompt": TEXTS, "completion": TEXTS[::-1]}, {}, {}),
     "DPO": (PAIRS, {"use_weighting": True}, {}),
-    "KTO": (
-        {"prompt": TEXTS, "completion": TEXTS[::-1], "label": [True, False] * 2},
-        {"gradient_checkpointing": False},
-        {},
-    ),
+    "KTO": ({"prompt": TEXTS, "completion": TEXTS[::-1], "label": [True, False] * 2}, {}, {}),
     "GRPO": ({"prompt": TEXTS}, {**GRPO, "temperature": 0.7}, {"reward_funcs": reward}),
 }
 

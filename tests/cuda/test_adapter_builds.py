@@ -2,7 +2,8 @@
 
 import pytest
 
-from fp8pass.kernels.matmul.adapted import NARROW, WIDE, adapted_matmul
+from fp8pass.kernels.matmul.adapted import adapted_matmul
+from fp8pass.kernels.matmul.configs import NARROW, WIDE
 from tests.harness import assert_fp8, results
 from tests.kernels.test_adapters import BF16, launch_matmul, launch_on_copies, launch_thin_kernels, matmul_operands
 from tests.kernels.test_builds import AheadOfTime

@@ -87,7 +87,7 @@ def test_the_other_training_recipes_are_lowered(fake_cuda):
 def test_experts_are_lowered(fake_cuda):
     fake_cuda.build = False
     report = compile_and_run(Mixture().bfloat16(), torch.randn(64, 32, dtype=torch.bfloat16))[2]
-    assert len(report.converted) == 2 and {"plan_groups", "transpose_groups"} <= launched(fake_cuda)
+    assert len(report.converted) == 2 and {"expert_matmul", "expert_wgrad"} <= launched(fake_cuda)
 
 
 @pytest.mark.slow

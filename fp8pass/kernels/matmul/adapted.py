@@ -19,7 +19,7 @@ from fp8pass._torch.tensors import statically_known_true
 from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime
 from fp8pass.kernels.low_rank import find_columns, pick, slots
-from fp8pass.kernels.matmul.configs import NARROW, WIDE, MatmulConfig, count_tiles  # noqa: F401
+from fp8pass.kernels.matmul.configs import MatmulConfig, count_tiles
 
 _BAND = 8  # this many tiles of rows run together, so that they share the weights in L2
 

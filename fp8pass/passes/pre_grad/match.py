@@ -67,10 +67,6 @@ class Site:
     expert_layer: ExpertLayer | None = None  # the layer that a stack is computed as a part of
 
     @property
-    def whole(self) -> ExpertLayer | None:
-        return self.expert_layer
-
-    @property
     def stacked(self) -> bool:
         return bool(fake_value(self.weight).dim() == 3)
 

@@ -49,7 +49,7 @@ class Estimate:
         assert leader.recipe is not None
         widths = tuple(member.site.widths[1] for member in group)
         self.group, self.tokens = group, site.tokens
-        chosen = site.whole.chosen * site.whole.routed if site.whole else None
+        chosen = site.expert_layer.chosen * site.expert_layer.routed if site.expert_layer else None
         self.work = linears.Work(site.widths[0], widths, True, True, leader.recipe, site.experts, chosen)
         self.rates = None if leader.recipe.simulated else cards.rates_of(policy.device_of(site))
         self.keys = [(m.layer.name, m.site.widths, m.recipe, self.rates, policy.cuda_graphs) for m in group]

@@ -1,8 +1,6 @@
 """Models whose one `forward` holds both the loop over the blocks and the loss."""
 
-import copy
 import functools
-import runpy
 
 import pytest
 import torch
@@ -10,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8pass
-from fp8pass.compiling import routes, tails
 from tests.harness import Block, assert_close, block_layers, count_ops, eager_fp8, results
 
 
@@ -83,7 +80,7 @@ def batch():
 
 @pytest.mark.parametrize(
     ("build", "blocks_traced"),
-    [(Gpt, 1), (LoopInHelper, 1), (LossInAModule, 1), (LoopAndLossInOneStatement, 3), (wrapped_gpt, 3)],
+    [(Gpt, 3), (LoopInHelper, 1), (LossInAModule, 1), (LoopAndLossInOneStatement, 3), (wrapped_gpt, 3)],
 )
 def test_the_head_is_compiled_with_its_loss(captured, build, blocks_traced):
     model, inputs = build(), batch()
@@ -97,42 +94,9 @@ def test_the_head_is_compiled_with_its_loss(captured, build, blocks_traced):
     assert backend.report().converted == [*block_layers(0, 1, 2), "head"]
 
 
-def test_the_cut_forward_keeps_its_defaults_branches_and_hooks(captured):
-    model, (tokens, targets), seen = Gpt(), batch(), []
-    reference = eager_fp8(model, block_layers(0, 1, 2))
+def test_a_forward_that_is_replaced_on_the_class_afterwards_is_the_one_that_runs(captured, monkeypatch):
+    model, inputs, old = Gpt(), batch(), Gpt.forward
     fp8pass.compile_(model, "blocks")
-    model.register_forward_hook(lambda module, args, output: seen.append(module))
-    for args, kwargs in [((tokens,), {}), ((tokens, targets), {"other": 1}), ((tokens, targets), {"scale": 3.0})]:
-        assert torch.allclose(model(*args, **kwargs), reference(*args, **kwargs), atol=1e-5)
-    assert seen == [model] * 3 and "forward" not in vars(copy.deepcopy(model))
-
-
-SOURCE = """
-def forward(self, x):
-    {first}
-    for block in self.blocks:
-        x = block(x)
-    x = x * 2
-    return cross_entropy(x)
-"""
-
-
-@pytest.mark.parametrize(
-    ("first", "edit", "cut"),
-    [("pass", "x * 2", 2), ("pass", "x * 3", None), ("peek = lambda: x", "x * 2", None), ("global y", "x * 2", None)],
-    ids=["plain", "file edited since", "closure sees the tail's writes", "global"],
-)
-def test_a_function_is_cut_only_where_that_is_sure_to_change_nothing(tmp_path, first, edit, cut):
-    path = tmp_path / "model.py"
-    path.write_text(SOURCE.format(first=first))
-    forward = runpy.run_path(str(path))["forward"]
-    path.write_text(path.read_text().replace("x * 2", edit))
-    assert getattr(tails.split(forward), "cut", None) == cut
-
-
-def test_a_model_without_source_is_compiled_whole():
-    scope = {}
-    exec(SOURCE.format(first="pass"), scope)
-    model = type("Typed", (Base,), {"forward": scope["forward"]})()
-    route = routes.fastest(model, set())
-    assert route.outer == [model] and not route.blocks
+    before = model(*inputs)
+    monkeypatch.setattr(Gpt, "forward", lambda self, *args: 100 * old(self, *args))
+    assert torch.allclose(model(*inputs), 100 * before)

@@ -1,0 +1,269 @@
+"""Replay a function's kernels as a CUDA graph whenever the GPU would otherwise wait for their launches.
+
+The wrapper sits below everything that gives a call its meaning. Dynamo's guards, the modules' hooks and autograd run
+as always, and then call a function from tensors to new tensors. A replay copies that function's activations in and its
+results out, and reads weights where they are, so no tensor that anyone holds is ever part of a graph. All the graphs on
+a stream can therefore share one pool, which holds the temporaries of a single call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from fp8pass._torch import graph_capture, symbols
+from fp8pass._torch.graph_capture import Generated
+from fp8pass._torch.tensors import fake_value, is_plain
+from fp8pass.report import first_line, log
+
+_STARVED_CALLS = 4  # so many calls in a row must find the GPU idle. One after each wait for it is usual.
+_MOST_SIZES, _MOST_GRAPHS_OF_A_SIZE = 48, 256  # for one function, whose graphs differ in their blocks' weights
+_POOL_SHARE = 0.05  # of the card's memory, beyond which nothing more is captured
+_COPY_BYTES_PER_SECOND = 3e11  # copies may take about a quarter of the launch time that a replay saves
+_NEVER_CAPTURED = {"fp8pass::observe", "fp8pass::linear_cross_entropy"}  # these run Python that must run each time
+
+
+def is_replayable(gm: fx.GraphModule) -> bool:
+    """Whether Dynamo's graph is nothing but kernels on one GPU, with sizes that are known before it runs."""
+    nodes = [node for module in gm.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes]
+    values = [fake_value(node) for node in nodes if node.users]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) != 1 or devices.pop().type != "cuda" or not all(map(is_plain, tensors)):
+        return False
+    return not symbols.depends_on_data(values) and not any(map(_has_host_effects, nodes))
+
+
+def _has_host_effects(node: fx.Node) -> bool:
+    """Another library's op may do anything, and torch's attention keeps its dropout's seed on the host."""
+    if node.target is torch.nn.functional.scaled_dot_product_attention:
+        return bool(node.kwargs.get("dropout_p", node.args[4] if len(node.args) > 4 else 0))
+    name = graph_capture.op_name(node.target)
+    return name is not None and (name in _NEVER_CAPTURED or not name.startswith(("aten::", "prims::", "fp8pass::")))
+
+
+class Pool:
+    """The memory of the graphs of one stream. They run one after another, so they may overlap in it."""
+
+    def __init__(self, device: int) -> None:
+        self.device, self.stream, self.lock = device, torch.cuda.current_stream(device), threading.Lock()
+        self._side_stream, self._id = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._limit = _POOL_SHARE * torch.cuda.get_device_properties(device).total_memory
+        self._first: torch.cuda.CUDAGraph | None = None  # torch retires a pool's id with its last graph
+        self.bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.bytes > self._limit
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
+        """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties the allocator's cache."""
+        graph, collecting, before = torch.cuda.CUDAGraph(), gc.isenabled(), self._reserved()
+        self._first = self._first or graph
+        gc.disable()  # freeing another graph during a capture would spoil it
+        try:
+            with torch.cuda.stream(self._side_stream):
+                with torch.inference_mode(False):  # the generator's state is made here, and outlives the call
+                    graph.capture_begin(self._id, capture_error_mode="thread_local")
+                try:
+                    yield graph
+                finally:
+                    graph.capture_end()
+        finally:
+            self.bytes += max(self._reserved() - before, 0)
+            if collecting:
+                gc.enable()
+
+    def _reserved(self) -> int:
+        return torch.cuda.memory_stats_as_nested_dict(self.device)["reserved_bytes"]["all"]["current"]
+
+
+_POOLS: weakref.WeakValueDictionary[tuple[int, int], Pool] = weakref.WeakValueDictionary()  # by device and stream
+
+
+def pool_bytes(device: torch.device) -> int:
+    return sum(pool.bytes for pool in _POOLS.values() if pool.device == device.index)
+
+
+class _View(NamedTuple):
+    """A result that is one of the inputs, or with a `layout`, a view of it at an offset."""
+
+    position: int
+    layout: tuple[tuple[int, ...], tuple[int, ...], int] | None
+
+
+class _Graph:
+    """One capture, for one set of sizes and addresses."""
+
+    def __init__(self, function: Generated, args: list[Any], copied: list[int], pool: Pool, reuses: bool) -> None:
+        """The inputs at the positions `copied` are copied in. With `reuses`, the function may overwrite those."""
+        with pool.capturing() as self._graph:
+            inputs = list(args)
+            for position in copied:
+                inputs[position] = _empty_like(args[position])
+            spaces = [inputs[position] for position in copied]
+            results = function(list(inputs))
+        self._copied, self._inputs = copied, list(map(graph_capture.borrowed, spaces))
+        unchanged = [n for n, x in enumerate(inputs) if isinstance(x, Tensor) and not (reuses and n in copied)]
+        by_identity = {id(inputs[n]): n for n in unchanged}
+        by_storage = {inputs[n].untyped_storage().data_ptr(): n for n in unchanged if n not in copied}
+        self._outputs: list[Tensor] = []
+        self._constants = [None if isinstance(x, Tensor) else x for x in results]
+        self._views: list[tuple[int, _View]] = []
+        self._slots: list[tuple[int, int]] = []  # a result's position, and which of the outputs it is
+        slots: dict[int, int] = {}
+        for position, x in enumerate(results):
+            if not isinstance(x, Tensor):
+                continue
+            source = by_storage.get(x.untyped_storage().data_ptr())
+            if id(x) in by_identity:
+                self._views.append((position, _View(by_identity[id(x)], None)))
+            elif source is not None and x.dtype == args[source].dtype:
+                offset = x.storage_offset() - args[source].storage_offset()
+                self._views.append((position, _View(source, (tuple(x.shape), x.stride(), offset))))
+            else:
+                if slots.setdefault(id(x), len(self._outputs)) == len(self._outputs):
+                    self._outputs.append(graph_capture.borrowed(x))
+                self._slots.append((position, slots[id(x)]))
+        if not all(map(_can_copy, self._outputs)):
+            raise NotImplementedError("a result is on the CPU or overlaps itself")
+        self._layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in self._outputs]
+        self._in_groups, self._out_groups = _by_dtype(self._inputs), _by_dtype(self._outputs)
+        self.copied_bytes = sum(x.nbytes for x in (*self._inputs, *self._outputs))
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        for positions, spaces in self._in_groups:
+            graph_capture.copy_all(spaces, [args[self._copied[n]] for n in positions])
+        self._graph.replay()
+        outputs = [graph_capture.empty_on_current_gpu(*layout) for layout in self._layouts]
+        for positions, spaces in self._out_groups:
+            graph_capture.copy_all([outputs[n] for n in positions], spaces)
+        results = list(self._constants)
+        for position, slot in self._slots:
+            results[position] = outputs[slot]
+        for position, (source, layout) in self._views:
+            results[position] = args[source] if layout is None else graph_capture.reinterpret(args[source], *layout)
+        args.clear()
+        return results
+
+
+def _empty_like(x: Tensor) -> Tensor:
+    return graph_capture.empty_on_current_gpu(tuple(x.shape), x.stride(), x.dtype)
+
+
+def _can_copy(x: Tensor) -> bool:
+    return x.is_cuda and not any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def _by_dtype(tensors: Sequence[Tensor]) -> list[tuple[list[int], list[Tensor]]]:
+    """Group tensors so that each group is copied by one kernel."""
+    groups: dict[torch.dtype, list[int]] = {}
+    for position, x in enumerate(tensors):
+        groups.setdefault(x.dtype, []).append(position)
+    return [(positions, [tensors[n] for n in positions]) for positions in groups.values()]
+
+
+@dataclass
+class _Size:
+    """What is known of the calls with one set of sizes."""
+
+    starved: int = 0  # calls in a row that found the GPU idle; it stops counting once replaying pays
+    seconds: float = float("inf")  # the host's time for the quickest launch
+    declined: bool = False
+    graphs: dict[tuple[int, ...], _Graph] = field(default_factory=dict)  # by the weights' addresses
+    seen: set[tuple[int, ...]] = field(default_factory=set)
+
+
+class Replayed:
+    """Stands for generated code, and replays it for the sizes and weights that come again while the GPU is waiting."""
+
+    def __init__(self, function: Generated, state: Callable[[], Collection[int]], overwrites_inputs: bool) -> None:
+        """`state` returns the addresses of the storages that outlive a call, which are read in place."""
+        self._function, self._state, self._overwrites_inputs = function, state, overwrites_inputs
+        self._numbers: list[int] = []  # positions of inputs, as are the next two
+        self._in_place: list[int] = []
+        self._copied: list[int] = []
+        self._pool: Pool | None = None
+        self._stream = 0
+        self._sizes: OrderedDict[tuple[Any, ...], _Size] = OrderedDict()  # the latest last
+        self._enabled = True
+        self.replays = 0
+
+    def _sort_inputs(self, args: list[Any]) -> None:
+        state = self._state()
+        for position, x in enumerate(args):
+            if isinstance(x, Tensor) and x.is_cuda:
+                (self._in_place if x.untyped_storage().data_ptr() in state else self._copied).append(position)
+            elif isinstance(x, int | float):
+                self._numbers.append(position)
+            else:  # such as a generator
+                self._enabled = False
+        if self._enabled and self._copied:
+            device = args[self._copied[0]].device.index
+            self._stream = graph_capture.current_stream(device)
+            self._pool = _POOLS.get((device, self._stream)) or _POOLS.setdefault((device, self._stream), Pool(device))
+        self._enabled = self._pool is not None
+
+    def __call__(self, args: list[Any]) -> Any:
+        if not self._enabled or torch.cuda.is_current_stream_capturing():
+            return self._function(args)
+        if (pool := self._pool) is None:
+            self._sort_inputs(args)
+            return self._function(args)
+        if torch.cuda.current_device() != pool.device or graph_capture.current_stream(pool.device) != self._stream:
+            return self._function(args)
+        layouts = [(args[n].shape, args[n].stride()) for n in self._copied]
+        size = self._size((*[args[n] for n in self._numbers], *layouts))
+        if size.declined:
+            return self._function(args)
+        addresses = tuple([args[n].data_ptr() for n in self._in_place])
+        with pool.lock:
+            if (graph := size.graphs.get(addresses) or self._capture(pool, size, addresses, args)) is not None:
+                self.replays += 1
+                return graph(args)
+        if size.starved < _STARVED_CALLS:
+            size.starved = size.starved + 1 if pool.stream.query() else 0
+        began = time.perf_counter()
+        results = self._function(args)
+        size.seconds = min(size.seconds, time.perf_counter() - began)
+        return results
+
+    def _size(self, key: tuple[Any, ...]) -> _Size:
+        if key in self._sizes:
+            self._sizes.move_to_end(key)
+        elif len(self._sizes) >= _MOST_SIZES:
+            self._sizes.popitem(last=False)
+        return self._sizes.get(key) or self._sizes.setdefault(key, _Size())
+
+    def _capture(self, pool: Pool, size: _Size, addresses: tuple[int, ...], args: list[Any]) -> _Graph | None:
+        """Capture a call that has come before. Its first time has compiled and tuned all that it needs."""
+        if len(size.seen) >= _MOST_GRAPHS_OF_A_SIZE and addresses not in size.seen:  # the weights keep moving
+            size.declined, size.graphs = True, {}
+        is_new = addresses not in size.seen
+        size.seen.add(addresses)
+        if is_new or size.declined or size.starved < _STARVED_CALLS or pool.is_full:
+            return None
+        size.declined = True  # unless all goes well
+        if not all(_can_copy(args[position]) for position in self._copied):
+            return None
+        try:
+            graph = _Graph(self._function, args, self._copied, pool, self._overwrites_inputs)
+        except RuntimeError as error:  # such as too little memory. Nothing has run, so the call can be launched.
+            log.debug("not replayed: %s", first_line(error))
+            self._enabled = False
+            return None
+        if not size.graphs and graph.copied_bytes > size.seconds * _COPY_BYTES_PER_SECOND:
+            return None
+        size.declined, size.graphs[addresses] = False, graph
+        return graph
