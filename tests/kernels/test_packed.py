@@ -71,6 +71,19 @@ def test_every_tile_with_weights_side_by_side(kernel_device, name, tokens):
     assert error(packed.packed_matmul_reference(*arguments, extra_weights=layers[1:]).sum(0), want) < 1e-5
 
 
+@pytest.mark.parametrize(("tokens", "stored"), [(8, BF16), (8, F32), (64, BF16)])
+@pytest.mark.parametrize("name", ["int8 rows", "int4 groups"])
+def test_each_weight_has_its_own_column_factors(kernel_device, name, tokens, stored):
+    x = torch.randn(tokens - 3, 600, device=kernel_device).to(F32 if kernel_device == "cpu" else BF16)
+    plain = [stored_weight(WEIGHT_CASTS[name], n, 600, kernel_device) for n in (128, 128, 70)]
+    weights = [w._replace(factors=torch.randn(600, device=kernel_device).exp().to(stored)) for w in plain]
+    want = [packed.dequantize_reference(w._replace(factors=None), 600, F32) * w.factors for w in weights]
+    extra_weights = [(weight, None) for weight in weights[1:]]
+    got = packed.packed_matmul(weights[0], x, None, None, [], F32, tokens, 2, extra_weights=extra_weights).sum(0)
+    assert error(got, x.float() @ torch.cat(want).t()) < 5e-3
+    assert error(packed.dequantize(weights[2], 600, F32), want[2]) < 1e-6
+
+
 @pytest.mark.parametrize("count", [0, 3, 40])
 @pytest.mark.parametrize(("tokens", "splits"), [(16, 2), (128, 1)])
 def test_outlier_columns_are_added_once(kernel_device, count, tokens, splits):

@@ -1,4 +1,4 @@
-"""Kernels that read a weight as it is stored, in FP8, int8 or int4: a matmul, and widening it for another matmul.
+"""Kernels that read a weight as it is stored, in FP8, int8 or int4: a matmul, and a dequantize for another matmul.
 
 Every tensor that they take is contiguous.
 """
@@ -17,7 +17,7 @@ from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
 from fp8pass.kernels.matmul.configs import MatmulConfig, choose_config
 from fp8pass.kernels.matmul.prologue import cast_input, constants, find_scales, load_input
-from fp8pass.kernels.matmul.unpack import load_weights
+from fp8pass.kernels.matmul.unpack import load_weights, times_factors
 
 _FORMATS = {str(format): format for format in (E4M3, E5M2, INT8, INT4)}
 MOST_INT32_TERMS = 1 << 17  # of int8 products, before their sum can overflow
@@ -32,6 +32,7 @@ class PackedWeight(NamedTuple):
     offset: Tensor | None
     format: str
     block: Sequence[int]
+    factors: Tensor | None = None  # one for each column, and only for a matmul whose input is not quantized
 
 
 ExtraWeight = tuple[PackedWeight, Tensor | None]  # another weight in the same format, and its bias
@@ -40,7 +41,8 @@ ExtraWeight = tuple[PackedWeight, Tensor | None]  # another weight in the same f
 def dequantize_reference(weight: PackedWeight, width: int, dtype: torch.dtype) -> Tensor:
     values = reference.unpack(weight.data.view(_FORMATS[weight.format].dtype), width)
     block = (weight.block[0] or None, weight.block[1] or None)
-    return reference.decode(values, weight.scale, weight.offset, block).to(dtype).contiguous()
+    values = reference.decode(values, weight.scale, weight.offset, block)
+    return (values if weight.factors is None else values * weight.factors).to(dtype).contiguous()
 
 
 def packed_matmul_reference(
@@ -82,15 +84,18 @@ def fp8pass_packed_matmul(
     data: tl.tensor,
     scale: tl.tensor,
     offset: tl.tensor,
+    factors: tl.tensor,
     bias: tl.tensor,
     data1: tl.tensor,
     scale1: tl.tensor,
     offset1: tl.tensor,
+    factors1: tl.tensor,
     bias1: tl.tensor,
     start1: tl.tensor,
     data2: tl.tensor,
     scale2: tl.tensor,
     offset2: tl.tensor,
+    factors2: tl.tensor,
     bias2: tl.tensor,
     start2: tl.tensor,
     unquantized: tl.tensor,
@@ -106,6 +111,7 @@ def fp8pass_packed_matmul(
     BLOCK_ROWS: tl.constexpr,
     GROUP: tl.constexpr,
     OFFSET: tl.constexpr,
+    FACTORS: tl.constexpr,
     HAS_FP8: tl.constexpr,
     X_SCALE: tl.constexpr,
     BIAS: tl.constexpr,
@@ -146,6 +152,8 @@ def fp8pass_packed_matmul(
         which = (leftmost >= start1).to(tl.int32) + (leftmost >= start2).to(tl.int32)
         data, scale = _choose(which, data, data1, data2), _choose(which, scale, scale1, scale2)
         offset, bias = _choose(which, offset, offset1, offset2), _choose(which, bias, bias1, bias2)
+        if FACTORS:
+            factors = _choose(which, factors, factors1, factors2)
         n -= _choose(which, start1 * 0, start1, start2)
     first_scale = n * 0 if BLOCK_ROWS == 0 else n // BLOCK_ROWS * row_scales
 
@@ -164,6 +172,11 @@ def fp8pass_packed_matmul(
             data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, row_scales,
             FORMAT, GROUP, SCALED, OFFSET, DTYPE, BLOCK_K, HAS_FP8,
         )  # fmt: skip
+        if FACTORS:
+            if TOKENS <= 16 and tl.bfloat16 == DTYPE:  # the input's tile is the smaller, and bf16 cannot overflow
+                values = times_factors(values, factors, k, width)
+            else:
+                weights = times_factors(weights, factors, k, width)
         total = tl.dot(weights, tl.trans(values), total, out_dtype=SUM)
         if THRESHOLD > 0:
             outlier_total = tl.dot(weights.to(FLOAT), tl.trans(outliers.to(FLOAT)), outlier_total)
@@ -196,6 +209,7 @@ def fp8pass_widen(
     data: tl.tensor,
     scale: tl.tensor,
     offset: tl.tensor,
+    factors: tl.tensor,
     outputs: tl.tensor,
     width: tl.tensor,
     row_bytes: tl.tensor,
@@ -204,6 +218,7 @@ def fp8pass_widen(
     BLOCK_ROWS: tl.constexpr,
     GROUP: tl.constexpr,
     OFFSET: tl.constexpr,
+    FACTORS: tl.constexpr,
     HAS_FP8: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -215,9 +230,11 @@ def fp8pass_widen(
     first_scale = n * 0 if BLOCK_ROWS == 0 else n // BLOCK_ROWS * row_scales
     weights = load_weights(
         data + n * row_bytes, row_bytes, scale + first_scale, offset + first_scale, step, row_scales,
-        FORMAT, GROUP, True, OFFSET, out.dtype.element_ty, BLOCK_K, HAS_FP8,
+        FORMAT, GROUP, True, OFFSET, tl.float32 if FACTORS else out.dtype.element_ty, BLOCK_K, HAS_FP8,
     )  # fmt: skip
     k = (step * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
+    if FACTORS:
+        weights = times_factors(weights, factors, k, width).to(out.dtype.element_ty)
     tl.store(out + output * width + k, weights, mask=(output < outputs) & (k < width))
 
 
@@ -226,7 +243,7 @@ def has_e4m3(device: torch.device) -> bool:
 
 
 def _pointers(weight: PackedWeight) -> dict[str, Any]:
-    """Triton needs a pointer for every argument, so `data` is passed when there is no offset. It is not read.
+    """Triton needs a pointer for every argument, so `data` stands for a missing offset or factors. It is not read.
 
     Passing the scale there instead would cost the host a dtype view at each launch.
     """
@@ -234,6 +251,7 @@ def _pointers(weight: PackedWeight) -> dict[str, Any]:
         "data": weight.data,
         "scale": weight.scale,
         "offset": weight.data if weight.offset is None else weight.offset,
+        "factors": weight.data if weight.factors is None else weight.factors,
     }
 
 
@@ -248,6 +266,7 @@ def _weight_arguments(weight: PackedWeight, width: Any) -> dict[str, Any]:
         "BLOCK_ROWS": weight.block[0],
         "GROUP": weight.block[1],
         "OFFSET": weight.offset is not None,
+        "FACTORS": weight.factors is not None,
         "HAS_FP8": has_e4m3(weight.data.device),
     }
 
@@ -310,9 +329,8 @@ def launch(
     """Fill `out` as `packed_matmul` describes. With `quantizing`, the kernel casts `x` for that matmul itself."""
     (rows, width), outputs = x.shape, weight.data.shape[0]
     others: dict[str, Any] = {}
-    unread = (
-        weight if extra_weights else weight._replace(scale=weight.data, offset=None)
-    )  # extra_weights' types must agree
+    # The kernel chooses among the three weights' pointers only if there are extra ones. Their types must then agree.
+    unread = weight if extra_weights else weight._replace(scale=weight.data, offset=None, factors=None)
     for index in range(MOST_EXTRA_WEIGHTS):
         other, other_bias = extra_weights[index] if index < len(extra_weights) else (unread, bias)
         pointers = {**_pointers(other), "bias": x if other_bias is None else other_bias, "start": outputs}

@@ -59,7 +59,7 @@ def _decoded(raw: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8:
 def _per_group(
     pointer: tl.tensor, step: tl.tensor, row_scales: tl.tensor, GROUP: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """Load the scales or offsets for one step of DEPTH columns, given a pointer to each row's first."""
+    """Load the scales or offsets for one step of BLOCK_K columns, given a pointer to each row's first."""
     if GROUP == 0:
         result = tl.load(pointer)
     elif GROUP >= BLOCK_K:
@@ -88,7 +88,7 @@ def load_weights(
     BLOCK_K: tl.constexpr,
     HAS_FP8: tl.constexpr,
 ) -> tl.tensor:
-    """Load one step of DEPTH columns of the rows that the pointers lead to. Values past the width are finite."""
+    """Load one step of BLOCK_K columns of the rows that the pointers lead to. Values past the width are finite."""
     PER_BYTE: tl.constexpr = 2 if FORMAT == "int4" else 1
     byte = (step * (BLOCK_K // PER_BYTE) + tl.arange(0, BLOCK_K // PER_BYTE))[None, :]
     raw = tl.load(data + byte, mask=byte < row_bytes, other=0)
@@ -100,4 +100,15 @@ def load_weights(
         result = value.to(DTYPE)
     else:
         result = _decoded(raw, FORMAT, DTYPE, HAS_FP8)
+    return result
+
+
+@jit
+def times_factors(values: tl.tensor, factors: tl.tensor, k: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Multiply a tile of the columns `k` by their factors, in the tile's own dtype if the factors have it too."""
+    found = tl.load(factors + k, mask=k < width, other=0.0)
+    if found.dtype == values.dtype:
+        result = values * found
+    else:
+        result = (values.to(tl.float32) * found.to(tl.float32)).to(values.dtype)
     return result

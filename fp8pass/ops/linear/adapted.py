@@ -16,13 +16,14 @@ from torch import Tensor
 from fp8pass._torch.tensors import count_rows
 from fp8pass.kernels.low_rank import padded_rank
 from fp8pass.kernels.matmul.adapted import Weight
+from fp8pass.kernels.matmul.stored import PARTS, StoredWeight, unflatten
 from fp8pass.ops import support
 from fp8pass.ops.autograd import first_order_only
 from fp8pass.ops.library import decode_recipe, define
 from fp8pass.ops.linear.grad_input import fp8_grad_input, frozen_grad_input, grad_input, plain_grad_input
 from fp8pass.ops.matmul.dispatch import matmul_each, multiply
 from fp8pass.ops.matmul.low_rank import ADAPTER_GRADS, PACK_ADAPTERS, PROJECT, LowRank, add_low_rank
-from fp8pass.ops.quantize import Quantized, quantize, quantize_matrix
+from fp8pass.ops.quantize import quantize, quantize_matrix
 from fp8pass.recipes import Recipe
 
 
@@ -53,9 +54,7 @@ class _Group(NamedTuple):
 class _Tensors(NamedTuple):
     """The call's tensors by role, or one fact about each. An autograd function takes them as a flat list."""
 
-    weights: Sequence[Any]
-    scales: Sequence[Any]  # these two are None for a weight that is not frozen
-    offsets: Sequence[Any]
+    weights: Sequence[Any]  # the fields of a StoredWeight for each; one that is not frozen has only its data
     biases: Sequence[Any]
     downs: Sequence[Any]
     ups: Sequence[Any]
@@ -63,7 +62,7 @@ class _Tensors(NamedTuple):
 
     @classmethod
     def from_flat(cls, group: _Group, flat: Sequence[Any]) -> _Tensors:
-        bounds = itertools.accumulate([0] + [len(group.outputs)] * 4 + [len(group.adapted)] * 2)
+        bounds = itertools.accumulate([0, PARTS * len(group.outputs), len(group.outputs)] + [len(group.adapted)] * 2)
         return cls(*(list(flat[start:end]) for start, end in itertools.pairwise([*bounds, len(flat)])))
 
 
@@ -77,7 +76,7 @@ def _base_forward(
     group: _Group,
     x: Tensor,
     calibration: Tensor | None,
-    weights: Sequence[Quantized],
+    weights: Sequence[StoredWeight],
     biases: Sequence[Tensor | None],
     term: LowRank,
 ) -> list[Tensor]:
@@ -107,7 +106,7 @@ def _keeps_fp8_weights(group: _Group) -> bool:
 
 
 def _base_backward(
-    group: _Group, grads: Sequence[Tensor], weights: Sequence[Quantized], term: LowRank | None
+    group: _Group, grads: Sequence[Tensor], weights: Sequence[StoredWeight], term: LowRank | None
 ) -> Tensor:
     """Return dX. `weights` holds the unquantized weights, unless they are frozen or `_keeps_fp8_weights`."""
     if group.frozen:
@@ -130,12 +129,11 @@ class _AdaptedLinears(torch.autograd.Function):
             inputs, packed, 0, padded_rank(group.rank), group.factors, support.describe(x.device).shared_memory
         )
 
-        if group.frozen:
-            kept = weights = list(map(Quantized, given.weights, given.scales, given.offsets))
-        else:
-            kept = weights = [quantize([weight], group.recipe.forward.rhs) for weight in given.weights]
-            if not _keeps_fp8_weights(group):
-                kept = [Quantized(weight, cast.scale) for weight, cast in zip(given.weights, weights, strict=True)]
+        kept = weights = unflatten(given.weights)
+        if not group.frozen:
+            weights = [StoredWeight(*quantize([weight.data], group.recipe.forward.rhs)) for weight in kept]
+            plain = [weight._replace(scale=cast.scale) for weight, cast in zip(kept, weights, strict=True)]
+            kept = weights if _keeps_fp8_weights(group) else plain
         results = _base_forward(
             group, x, calibration, weights, given.biases, LowRank(projected, packed, group.first_up)
         )
@@ -155,7 +153,7 @@ class _AdaptedLinears(torch.autograd.Function):
     def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
         group, (packed, projected, *saved) = ctx.group, ctx.saved_tensors
         count, adapters, rank = len(given), len(group.adapted), padded_rank(group.rank)
-        weights, inputs = [Quantized(*saved[3 * i : 3 * i + 3]) for i in range(count)], saved[3 * count :]
+        weights, inputs = unflatten(saved[: PARTS * count]), saved[PARTS * count :]
         needs, memory = (
             _Tensors.from_flat(group, ctx.needs_input_grad[3:]),
             support.describe(projected.device).shared_memory,
@@ -181,16 +179,14 @@ class _AdaptedLinears(torch.autograd.Function):
             d_downs = [part.view(group.rank, -1) if u else None for part, u in zip(parts, used, strict=False)]
             d_ups = [part.view(-1, group.rank) if u else None for part, u in zip(parts[adapters:], used, strict=True)]
 
-        results = (d_x, None, *[None] * (3 * count), *d_biases, *d_downs, *d_ups, *d_inputs)
+        results = (d_x, None, *[None] * (PARTS * count), *d_biases, *d_downs, *d_ups, *d_inputs)
         wanted = zip(results, ctx.needs_input_grad[1:], ctx.dtypes, strict=True)
         return None, *(result.to(dtype) if need and result is not None else None for result, need, dtype in wanted)
 
 
 def _adapted_linear(
     x: Tensor,
-    weights: Sequence[Tensor],
-    scales: Sequence[Tensor | None],
-    offsets: Sequence[Tensor | None],
+    parts: Sequence[Tensor | None],
     biases: Sequence[Tensor | None],
     downs: Sequence[Tensor],
     ups: Sequence[Tensor],
@@ -205,28 +201,29 @@ def _adapted_linear(
 ) -> list[Tensor]:
     """Return each linear's result. To that of linear `adapted[i]`, add `factors[i] * (x @ downs[i].T) @ ups[i].T`.
 
-    With `inputs`, adapter i reads `inputs[i]` in place of x. Frozen weights come with scales, and are held as
-    `frozen_linear` takes them.
+    With `inputs`, adapter i reads `inputs[i]` in place of x. `parts` holds the fields of a StoredWeight for each
+    linear. Only frozen weights have scales, and they are held as `frozen_linear` takes them.
     """
-    decoded, frozen, rows, width = decode_recipe(recipe), scales[0] is not None, count_rows(x), int(x.shape[-1])
-    outputs, rank = tuple(int(weight.shape[0]) for weight in weights), int(downs[0].shape[0])
+    weights = unflatten(parts)
+    decoded, frozen, rows, width = decode_recipe(recipe), weights[0].scale is not None, count_rows(x), int(x.shape[-1])
+    outputs, rank = tuple(int(weight.data.shape[0]) for weight in weights), int(downs[0].shape[0])
     group = _Group(
         decoded, frozen, checkpointed, dtype, adapter_dtype, width, outputs, tuple(adapted), tuple(factors), rank
     )
     if frozen:
         stored = decoded.forward.rhs.format.dtype  # a module holds FP8 data as bytes
-        weights = [weight if weight.dtype == stored else weight.view(stored) for weight in weights]
+        weights = [w if w.data.dtype == stored else w._replace(data=w.data.view(stored)) for w in weights]
     else:
-        weights = [weight.contiguous() for weight in weights]
-    flat = _Tensors(weights, scales, offsets, biases, downs, ups, [each.reshape(rows, width) for each in inputs])
+        weights = [weight._replace(data=weight.data.contiguous()) for weight in weights]
+    flat = _Tensors([*itertools.chain(*weights)], biases, downs, ups, [each.reshape(rows, width) for each in inputs])
     with torch.autocast(x.device.type, enabled=False):
         results = _AdaptedLinears.apply(group, x.reshape(rows, width), calibration, *itertools.chain(*flat))
     return [result.view(*x.shape[:-1], size) for result, size in zip(results, outputs, strict=True)]
 
 
 ADAPTED_LINEAR = define(
-    "adapted_linear(Tensor x, Tensor[] weights, Tensor?[] scales, Tensor?[] offsets, Tensor?[] biases, Tensor[] downs, "
+    "adapted_linear(Tensor x, Tensor?[] parts, Tensor?[] biases, Tensor[] downs, "
     "Tensor[] ups, Tensor[] inputs, Tensor? calibration, int[] adapted, float[] factors, ScalarType dtype, "
-    "ScalarType thin_dtype, bool checkpointed, str recipe) -> Tensor[]",
+    "ScalarType adapter_dtype, bool checkpointed, str recipe) -> Tensor[]",
     _adapted_linear,
 )

@@ -11,6 +11,7 @@ A prepared call holds sizes and compiled kernels but no tensor, so layers of one
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,14 +24,14 @@ from fp8pass._torch.tensors import scaled_mm
 from fp8pass.formats import E4M3, Matmul
 from fp8pass.kernels.launch import Runtime
 from fp8pass.kernels.matmul import decode, packed
+from fp8pass.kernels.matmul.stored import StoredWeight
 from fp8pass.kernels.quantize_rows import quantize_rows
 from fp8pass.ops import support
 from fp8pass.ops.library import decode_recipe
 from fp8pass.ops.matmul.packed import as_stored
 from fp8pass.ops.matmul.plan import MatmulPlan, Problem, for_eager_call, runnable
-from fp8pass.ops.quantize import Quantized
 
-# Takes the addresses of x, data, scale, offset, bias and calibration, and then the tensors x, data, scale and bias.
+# Takes the addresses of x, data, scale, offset, bias, calibration and factors, then x, data, scale and bias themselves.
 Prepared = Callable[[list[int], Tensor, Tensor, Tensor, Any], Tensor]
 
 
@@ -43,13 +44,14 @@ def linear(
     calibration: Tensor | None,
     dtype: torch.dtype,
     recipe: str,
+    factors: Tensor | None = None,
 ) -> Tensor | None:
     """Return what `fp8pass::frozen_linear` does, or None if the call cannot be prepared. Autograd sees nothing.
 
-    `x` must be one that `runs_eagerly`. The weight and the calibration must be contiguous.
+    `x` must be one that `runs_eagerly`. The weight, its factors and the calibration must be contiguous.
     """
     x = x.contiguous()
-    addresses = [x.data_ptr(), data.data_ptr(), scale.data_ptr(), 0 if offset is None else offset.data_ptr(), 0, 0]
+    addresses = [x.data_ptr(), data.data_ptr(), scale.data_ptr(), 0 if offset is None else offset.data_ptr(), 0, 0, 0]
     key: tuple[Any, ...] = (recipe, x.shape, x.dtype, x.get_device(), data.shape, data.get_device(), dtype)
     if bias is not None:
         if type(bias) not in (Tensor, torch.nn.Parameter) or not bias.is_contiguous():
@@ -57,9 +59,11 @@ def linear(
         addresses[4], key = bias.data_ptr(), (*key, bias.shape, bias.dtype, bias.get_device())
     if calibration is not None:
         addresses[5] = calibration.data_ptr()
-    if (addresses[0] | addresses[1] | addresses[2] | addresses[3] | addresses[4] | addresses[5]) % replay.ALIGNMENT:
+    if factors is not None:
+        addresses[6], key = factors.data_ptr(), (*key, factors.dtype)
+    if math.gcd(*addresses) % replay.ALIGNMENT:
         return None
-    prepared = replay.prepared(key, _prepare, x, data, scale, offset, bias, calibration, dtype, recipe)
+    prepared = replay.prepared(key, _prepare, x, data, scale, offset, bias, calibration, dtype, recipe, factors)
     return prepared and prepared(addresses, x, data, scale, bias)
 
 
@@ -72,9 +76,11 @@ def _prepare(
     calibration: Tensor | None,
     dtype: torch.dtype,
     recipe: str,
+    factors: Tensor | None,
 ) -> Prepared | None:
     device, outputs = support.describe(x.device), data.shape[0]
     fits = data.device == x.device and (bias is None or (bias.shape, bias.device) == ((outputs,), x.device))
+    fits = fits and (factors is None or decode_recipe(recipe).forward.lhs is None)  # or else the op raises
     if device.why_no_kernels or not x.numel() or not fits or not {x.dtype, dtype} <= set(support.MODEL_DTYPES):
         return None
     spec, flat, shape = (
@@ -82,13 +88,13 @@ def _prepare(
         x.view(-1, x.shape[-1]),
         (*x.shape[:-1], outputs),
     )
-    weight, (rows, width) = as_stored(Quantized(data, scale, offset), spec.rhs), flat.shape
+    weight, (rows, width) = as_stored(StoredWeight(data, scale, offset, factors), spec.rhs), flat.shape
     plan = for_eager_call(Problem(spec, device, rows, width, [outputs], dtype), x.dtype)
     if plan is None or (plan.kernel != "packed" and bias is not None and bias.dtype != dtype):
         return None
 
     def record(launcher: Callable[[Runtime], list[Tensor]], shape: Sequence[int] | None = None) -> replay.Recording:
-        return replay.Recording(launcher, [flat, *weight[:3], bias, calibration], shape)
+        return replay.Recording(launcher, [flat, *weight[:3], bias, calibration, weight.factors], shape)
 
     if plan.kernel == "dense":
         dequantize = record(lambda runtime: [packed.dequantize(weight, width, dtype, runtime)])

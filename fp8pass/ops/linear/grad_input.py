@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fp8pass.formats import ALIGNMENT, E4M3, INT8, PER_TENSOR, Cast, Matmul
 from fp8pass.kernels.matmul.adapted import Weight
+from fp8pass.kernels.matmul.stored import StoredWeight
 from fp8pass.ops import support
 from fp8pass.ops.linear.gathered import transpose_gathered
 from fp8pass.ops.matmul.dispatch import matmul_each, multiply
@@ -50,7 +51,7 @@ def plain_grad_input(grads: Sequence[Tensor], weights: Sequence[Tensor], term: L
     return add_low_rank([functools.reduce(torch.add, parts)], term)[0]
 
 
-def _uses_stored_bytes(recipe: Recipe, weights: Sequence[Quantized]) -> bool:
+def _uses_stored_bytes(recipe: Recipe, weights: Sequence[StoredWeight]) -> bool:
     """Whether dX is a low-precision matmul on the stored bytes, which it is only if the forward is one.
 
     Under `create_graph=True` the gradient will be differentiated in turn, and a quantize has no derivative.
@@ -66,16 +67,16 @@ def _uses_stored_bytes(recipe: Recipe, weights: Sequence[Quantized]) -> bool:
     )
 
 
-def _transposed(weights: Sequence[Quantized]) -> Tensor:
+def _transposed(weights: Sequence[StoredWeight]) -> Tensor:
     return TRANSPOSE_CAST([weight.data for weight in weights], [], weights[0].data.dtype)
 
 
-def _folded(grads: Sequence[Tensor], weights: Sequence[Quantized]) -> list[Tensor]:
+def _folded(grads: Sequence[Tensor], weights: Sequence[StoredWeight]) -> list[Tensor]:
     return [grad * weight.scale.reshape(1, -1) for grad, weight in zip(grads, weights, strict=True)]
 
 
 def fp8_grad_input(
-    grads: Sequence[Tensor], weights: Sequence[Quantized], spec: Matmul, term: LowRank | None = None
+    grads: Sequence[Tensor], weights: Sequence[StoredWeight], spec: Matmul, term: LowRank | None = None
 ) -> Tensor:
     """Return the sum from one matmul, for weights in e4m3 with a scale per row or per tensor."""
     g = quantize(_folded(grads, weights), spec.casts[0])
@@ -83,7 +84,7 @@ def fp8_grad_input(
 
 
 def frozen_grad_input(
-    grads: Sequence[Tensor], weights: Sequence[Quantized], recipe: Recipe, width: int, term: LowRank | None = None
+    grads: Sequence[Tensor], weights: Sequence[StoredWeight], recipe: Recipe, width: int, term: LowRank | None = None
 ) -> Tensor:
     """Return the sum of `grad @ weight` over linears that read one input of `width` features, plus `term`."""
     spec, dtype, pairs = recipe.forward, grads[0].dtype, list(zip(grads, weights, strict=True))

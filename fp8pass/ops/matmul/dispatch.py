@@ -16,6 +16,7 @@ from fp8pass._torch.tensors import GROUPED_MM, SCALED_MM, Op
 from fp8pass.formats import Matmul
 from fp8pass.kernels import reference
 from fp8pass.kernels.matmul.adapted import Weight
+from fp8pass.kernels.matmul.stored import StoredWeight
 from fp8pass.ops import support
 from fp8pass.ops.experts.primitives import EXPERT_MATMUL
 from fp8pass.ops.matmul.low_rank import ADAPTED_MATMUL, LowRank, adapted_matmul, add_low_rank
@@ -39,7 +40,7 @@ MATMUL_OPS = {
     ADAPTED_MATMUL: MatmulOp(0, 1),
     BLOCK_MATMUL: MatmulOp(0, 2),
     EXPERT_MATMUL: MatmulOp(0, 2, offsets=7),
-    PACKED_MATMUL: MatmulOp(5, 0),
+    PACKED_MATMUL: MatmulOp(6, 0),
 }
 
 
@@ -93,7 +94,7 @@ def _split_outliers(x: Tensor, threshold: float, column_amax: Tensor | None, dty
 
 def multiply(
     x: Tensor,
-    w: Quantized,
+    w: Quantized | StoredWeight,
     spec: Matmul,
     dtype: torch.dtype,
     bias: Tensor | None = None,
@@ -112,6 +113,7 @@ def multiply(
     a = quantize_matrix(x, cast, calibration if spec.kernel == "fp8" else None)
     if plan.kernel == "packed":
         return packed_matmul(plan, a.data, a.scale, as_stored(w, spec.rhs), bias, outliers)
+    b = Quantized(w.data, w.scale)
     if plan.kernel == "blocks":
-        return block_matmul(plan, a, w, spec.rhs.block[0] != 1, bias)
-    return scaled_matmul(plan, a, w, spec.fast_accumulation, bias)
+        return block_matmul(plan, a, b, spec.rhs.block[0] != 1, bias)
+    return scaled_matmul(plan, a, b, spec.fast_accumulation, bias)

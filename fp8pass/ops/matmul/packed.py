@@ -11,12 +11,13 @@ from torch import Tensor, fx
 from fp8pass._torch.tensors import Size
 from fp8pass.formats import Cast
 from fp8pass.kernels.matmul import configs, packed
+from fp8pass.kernels.matmul.stored import StoredWeight
 from fp8pass.ops import support
 from fp8pass.ops.library import define
 from fp8pass.ops.matmul.plan import MatmulPlan
 from fp8pass.ops.quantize import Quantized
 
-_WEIGHT = "Tensor data, Tensor scale, Tensor? offset, str format, int[] block"
+_WEIGHT = "Tensor data, Tensor scale, Tensor? offset, str format, int[] block, Tensor? factors"
 
 
 class PackedMatmulArgs(NamedTuple):
@@ -27,6 +28,7 @@ class PackedMatmulArgs(NamedTuple):
     offset: fx.Node | None
     format: str
     block: list[int]
+    factors: fx.Node | None
     x: fx.Node
     x_scale: fx.Node | None
     bias: fx.Node | None
@@ -38,20 +40,21 @@ class PackedMatmulArgs(NamedTuple):
 
 
 def _packed_matmul(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The op's last argument holds each extra weight's data, scale, offset and bias in turn."""
+    """The op's last argument holds each extra weight's data, scale, offset, factors and bias in turn."""
 
     def spread(*args: Any) -> Any:
-        weight, flat = packed.PackedWeight(*args[:5]), args[12]
+        weight, flat = packed.PackedWeight(*args[:6]), args[13]
         extra_weights = [
-            (packed.PackedWeight._make([*flat[i : i + 3], *weight[3:]]), flat[i + 3]) for i in range(0, len(flat), 4)
+            (weight._replace(data=data, scale=scale, offset=offset, factors=factors), bias)
+            for data, scale, offset, factors, bias in (flat[i : i + 5] for i in range(0, len(flat), 5))
         ]
-        return function(weight, *args[5:12], *args[13:], extra_weights=extra_weights)
+        return function(weight, *args[6:13], *args[14:], extra_weights=extra_weights)
 
     return spread
 
 
 def _dequantize(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: function(packed.PackedWeight(*args[:5]), *args[6:])
+    return lambda *args: function(packed.PackedWeight(*args[:6]), *args[7:])
 
 
 def _fake_packed_matmul(
@@ -89,14 +92,17 @@ DEQUANTIZE_REFERENCE = define(
 )
 
 
-def as_stored(w: Quantized, cast: Cast) -> packed.PackedWeight:
+def as_stored(w: Quantized | StoredWeight, cast: Cast) -> packed.PackedWeight:
     offset = None if w.offset is None else w.offset.contiguous()
+    factors = w.factors.contiguous() if isinstance(w, StoredWeight) and w.factors is not None else None
     block = [size or 0 for size in cast.block]
     data = w.data.view(torch.uint8) if cast.format.is_fp8 else w.data
-    return packed.PackedWeight(data.contiguous(), w.scale.contiguous(), offset, str(cast.format), block)
+    return packed.PackedWeight(data.contiguous(), w.scale.contiguous(), offset, str(cast.format), block, factors)
 
 
-def dequantize(w: Quantized, cast: Cast, width: Size, dtype: torch.dtype, stage: str = "forward") -> Tensor:
+def dequantize(
+    w: Quantized | StoredWeight, cast: Cast, width: Size, dtype: torch.dtype, stage: str = "forward"
+) -> Tensor:
     op = DEQUANTIZE_REFERENCE if support.describe(w.data.device).why_no_kernels else DEQUANTIZE
     return op(*as_stored(w, cast), stage, width, dtype)
 

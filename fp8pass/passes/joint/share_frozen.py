@@ -46,7 +46,7 @@ class _Product(PackedMatmulArgs):
 
     @property
     def tensors(self) -> list[Any]:
-        return [self.data, self.scale, self.offset, self.bias]
+        return [self.data, self.scale, self.offset, self.factors, self.bias]
 
     @property
     def outputs(self) -> Any:

@@ -36,14 +36,14 @@ class _Member(NamedTuple):
     @property
     def operands(self) -> list[fx.Node]:
         base, adapter = self
-        nodes = [base.x, base.weight, base.scale, base.offset, base.bias, base.calibration]
+        nodes = [base.x, *base.weight, base.bias, base.calibration]
         nodes += [adapter.down, adapter.up, adapter.input, *adapter.multipliers] if adapter else []
         return [node for node in nodes if node is not None]
 
 
 def _why_not_base(base: Base) -> str | None:
     """Return why the op cannot compute a linear, or would be slower at it."""
-    x, weight, result = map(fake_value, (base.x, base.weight, base.node))
+    x, weight, result = map(fake_value, (base.x, base.weight.data, base.node))
     recipe, device, tokens = decode_recipe(base.recipe), support.describe(x.device), size_hint(count_rows(x))
     if not all(is_plain(fake_value(node)) for node in _Member(base, None).operands) or base.dtype not in MODEL_DTYPES:
         return "an operand is a tensor subclass or has no kernel for its dtype"
@@ -53,7 +53,7 @@ def _why_not_base(base: Base) -> str | None:
         return f"a width is not a multiple of {ALIGNMENT}"
     if not tokens or (tokens <= FEW_TOKENS and not result.requires_grad and not _feeds_training(base.node)):
         return "its token count is small or depends on the data"
-    if base.scale is not None:
+    if base.weight.scale is not None:
         return device.why_no_kernels
     if not recipe.reuses_rows or any(spec.rhs.format != E4M3 for spec in recipe.steps[:2]):
         return f"the recipe {recipe.name!r} does not scale its weights by rows"
@@ -153,7 +153,8 @@ def _replace(group: list[_Member], checkpointed: bool) -> None:
             values,
             ADAPTED_LINEAR,
             first.x,
-            *([getattr(base, field) for base in bases] for field in ("weight", "scale", "offset", "bias")),
+            [part for base in bases for part in base.weight],
+            [base.bias for base in bases],
             [adapter.down for adapter in adapters.values()],
             [scaled_up(adapter) for adapter in adapters.values()],
             [adapter.input for adapter in adapters.values() if adapter.input],

@@ -13,7 +13,8 @@ from torch import Tensor, fx
 
 from fp8pass._torch.tensors import fake_value, is_plain, static_size
 from fp8pass.kernels.low_rank import HIGHEST_RANK
-from fp8pass.ops.linear.frozen import FROZEN_LINEAR
+from fp8pass.kernels.matmul.stored import StoredWeight
+from fp8pass.ops.linear.frozen import FROZEN_LINEAR, FrozenLinearArgs
 from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.ops.support import MODEL_DTYPES
 
@@ -28,9 +29,7 @@ class Base(NamedTuple):
     node: fx.Node
     call: fx.Node
     x: fx.Node
-    weight: fx.Node
-    scale: fx.Node | None
-    offset: fx.Node | None
+    weight: StoredWeight  # of nodes
     bias: fx.Node | None
     calibration: fx.Node | None
     dtype: torch.dtype
@@ -62,11 +61,12 @@ def find_bases(graph: fx.Graph) -> Iterator[Base]:
     node: Any
     for node in graph.nodes:
         if node.target == FROZEN_LINEAR:
-            yield Base(node, node, *node.args)
+            given = FrozenLinearArgs(*node.args, **node.kwargs)
+            yield Base(node, node, given.x, given.weight, given.bias, given.calibration, given.dtype, given.recipe)
         elif node.target is operator.getitem and getattr(node.args[0], "target", None) == LINEAR:
             call, index = node.args
             x, weights, biases, dtype, recipe = call.args
-            yield Base(node, call, x, weights[index], None, None, biases[index], None, dtype, recipe)
+            yield Base(node, call, x, StoredWeight(weights[index], None), biases[index], None, dtype, recipe)
 
 
 def _is_tensor(node: Any) -> bool:
