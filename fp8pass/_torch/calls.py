@@ -121,7 +121,8 @@ def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def mark_dynamic(tensor: torch.Tensor, dims: list[int]) -> None:
     """Have Dynamo trace these sizes as symbols from the first call on, unless the code needs their values."""
-    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def tracer_needs_one_graph() -> bool:

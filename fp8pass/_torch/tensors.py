@@ -101,6 +101,11 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def as_plain_tensors() -> AbstractContextManager[Any]:
+    """Inside this context, no subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def is_view_of(operand: Any, tensor: Any) -> bool:
     plain = all(isinstance(value, Tensor) and is_plain(value) for value in (operand, tensor))
     return plain and torch._C._is_alias_of(operand, tensor)  # type: ignore[attr-defined]

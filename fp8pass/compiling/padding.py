@@ -146,6 +146,7 @@ class Batch:
         self._model, self._dynamic, self._may_wait = model, dynamic, may_wait
         self._shape: tuple[int, ...] | None = None  # rows and length, if there is padding to skip
         self._packings: dict[tuple[Any, ...], Packing] = {}  # with all positions, by rows, length and device
+        self._masks: dict[Hashable, tuple[list[Tensor], list[Any]]] = {}  # with the arguments, so their ids stay theirs
         self._handles: dict[Packing, Tensor] = {}
         self._skipping: Packing | None = None
         self._watched: tuple[Tensor, Hashable] | None = None
@@ -160,11 +161,17 @@ class Batch:
 
     def prepare(self, hidden: Tensor, arguments: Iterable[Any]) -> tuple[list[Tensor], Packing | None]:
         """Return the masks among a block's arguments and a packing that accepts them, or nothing if there is none."""
-        masks = list({id(x): x for x in arguments if _is_mask_for(x, hidden)}.values()) if self._may_wait else []
+        others = [x for x in arguments if x is not hidden]
+        key = (hidden.shape, *map(id, others))
+        is_new = key not in self._masks  # most blocks get the same arguments, which are then searched only once
+        if is_new:
+            found = {id(x): x for x in others if self._may_wait and _is_mask_for(x, hidden)}
+            self._masks = dict(list(self._masks.items())[-1:]) | {key: (list(found.values()), others)}
+        masks, unmarked = self._masks[key][0], [hidden, *others] if is_new else [hidden]
         self._positions = self._positions or hidden.shape[:-1].numel()
         if not masks:
             self.read_by(hidden, reasons.NO_MASK)
-            self.mark_dynamic(arguments)
+            self.mark_dynamic(unmarked)
             return [], None
         rows, length = hidden.shape[:2]
         packing = self._skipping
@@ -173,13 +180,13 @@ class Batch:
         if packing is None or not all(map(packing.accepts, masks)):
             if self._skipping is not None:
                 self.read_by(hidden, reasons.MASK)
-            key = (rows, length, hidden.device)
-            packing = self._packings.get(key) or self._packings.setdefault(key, Packing(*key))
-        if not all(map(packing.accepts, masks)):
-            self.read_by(hidden, reasons.MASK)
-            return [], None
+            place = (rows, length, hidden.device)
+            packing = self._packings.get(place) or self._packings.setdefault(place, Packing(*place))
+            if not all(map(packing.accepts, masks)):
+                self.read_by(hidden, reasons.MASK)
+                return [], None
         if self._dynamic:
-            _mark_dynamic(arguments, rows, length)
+            _mark_dynamic(unmarked, rows, length)
         packing.obstacle = reasons.BROKEN_BLOCK  # until a graph says otherwise
         return masks, packing
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from fp8pass._torch import inductor
 from fp8pass.backend import Fp8Backend
-from fp8pass.compiling import trl_head
+from fp8pass.compiling import trainer_loop, trl_head
 from fp8pass.layers.structure import unwrapped
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -113,6 +113,7 @@ def _has_reference(trainer: Any) -> bool:
 
 def _adopt_(trainer: Any, models: list[nn.Module], backend: Fp8Backend) -> None:
     _backends.setdefault(trainer, weakref.WeakSet()).add(backend)
+    trainer_loop.overlap_bookkeeping_(trainer)
     for model in models:
         trl_head.install_(model, backend, trainer.accelerator.autocast)
     covered = {module for model in models for module in model.modules()}

@@ -355,4 +355,5 @@ def test_a_packed_block_is_lowered_for_cuda_once_for_all_token_counts(fake_cuda)
     for lengths in (LENGTHS, (50, 3), (70, 71, 20, 5)):
         step(model, padded(lengths))
     assert (fake_cuda.launches("forward")["range_forward"], fake_cuda.launches("backward")["range_queries"]) == (1, 1)
+    assert not any(graph.mutated_input_idxs for graph in fake_cuda.compiled)  # which would rule out a replay
     assert not fake_cuda.python_calls("backward") and backend.report().padding_skipped > 0.3

@@ -11,6 +11,7 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import fp8pass
+from fp8pass.compiling import trainer_loop
 from tests import zoo
 from tests.harness import count_ops, error, fp8_warnings
 from tests.test_zoo import linears
@@ -90,6 +91,28 @@ def test_a_loss_outside_the_model_is_compiled_and_gets_its_logits(captured, tmp_
     trainer = plain_trainer(tmp_path, **settings)
     fp8pass.compile_(trainer, strict=True)
     assert logged(trainer) == pytest.approx(want, rel=0.05) and count_ops(*captured)[op] == 1
+
+
+@pytest.mark.parametrize("poisoned", [False, True])
+def test_bookkeeping_that_overlaps_the_backward_logs_the_same(device, tmp_path, poisoned):
+    def train(prepare):
+        torch.manual_seed(0)
+        model, rows = zoo.llama()[0], [torch.randint(128, (n,)) for n in (5, 9, 7, 3)]
+        if poisoned:  # the loss of the second micro-batch is infinite, which the Trainer leaves out of its log
+            model.register_forward_hook(
+                lambda m, args, out: {"loss": out.loss + 1 / torch.tensor(out.logits.shape[1] - 9)}
+            )
+        sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "max_steps": 2}
+        args = hf.TrainingArguments(tmp_path, use_cpu=device == "cpu", save_strategy="no", report_to=[], **sizes)
+        trainer = hf.Trainer(model, args, train_dataset=[{"input_ids": row, "labels": row} for row in rows])
+        prepare(trainer)
+        return trainer.train().training_loss, trainer.state.total_flos, trainer
+
+    want = train(lambda trainer: None)
+    got = train(trainer_loop.overlap_bookkeeping_)
+    assert got[0] == pytest.approx(want[0], rel=1e-5) and got[1] == want[1] > 0
+    inputs = {"input_ids": zoo.tokens(device), "labels": zoo.tokens(device)}
+    assert (type(got[2].training_step(got[2].model, inputs)) is not torch.Tensor) == (device == "cuda")
 
 
 def test_a_trainer_that_would_replace_its_model_is_refused(tmp_path):

@@ -250,18 +250,19 @@ def test_random_sequences_of_user_actions_do_what_they_do_eagerly(captured, buil
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("build", [Plain, llama, adapted])
-@pytest.mark.parametrize("turn", range(3))
-def test_they_do_so_with_every_call_replayed(monkeypatch, build, turn):
+@pytest.mark.parametrize("turn", range(9))
+def test_they_do_so_with_every_call_replayed(monkeypatch, turn):
+    """Most actions cost a compile, so each model gets a few, and between them they get all."""
+    build = (Plain, llama, adapted)[turn % 3]
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(cuda_graphs, "_STARVED_CALLS", 0)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
     generator = torch.Generator().manual_seed(SEED + turn)
-    order = torch.randperm(len(ACTIONS), generator=torch.Generator().manual_seed(SEED))[turn::3]
+    order = torch.randperm(len(ACTIONS), generator=torch.Generator().manual_seed(SEED))[turn::9]
     steps = [
         (ACTIONS[n], *(int(torch.randint(top, (), generator=generator)) for top in (DEPTH, 4)), 0.25) for n in order
     ]
-    follow(build, steps, turn != 1, "cuda", 0.2)
+    follow(build, steps, turn % 2 == 0, "cuda", 0.2)
     assert len(replays) >= 2 * DEPTH
 
 

@@ -72,21 +72,12 @@ def fp8pass_range_queries(
 
 
 @jit
-def _work_class(
-    ranges: tl.tensor,
-    tile: tl.tensor,
-    count: tl.tensor,
-    tiles: tl.tensor,
-    ranges_b: tl.tensor,
-    ranges_l: tl.tensor,
-    ranges_s: tl.tensor,
-    KEYS: tl.constexpr,
-) -> tl.tensor:
-    """Estimate a tile's work from its first key, in classes of half an octave: a float's exponent and one more bit."""
-    bounds = ranges + (tile // tiles).to(tl.int64) * ranges_b + tile % tiles * KEYS * ranges_s + 2 * ranges_l
-    first = tl.load(bounds, mask=tile < count, other=0)
-    queries = tl.load(bounds + ranges_l, mask=tile < count, other=0) - tl.maximum(first, -1 - first)
-    return queries.to(tl.float32).to(tl.int32, bitcast=True) >> 22
+def _work_class(first: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Estimate a tile's work from its first key, in classes of half an octave: a float's exponent and one more bit.
+
+    The caller loads the bounds. If this function did, Inductor would take `ranges` for a tensor that is written.
+    """
+    return (end - tl.maximum(first, -1 - first)).to(tl.float32).to(tl.int32, bitcast=True) >> 22
 
 
 @jit
@@ -103,11 +94,13 @@ def fp8pass_range_order(
     """Sort the tiles of keys so that the longest run first. Within a class, neighbours stay together for the cache."""
     count = tl.cast(count, tl.int32)
     own = tl.program_id(0) * 16 + tl.arange(0, 16)
-    work = _work_class(ranges, own, count, tiles, ranges_b, ranges_l, ranges_s, KEYS)[:, None]
+    bounds = ranges + (own // tiles).to(tl.int64) * ranges_b + own % tiles * KEYS * ranges_s + 2 * ranges_l
+    work = _work_class(tl.load(bounds, own < count, 0), tl.load(bounds + ranges_l, own < count, 0))[:, None]
     place = tl.zeros((16,), tl.int32)
     for start in range(0, count, 256):
         others = start + tl.arange(0, 256)
-        theirs = _work_class(ranges, others, count, tiles, ranges_b, ranges_l, ranges_s, KEYS)[None, :]
+        theirs = ranges + (others // tiles).to(tl.int64) * ranges_b + others % tiles * KEYS * ranges_s + 2 * ranges_l
+        theirs = _work_class(tl.load(theirs, others < count, 0), tl.load(theirs + ranges_l, others < count, 0))[None, :]
         place += tl.sum(((theirs > work) | ((theirs == work) & (others[None, :] < own[:, None]))).to(tl.int32), 1)
     tl.store(order + place, own, mask=own < count)
 

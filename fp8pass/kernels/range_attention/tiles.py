@@ -21,9 +21,9 @@ class Tiles(NamedTuple):
 
 # Each entry serves the head sizes up to its key.
 HOPPER = {
-    64: Tiles(Tile(128, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
-    128: Tiles(Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
-    256: Tiles(Tile(128, 32, 8, 4), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3, split=True)),
+    64: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
+    128: Tiles(Tile(64, 32, 4, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
+    256: Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3, split=True)),
 }
 # These fit the 99 KB of shared memory that the smallest supported cards have.
 OTHERS = {

@@ -147,6 +147,8 @@ def _check_node(tokens: Tokens, node: fx.Node, inputs: Collection[Tensor]) -> bo
         return has_rows and (routed or not tokens.occur_in(others))
     function: Any = getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
     ops = symbols.aten_calls(function, args, kwargs, fake_value(node))
+    if ops is not None and not node.users and not any(op.written for op in ops):
+        return True  # dead code, such as what is left of a layer's routing
     return ops is not None and all(
         _keeps_tokens_apart(tokens, op, inputs) for op in ops if tokens.occur_in([op.arguments, op.result])
     )
