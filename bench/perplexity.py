@@ -8,6 +8,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -20,25 +21,41 @@ from bench.harness.command import record
 from bench.harness.rows import Row, add_arguments, installed_version
 from bench.harness.tables import Table, cell
 from fp8pass.frozen.targets import find_targets
-from fp8pass.recipes import FROZEN
+from fp8pass.recipes import FORMER, FROZEN
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2")
 LENGTH, CALIBRATION_WINDOWS = 512, 2
 ORIGINAL, PEER = "original", "torchao-rowwise"
+# `data=` gets text that is unlike the manual: the licences that Debian and Ubuntu install.
+LICENCES = [Path("/usr/share/common-licenses", name) for name in ("GPL-3", "GFDL-1.3", "Apache-2.0", "MPL-2.0")]
+DATA_WINDOWS = 8
+
+
+def spread(tokenizer: Any, text: str, count: int) -> Tensor:
+    """Return windows that are spread over the whole text."""
+    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    rows = ids[: len(ids) // LENGTH * LENGTH].view(-1, 1, LENGTH)
+    return rows[:: len(rows) // count][:count]
 
 
 def windows(tokenizer: Any, count: int) -> tuple[Tensor, Tensor]:
-    """Windows spread over the whole text: those to measure on, and others to calibrate on."""
-    ids = torch.tensor(tokenizer("\n".join(dict.fromkeys(topics.values())), verbose=False)["input_ids"])
-    rows = ids[: len(ids) // LENGTH * LENGTH].view(-1, 1, LENGTH)
-    chosen = rows[:: len(rows) // (count + CALIBRATION_WINDOWS)]
-    return chosen[:count], chosen[count : count + CALIBRATION_WINDOWS]
+    """Return windows of the manual to measure on, and others for static recipes to calibrate on."""
+    chosen = spread(tokenizer, "\n".join(dict.fromkeys(topics.values())), count + CALIBRATION_WINDOWS)
+    return chosen[:count], chosen[count:]
 
 
-def freeze(model: nn.Module, calibration: Tensor, recipe: str) -> Row:
+def licence_batches(name: str) -> list[Tensor]:
+    tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(name)
+    text = " ".join(word for file in LICENCES for word in file.read_text().split())
+    return list(spread(tokenizer, text, DATA_WINDOWS)[:, 0].split(4))
+
+
+def freeze(model: Any, calibration: Tensor, recipe: str | fp8pass.Recipe, data: bool = False) -> Row:
     shapes = {name: target.shape.matrix for name, target in find_targets(model).items()}
-    report = fp8pass.quantize_(model, recipe, progress=False)
-    if FROZEN[recipe].forward.calibrated:
+    report = fp8pass.quantize_(
+        model, recipe, data=licence_batches(model.name_or_path) if data else None, progress=False
+    )
+    if fp8pass.get_recipe(recipe).forward.calibrated:
         with fp8pass.calibrate(model):
             for window in calibration:
                 model(window)
@@ -62,9 +79,27 @@ def round_like_torchao(model: nn.Module, calibration: Tensor) -> Row:
     return {"layers": len(targets)}
 
 
+def round_like_bitsandbytes(model: nn.Module, calibration: Tensor) -> Row:
+    """NF4 in blocks of 64, from bitsandbytes' own quantizer. Its scales stay in fp32, where it is most accurate."""
+    bnb: Any = importlib.import_module("bitsandbytes.functional")
+    targets = [target for target in find_targets(model).values() if target.layer.role is None]
+    for target in targets:
+        packed = bnb.quantize_4bit(target.shape.to_matrix(target.weight).contiguous(), quant_type="nf4")
+        target.weight.copy_(target.shape.from_matrix(bnb.dequantize_4bit(*packed)))
+    return {"layers": len(targets), "bytes_per_weight": 0.5 + 4 / 64}
+
+
+def round_symmetrically(model: nn.Module, calibration: Tensor) -> Row:
+    """The W4A16 export without zero points or data."""
+    return freeze(model, calibration, fp8pass.get_recipe("int4").weight_only())
+
+
 CONTENDERS: dict[str, Callable[[nn.Module, Tensor], Row]] = {
     ORIGINAL: lambda model, calibration: {},
-    **{name: partial(freeze, recipe=name) for name in FROZEN},
+    **{name: partial(freeze, recipe=name) for name in FROZEN | FORMER},
+    **{f"{name}+data": partial(freeze, recipe=name, data=True) for name in ("int4_w4a16_wo", "int4_w4a16_zp")},
+    "symmetric-w4a16": round_symmetrically,
+    "bitsandbytes-nf4": round_like_bitsandbytes,
     PEER: round_like_torchao,
 }
 

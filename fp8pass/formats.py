@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -13,6 +13,8 @@ BLOCK = 128  # the only block that FP8 tensor cores have a kernel for
 ALIGNMENT = 16  # an FP8 matmul takes widths that are multiples of this
 
 Kernel = Literal["fp8", "fp8_block", "int8"]
+Levels = Literal["symmetric", "tight", "asymmetric", "zero_point", "nf4"]
+Columns = Literal["plain", "balanced", "rotated", "reordered"]
 
 
 def is_fp8(dtype: torch.dtype) -> bool:
@@ -88,16 +90,22 @@ class Cast:
         exact_scale: Map the largest magnitude onto the format's. Otherwise a float format's scale is a power of two.
         levels: For integers. "symmetric" puts the largest magnitude on the last level, and "tight" half a step past
             it. "asymmetric" spreads the levels from the block's least value to its greatest, with an offset.
+            "zero_point" does so with an offset that is a whole number of steps, as other libraries' files have.
+            "nf4" gives INT4's sixteen codes the uneven values of bitsandbytes' NormalFloat.
         flattened: Blocks are runs of the flattened tensor, as long as a row rounded up to a power of two from 64
             to 4096. For simulation only.
+        columns: What is done to a frozen weight's columns before it is rounded, and undone on the layer's input.
+            "balanced" divides each by a factor, which evens out their sizes. "rotated" then also mixes runs of them
+            by a Hadamard matrix. "reordered" permutes them, as GPTQ's files may.
     """
 
     format: Format
     block: tuple[int | None, int | None] = PER_ROW
     scaling: Literal["dynamic", "static", "unit"] = "dynamic"
     exact_scale: bool = False
-    levels: Literal["symmetric", "tight", "asymmetric"] = "symmetric"
+    levels: Levels = "symmetric"
     flattened: bool = False
+    columns: Columns = "plain"
 
     def __post_init__(self) -> None:
         require("Cast", "format", self.format, Format)
@@ -110,11 +118,23 @@ class Cast:
             raise ValueError(f"unsupported scaling {self.scaling!r}; use 'dynamic', 'static' or 'unit'")
         if self.scaling != "dynamic" and (self.block != PER_TENSOR or not self.format.is_fp8):
             raise ValueError(f"scaling={self.scaling!r} is one FP8 scale; use E4M3 or E5M2 with block={PER_TENSOR}")
-        if self.levels not in (("symmetric", "tight", "asymmetric") if self.format.is_integer else ("symmetric",)):
+        if self.levels not in (get_args(Levels) if self.format.is_integer else ("symmetric",)):
             raise ValueError(
                 f"unsupported levels {self.levels!r} for {self.format}; "
-                "use 'symmetric', or for an integer format 'tight' or 'asymmetric'"
+                "use 'symmetric', or for an integer format 'tight', 'asymmetric' or 'zero_point'"
             )
+        if self.levels == "nf4" and self.format != INT4:
+            raise ValueError(f"levels='nf4' has sixteen values, so its format must be INT4, not {self.format}")
+        if self.columns not in get_args(Columns):
+            raise ValueError(f"unsupported columns {self.columns!r}; use 'plain', 'balanced', 'rotated' or 'reordered'")
+
+    @property
+    def has_offset(self) -> bool:
+        return self.levels in ("asymmetric", "zero_point")
+
+    @property
+    def blocks_in_words(self) -> str:
+        return f"blocks of {self.block}" + f" with {self.columns} columns" * (self.columns != "plain")
 
     @property
     def per_row(self) -> bool:
@@ -131,8 +151,12 @@ class Cast:
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        """The dtype of the scales. In fp32, those of groups of 32 would add half to an int4 weight."""
-        return torch.bfloat16 if self.format.is_integer and None not in self.block else torch.float32
+        """The dtype of the scales and offsets.
+
+        In fp32, those of groups of 32 would add half to an int4 weight. Other libraries' levels need it to be exact.
+        """
+        narrow = self.format.is_integer and None not in self.block and self.levels not in ("zero_point", "nf4")
+        return torch.bfloat16 if narrow else torch.float32
 
     def transposed(self) -> Cast:
         return self if self.flattened else replace(self, block=self.block[::-1])
@@ -168,6 +192,8 @@ class Matmul:
             if not self.simulated and (cast.flattened or not cast.format.storable):
                 what = "flattened blocks" if cast.flattened else cast.format
                 raise ValueError(f"no kernel takes {what}; pass simulated=True, or use E4M3, E5M2, INT8 or INT4")
+        if self.lhs is not None and (self.lhs.columns != "plain" or self.lhs.levels == "nf4"):
+            raise ValueError("columns= and levels='nf4' are for the weight; set them in Matmul.rhs, not in Matmul.lhs")
         if self.rhs.scaling == "static":
             raise ValueError("Matmul.rhs cannot have scaling='static', which is for inputs; use 'dynamic'")
         threshold = self.outlier_threshold
@@ -189,7 +215,7 @@ class Matmul:
     def kernel(self) -> Kernel | None:
         """The kind of kernel that multiplies the operands undequantized, if the matmul sums along the rows of both."""
         lhs, rhs = self.lhs, self.rhs
-        if lhs is None or self.simulated or "asymmetric" in (lhs.levels, rhs.levels):
+        if lhs is None or self.simulated or lhs.has_offset or rhs.has_offset or rhs.levels == "nf4":
             return None
         coarse = {lhs.block, rhs.block} <= {PER_ROW, PER_TENSOR}
         if lhs.format.is_integer and rhs.format.is_integer:

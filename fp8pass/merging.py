@@ -18,6 +18,7 @@ from fp8pass.frozen.weights import FrozenWeight, freeze
 from fp8pass.kernels import reference
 from fp8pass.layers.structure import check_model
 from fp8pass.progress import track
+from fp8pass.ptq import columns
 
 # Rounding to the nearest value has the least error, so it is used if the update keeps this share of its strength.
 _LEAST_STRENGTH = 0.99
@@ -29,6 +30,9 @@ def _steps(values: Tensor, grid: FrozenWeight) -> Tensor:
     """Return the distance between the two values of the weight's grid that lie around each of `values`."""
     cast = grid.recipe.forward.rhs
     scales = reference.decode(torch.ones_like(values), grid.tensors["scale"], None, cast.block)
+    if cast.levels == "nf4":
+        table = values.new_tensor(reference.NF4)
+        return scales * table.diff()[torch.bucketize((values / scales).contiguous(), table[1:-1])]
     if cast.format.is_integer:
         return scales
     exponent = (values / scales).abs().log2().floor().clamp(min=1 - cast.format.bias)
@@ -66,13 +70,23 @@ def _grid(old: FrozenWeight, merged: Tensor, update: Tensor) -> FrozenWeight:
 
 
 def _freeze_again(old: FrozenWeight, merged: Tensor, generator: torch.Generator) -> FrozenWeight:
-    """Freeze an updated fp32 matrix as `old` was, and keep its calibration.
+    """Freeze an updated fp32 matrix as `old` was, and keep its calibration and its columns' transform."""
+    step, tensors = old.recipe.forward, dict(old.tensors)
+    update = columns.to_stored(merged - old.dequantize(torch.float32), step.rhs.columns, tensors.pop("columns", None))
+    plain = replace(old.recipe, forward=replace(step, rhs=replace(step.rhs, columns="plain")))
+    return replace(
+        old, tensors=old.tensors | _updated(FrozenWeight(plain, old.shape, tensors), update, generator).tensors
+    )
+
+
+def _updated(old: FrozenWeight, update: Tensor, generator: torch.Generator) -> FrozenWeight:
+    """Add an fp32 matrix to a weight whose columns are plain.
 
     e4m3's steps are 6 to 12% of a value, and int4's are larger, so rounding to the nearest would undo nearly all of a
     small update. Each value is then rounded up or down at random, with the odds that make its mean exact.
     """
     before = old.dequantize(torch.float32)
-    update = merged - before
+    merged = before + update
     if not update.any():
         return old
     grid = _grid(old, merged, update)

@@ -96,6 +96,8 @@ class Recipe:
     def why_not_trainable(self) -> str | None:
         if self.forward.calibrated or (self.forward.lhs is None and not self.forward.simulated):
             return "a weight-only or calibrated forward is for frozen weights; pass it to quantize_"
+        if any(spec.rhs.columns != "plain" for spec in self.steps):
+            return "only a frozen weight can have its columns transformed; pass this recipe to quantize_"
         if self.reuses_rows:
             return None
         for role, spec in self.along_rows().items():
@@ -137,6 +139,7 @@ STRIP, SQUARE = (Cast(E4M3, (rows, BLOCK), exact_scale=True) for rows in (1, BLO
 EXACT_ROW, EXACT_TENSOR = replace(ROW, exact_scale=True), replace(TENSOR, exact_scale=True)
 ROW_INT8, COLUMN_INT8 = Cast(INT8, PER_ROW), Cast(INT8, PER_COLUMN)
 ROW_INT4 = Cast(INT4, PER_ROW, levels="tight")
+GROUP_INT4, OFFSET_INT4 = Cast(INT4, (1, 32), levels="tight"), Cast(INT4, (1, 32), levels="asymmetric")
 
 ROWWISE = Recipe(Matmul(ROW, ROW, fast_accumulation=True), Matmul(ROW, TENSOR, fast_accumulation=True))
 # The weight gradient sums over every token, where the short accumulator's error grows to 17% at 65536 tokens.
@@ -195,13 +198,16 @@ FROZEN = {
         "float8_blockwise": Matmul(STRIP, SQUARE),
         "int8_w8a8_dq": Matmul(ROW_INT8, ROW_INT8),
         "int8_w8a16_wo": Matmul(None, ROW_INT8),
-        "int4_w4a16_wo": Matmul(None, Cast(INT4, (1, 32), levels="asymmetric")),
-        "int4_w4a8_dq": Matmul(Cast(INT8, levels="asymmetric"), Cast(INT4, (1, 32), levels="tight")),
-        "int4_w4a4_dq": Matmul(ROW_INT4, ROW_INT4),
+        "int4_w4a16_wo": Matmul(None, replace(OFFSET_INT4, columns="balanced")),
+        "int4_w4a16_zp": Matmul(None, replace(OFFSET_INT4, levels="zero_point")),
+        "int4_w4a8_dq": Matmul(Cast(INT8, levels="asymmetric"), GROUP_INT4),
+        "int4_w4a4_dq": Matmul(GROUP_INT4, replace(GROUP_INT4, columns="rotated")),
         "llm_int8": Matmul(ROW_INT8, ROW_INT8, outlier_threshold=6.0),
         "llm_int8_static": Matmul(ROW_INT8, ROW_INT8, outlier_threshold=6.0, fixed_outliers=True),
     }.items()
 }
+# What `int4_wo` and `int4_w4a4` meant at first. Stored models still have these.
+FORMER = {"int4_wo_v1": Recipe(Matmul(None, OFFSET_INT4)), "int4_w4a4_v1": Recipe(Matmul(ROW_INT4, ROW_INT4))}
 ALIASES = {
     "rowwise_with_gw_hp": "rowwise",
     "fp8_w8a8_dq": "float8",
@@ -212,15 +218,16 @@ ALIASES = {
     "int8_wo": "int8_w8a16_wo",
     "int4_weight_only": "int4_w4a16_wo",
     "int4_wo": "int4_w4a16_wo",
+    "w4a16": "int4_w4a16_zp",
     "int4": "int4_w4a8_dq",
     "int4_w4a4": "int4_w4a4_dq",
 }
-RECIPES = TRAINING | SIMULATED | FROZEN
+RECIPES = TRAINING | SIMULATED | FROZEN | FORMER
 RECIPES |= {alias: RECIPES[name] for alias, name in ALIASES.items()}
 
 
 def _listed(recipes: dict[str, Recipe]) -> str:
-    return ", ".join(repr(name) for name in recipes if name not in ALIASES)
+    return ", ".join(repr(name) for name in recipes if name not in ALIASES | FORMER)
 
 
 def _look_up(recipe: str | Recipe) -> Recipe:

@@ -184,7 +184,20 @@ def test_int4_is_exported_as_w4a16_after_one_rounding(source, tmp_path, capsys):
     (note,) = quantize(source, capsys, "--recipe", "int4_wo", "--format", "compressed-tensors").notes
     theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     theirs(torch.arange(8)[None])
-    assert "symmetric" in note and error(theirs.get_parameter(Q), load_file(source / "model.safetensors")[Q]) < 0.1
+    assert (
+        "'int4_w4a16_zp'" in note and error(theirs.get_parameter(Q), load_file(source / "model.safetensors")[Q]) < 0.1
+    )
+
+
+def test_text_calibrates_and_the_loss_is_printed(source, tmp_path, capsys):
+    (tmp_path / "text").write_text("The ferry left the harbour at ten past six, and the tide had turned. " * 20)
+    command = ["quantize", source, tmp_path / "out", "--recipe", "int4_wo", "--device", "cpu", "--overwrite"]
+    assert run(*command) == 0 and "the KL divergence from the original is 0.00" in capsys.readouterr().out
+    without = bits(written(tmp_path / "out"))
+    assert run(*command, "--text", tmp_path / "text", "--tokens", 100, "--json") == 0
+    loss = json.loads(capsys.readouterr().out)["loss"]
+    assert 0 < loss["kl"] < 0.01 and loss["perplexity_before"] != loss["perplexity_after"]
+    assert bits(written(tmp_path / "out")) != without
 
 
 def test_text_is_utf_8_or_an_error(source, tmp_path, capsys):

@@ -61,7 +61,7 @@ def mxfp4_stack(stored: FileTensor) -> Codes:
     return Codes(stored, (*stored.shape[:2], stored.shape[2] * 32), E4M3, _from_e2m1, _WIDENED)
 
 
-def _integers(words: Tensor, format: Format, width: int) -> Tensor:
+def integers(words: Tensor, format: Format, width: int) -> Tensor:
     """Signed values from rows of int32, which hold each plus 2 ** (bits - 1), the first in the lowest bits."""
     data = words.contiguous().view(torch.uint8)
     return reference.unpack(data, width) if format == INT4 else (data[:, :width] ^ 128).view(torch.int8)
@@ -89,7 +89,7 @@ def packed(stored: FileTensor, start: str, scheme: Scheme, left: dict[str, FileT
             f"{stored} has shape {stored.shape}, which is not that of {rows} by {columns} values of {format}; "
             "check that the config belongs to these weights"
         )
-    return Codes(stored, (rows, columns), format, lambda data: reference.pack(_integers(data, format, columns), format))
+    return Codes(stored, (rows, columns), format, lambda data: reference.pack(integers(data, format, columns), format))
 
 
 def zero_points(stored: FileTensor, codes: Codes, shape: tuple[int, ...]) -> Zeros:
@@ -99,7 +99,7 @@ def zero_points(stored: FileTensor, codes: Codes, shape: tuple[int, ...]) -> Zer
     if stored.shape != wanted or stored.dtype not in (torch.int8, torch.int32):
         raise ValueError(f"{stored} is {stored.dtype} of shape {stored.shape}, not integers of {wanted}; {WAY_OUT}")
     if is_packed:
-        return lambda: _integers(stored.read().t(), codes.format, shape[0]).t().float()
+        return lambda: integers(stored.read().t(), codes.format, shape[0]).t().float()
     return lambda: stored.read().float()
 
 
@@ -108,4 +108,4 @@ def pack_words(values: Tensor, format: Format) -> Tensor:
     width = _words(values.shape[1], format) * (8 if format == INT4 else 4)
     values = torch.nn.functional.pad(values, (0, width - values.shape[1]))
     data = reference.pack(values, format) if format == INT4 else values.view(torch.uint8) ^ 128
-    return data.contiguous().view(torch.int32)
+    return data.reshape(-1).view(torch.int32).view(len(data), -1)

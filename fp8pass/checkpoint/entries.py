@@ -14,9 +14,10 @@ from fp8pass.checkpoint.files import FileTensor
 from fp8pass.formats import INT4, Cast
 from fp8pass.frozen.modules import Shape
 from fp8pass.frozen.weights import FrozenWeight, layout
+from fp8pass.ptq.columns import unchanged
 from fp8pass.recipes import Recipe
 
-BY_ROWS = ("data", "scale", "offset")  # the other fields of a FrozenWeight come from calibration
+BY_ROWS = ("data", "scale", "offset")  # the other fields of a FrozenWeight describe its inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,7 @@ def keeps_values(old: Cast, new: Cast) -> bool:
     (height, width), (new_height, new_width) = old.block, new.block
     same = (old.format, old.levels, old.scale_dtype, width) == (new.format, new.levels, new.scale_dtype, new_width)
     nested = height is None or (new_height is not None and height % new_height == 0)
+    same &= old.columns == new.columns or (old.columns, new.columns) == ("plain", "balanced")
     return same and nested and (new.scaling != "unit" or old.scaling == "unit")
 
 
@@ -80,7 +82,9 @@ def recast(weight: FrozenWeight, recipe: Recipe, start: int = 0, stop: int | Non
     tensors = {}
     for field, spec in layout(shape, recipe).items():
         value = weight.tensors.get(field)
-        if value is None or (field not in BY_ROWS and old.lhs != new.lhs):
+        if field == "columns":
+            value = unchanged(new.rhs.columns, shape[1], torch.device("cpu")) if value is None else value
+        elif value is None or (field not in BY_ROWS and old.lhs != new.lhs):
             value = torch.zeros(spec.shape, dtype=spec.dtype, device="cpu")
         elif field == "data":
             value = value[start:stop]
@@ -106,7 +110,7 @@ def _inputs(recipe: Recipe | None) -> Recipe | None:
 
 
 def concatenate(parts: Sequence[Entry]) -> Entry:
-    """Join entries along their rows. Parts that are quantized in different ways are dequantized."""
+    """Join entries along their rows. Parts that are quantized unalike, or have their own `columns`, are dequantized."""
     first, heights = parts[0], [part.shape[0] for part in parts]
     if odd := [part for part in parts if part.shape[1:] != first.shape[1:]]:
         raise ValueError(
@@ -116,7 +120,8 @@ def concatenate(parts: Sequence[Entry]) -> Entry:
     if len(parts) == 1:
         return first
     shape = (sum(heights), *first.shape[1:])
-    if first.recipe is None or len({_inputs(part.recipe) for part in parts}) > 1:
+    alike = len({_inputs(part.recipe) for part in parts}) == 1
+    if first.recipe is None or not alike or first.recipe.forward.rhs.columns != "plain":
         parts = [part.dequantized("it is joined from parts that are quantized in different ways") for part in parts]
         dtype = first.dtype if all(part.dtype == first.dtype for part in parts) else torch.float32
         remark = max(part.remark for part in parts)
@@ -160,6 +165,7 @@ def transposed(entry: Entry) -> Entry:
     if (
         entry.transposed
         or recipe.forward.rhs.format == INT4
+        or recipe.forward.rhs.columns != "plain"
         or not size
         or size != other
         or height % size

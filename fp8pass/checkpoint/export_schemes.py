@@ -11,7 +11,7 @@ from torch import Tensor
 from fp8pass.checkpoint.codes import pack_words
 from fp8pass.checkpoint.entries import Entry
 from fp8pass.checkpoint.native import tensors_of
-from fp8pass.formats import BLOCK, E4M3, INT4, INT8, PER_ROW, PER_TENSOR, Cast, Matmul
+from fp8pass.formats import BLOCK, E4M3, INT4, INT8, PER_ROW, PER_TENSOR, Cast
 from fp8pass.frozen.weights import freeze
 from fp8pass.kernels import reference
 from fp8pass.recipes import Recipe
@@ -26,25 +26,27 @@ def is_packed(recipe: Recipe) -> bool:
     return step.lhs is None and step.rhs.format.is_integer and step.rhs.block[0] == 1
 
 
-def without_offsets(recipe: Recipe) -> Recipe:
-    """Return the nearest recipe that the export holds exactly. Its zero points are integers, unlike our offsets."""
+def exportable(recipe: Recipe, experts: bool = False) -> Recipe:
+    """Return the nearest weight-only recipe that the export holds exactly. Any other recipe is returned as it is.
+
+    The format has no column factors, and its offsets are whole steps. vLLM runs those only for int4 outside experts.
+    """
     cast = recipe.forward.rhs
-    if cast.levels != "asymmetric" or not is_packed(recipe):
+    if recipe.forward.lhs is not None:
         return recipe
-    return Recipe(Matmul(None, replace(cast, levels="tight" if cast.format == INT4 else "symmetric")))
+    if is_packed(recipe) and (cast.has_offset or cast.levels == "nf4"):
+        cast = replace(cast, levels="symmetric" if cast.format != INT4 else "tight" if experts else "zero_point")
+    return replace(recipe, forward=replace(recipe.forward, rhs=replace(cast, columns="plain")))
 
 
-def symmetric(entry: Entry) -> Entry:
-    """Return the matrix quantized a second time if it has offsets, and otherwise as it is."""
-    if entry.recipe is None or (recipe := without_offsets(entry.recipe)) == entry.recipe:
-        return entry
+def rounded_again(entry: Entry, recipe: Recipe) -> Entry:
     return replace(entry, recipe=recipe, read=lambda: freeze(entry.values(), recipe))
 
 
 def _arguments(cast: Cast, row: str) -> dict[str, Any]:
     """Return a cast as QuantizationArgs. `row` is "channel" for a weight, and "token" for an input."""
     kind, bits = "int" if cast.format.is_integer else "float", 4 if cast.format == INT4 else 8
-    fields: dict[str, Any] = {"num_bits": bits, "type": kind, "symmetric": True}
+    fields: dict[str, Any] = {"num_bits": bits, "type": kind, "symmetric": not cast.has_offset}
     fields["dynamic"] = row == "token" and cast.scaling == "dynamic"
     if cast.block in (PER_ROW, PER_TENSOR):
         return fields | {"strategy": row if cast.per_row else "tensor"}
@@ -59,6 +61,7 @@ def describe(name: str, recipe: Recipe) -> dict[str, Any]:
     formats = {cast.format for cast in step.casts}
     int8 = formats == {INT8} and step.kernel == "int8" and step.outlier_threshold is None
     named = all(cast.block in (PER_ROW, PER_TENSOR) or None not in cast.block for cast in step.casts)
+    named &= step.rhs.columns == "plain"
     if not (named and (int8 or is_packed(recipe) or formats == {E4M3})):
         raise ValueError(
             f"{name} is frozen as {recipe.name!r}, and the export holds only e4m3 recipes, 'int8', and weight-only "
@@ -94,5 +97,9 @@ def exported_tensors(key: str, entry: Entry) -> dict[str, Tensor]:
         tensors[key.removesuffix("weight") + "input_scale"] = torch.ones(1, device="cpu")
     if is_packed(entry.recipe):
         tensors[key + "_packed"] = pack_words(reference.unpack(tensors.pop(key), entry.shape[1]), step.rhs.format)
+        if (offset := tensors.pop(key + "_offset", None)) is not None:  # the zero points are packed along the outputs
+            zeros = (-offset / tensors[key + "_scale"]).nan_to_num(0.0).round().to(torch.int8)
+            tensors[key + "_zero_point"] = pack_words(zeros.T, step.rhs.format).T
+            tensors[key + "_scale"] = tensors[key + "_scale"].to(entry.dtype)
         tensors[key + "_shape"] = torch.tensor(entry.shape, device="cpu")
     return {name: torch.atleast_1d(tensor) for name, tensor in tensors.items()}

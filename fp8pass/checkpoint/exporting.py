@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fp8pass.checkpoint.entries import Entry, keeps_values, recast, rows, transposed
 from fp8pass.checkpoint.experts import STACKS
-from fp8pass.checkpoint.export_schemes import WAY_OUT, describe, is_packed, symmetric, why_not_for_vllm, without_offsets
+from fp8pass.checkpoint.export_schemes import WAY_OUT, describe, exportable, is_packed, rounded_again, why_not_for_vllm
 from fp8pass.checkpoint.key_mapping import from_transformers, is_transformers, published_transposed
 from fp8pass.frozen.targets import find_targets
 from fp8pass.layers.structure import join
@@ -196,11 +196,12 @@ def export(root: nn.Module, entries: dict[str, Entry], reader: Reader) -> tuple[
         if key in spared:
             files[key] = {name: _plain(part) for name, part in parts.items()}
             message = "the export holds {} dequantized, as " + spared[key]
-        elif without_offsets(recipe) != recipe:
-            files[key] = {name: symmetric(part) for name, part in parts.items()}
+        elif (nearest := exportable(recipe, len(entry.shape) == 3)) != recipe:
+            files[key] = {name: rounded_again(part, nearest) for name, part in parts.items()}
             message = (
-                "compressed-tensors has no offsets, so {} are quantized a second time, which adds half to their "
-                "error. Frozen as fp8pass.get_recipe('int4').weight_only(), they would be exported exactly"
+                "the export cannot hold the recipe of {}, so they are quantized a second time, which can lose more "
+                "than fine-tuning gained. Load the 16-bit model, merge any adapter into it, and call "
+                "quantize_(model, 'w4a16', data=batches), which is exported exactly"
             )
         elif len(entry.shape) == 3 and fitting and not (reader == "transformers" and is_packed(recipe)):
             files[key] = {name: _under(fitting[0], part) for name, part in parts.items()}

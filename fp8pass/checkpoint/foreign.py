@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8pass.checkpoint import codes as unpacking
-from fp8pass.checkpoint import scales
+from fp8pass.checkpoint import four_bits, scales
 from fp8pass.checkpoint.codes import FORMATS, Codes
 from fp8pass.checkpoint.entries import Entry, recast, stack, transposed
 from fp8pass.checkpoint.files import Checkpoint, FileTensor
@@ -23,7 +23,6 @@ from fp8pass.kernels.reference import Block, scale_shape
 from fp8pass.recipes import FROZEN, Recipe
 
 _NO_KERNEL = "no kernel multiplies these weights by inputs quantized as the file asks, so the inputs are not quantized"
-_ROUNDED = "the integers are the file's, but the scales or offsets of their groups are rounded to bf16"
 
 
 def _block(scale: Scale, found: tuple[int, ...], matrix: tuple[int, int], declared: Block | None) -> Block:
@@ -107,20 +106,6 @@ def _convolution(codes: Codes, scale: Scale) -> Entry:
     return Entry(str(codes.stored), shape, torch.float32, read, remark="dequantized")
 
 
-def _reordered(codes: Codes, scale: Scale, zeros: unpacking.Zeros | None, groups: FileTensor) -> Entry:
-    """Return a matrix whose groups are not runs of columns, dequantized. `groups` holds each column's group."""
-    fits = groups.shape == codes.shape[1:] and len(scale.shape) == 2 and groups.dtype in (torch.int32, torch.int64)
-    if not fits or groups.read().min() < 0 or groups.read().max() >= scale.shape[1]:
-        raise ValueError(f"{groups} does not give a group of {scale.stored.key!r} for each column; fetch it again")
-
-    def read() -> Tensor:
-        values, index = reference.unpack(codes.read(), codes.shape[1]).float(), groups.read().long()
-        return (values - zeros()[:, index] if zeros else values) * scale.read()[:, index]
-
-    remark = "dequantized: its groups are not runs of columns; pass recipe= to requantize it"
-    return Entry(str(codes.stored), codes.shape, torch.float32, read, remark=remark)
-
-
 def _zero_points(
     codes: Codes, scale: Scale, start: str, scheme: Scheme, left: dict[str, FileTensor]
 ) -> unpacking.Zeros | None:
@@ -160,18 +145,32 @@ def _weight(codes: Codes, start: str, scheme: Scheme, left: dict[str, FileTensor
     turned, matrix = stacked and _scales_columns(codes, scale, scheme), (codes.shape[-2], codes.shape[-1])
     matrix = matrix[::-1] if turned else matrix
     block = PER_ROW if turned else _block(scale, () if shared else scale.shape[stacked:], matrix, scheme.block)
-    if not stacked and block[1] and (groups := left.pop(start + "weight_g_idx", None)):
-        index = groups.read().flatten().tolist()
-        if set(index) != {-1} and index != [column // block[1] for column in range(matrix[1])]:
-            return _reordered(codes, scale, zeros, groups)
-
-    cast = Cast(codes.format, block, levels="asymmetric" if zeros else "tight" if codes.format == INT4 else "symmetric")
+    cast = Cast(codes.format, block, levels="tight" if codes.format == INT4 else "symmetric")
+    # Symmetric groups have bf16 scales, so any that need more bits are held as if they had zero points.
+    if zeros or (cast.scale_dtype == torch.bfloat16 and bool((scale.read() != scale.read().bfloat16()).any())):
+        cast = replace(cast, levels="zero_point")
+    if (
+        not stacked
+        and codes.format.is_integer
+        and block[0] == 1
+        and block[1]
+        and (groups := left.pop(start + "weight_g_idx", None))
+    ):
+        sizes = scale_shape(matrix, block)
+        parts = (
+            lambda: reference.unpack(codes.read(), matrix[1]),
+            lambda: scale.read().reshape(sizes),
+            lambda: zeros().reshape(sizes) if zeros else torch.zeros(sizes, device="cpu"),
+        )
+        entry = four_bits.grouped(codes.stored, cast, matrix, parts, groups)
+        if entry.recipe is None or entry.recipe.forward.rhs.columns != "plain":
+            return entry
     recipe = _recipe(cast, inputs, scheme.outlier_threshold if scale.stored.key.endswith("SCB") else None)
     as_stored = replace(recipe, forward=replace(recipe.forward, rhs=cast))
 
     def factors(expert: int | None) -> dict[str, Tensor]:
         values = scale.read(expert)
-        return {"scale": values} | ({"offset": -zeros() * values} if zeros else {})
+        return {"scale": values} | ({"offset": (-zeros() if zeros else 0) * values} if cast.has_offset else {})
 
     def part(expert: int | None) -> Entry:
         def read() -> FrozenWeight:
@@ -185,9 +184,8 @@ def _weight(codes: Codes, start: str, scheme: Scheme, left: dict[str, FileTensor
 
         return Entry(str(codes.stored), matrix, torch.float32, read, recipe, notes=notes)
 
-    rounded = cast.scale_dtype != torch.float32 and any((v != v.bfloat16()).any() for v in factors(None).values())
     unquantized = inputs not in (None, "any") and recipe.forward.lhs is None and not stacked
-    said = (codes.note, _ROUNDED * rounded, _NO_KERNEL if unquantized else scheme.replaced_inputs)
+    said = (codes.note, _NO_KERNEL if unquantized else scheme.replaced_inputs)
     notes = tuple(filter(None, said))
     if not stacked:
         return part(None)
@@ -217,7 +215,7 @@ def read(checkpoint: Checkpoint, prefix: str) -> dict[str, Entry]:
     schemes, tensors = torchao_schemes(checkpoint)
     schemes = schemes or comfy_schemes(checkpoint) or config_schemes(checkpoint)
     left = {key: stored for key, stored in tensors.items() if key.startswith(prefix)}
-    entries, unscaled = {}, []
+    entries, unscaled = four_bits.take_weights(left, schemes), []
     for key, stored in list(left.items()):
         name, dot, attribute = key.rpartition(".")
         linear = attribute in ("weight", "weight_packed", "float8_data")

@@ -47,6 +47,14 @@ def drop_cache_scales(entries: dict[str, Entry], places: dict[str, Place]) -> li
     return [f"the key-value cache is not quantized, so its scales were left out ({abbreviate(keys)})"] if keys else []
 
 
+def drop_zero_biases(entries: dict[str, Entry], places: dict[str, Place]) -> None:
+    """Remove the biases of zeros that AutoGPTQ stores for quantized layers that have none."""
+    for key in [key for key in entries if key.endswith(".bias") and key not in places]:
+        weight = key.removesuffix("bias") + "weight"
+        if weight in places and weight in entries and entries[weight].recipe and not entries[key].values().any():
+            del entries[key]
+
+
 def refuse_unused_scales(entries: dict[str, Entry], places: dict[str, Place]) -> None:
     """Raise if a scale has no use, since its weight would load and give noise. Call it before keys are renamed."""
     own = {key.rpartition(".")[2] for key in places}

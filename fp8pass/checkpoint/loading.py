@@ -128,6 +128,7 @@ def load_(
         entries = (
             converted(entries, convert) if callable(convert) else key_mapping.match_names(root, entries, places, ours)
         )
+    key_mapping.drop_zero_biases(entries, places)
     if not from_save:  # `save` stores tensors as the model holds them, and not as its state-dict hooks give them
         entries = hooks.before_loading(root, entries, checkpoint.path)
     sources, notes = pair(root, checkpoint.path, entries, places, strict)

@@ -34,12 +34,13 @@ def _encode_cast(cast: Cast) -> dict[str, Any]:
         "scaling": cast.scaling,
         "exact_scale": cast.exact_scale,
         "levels": cast.levels,
-    }
+    } | ({} if cast.columns == "plain" else {"columns": cast.columns})
 
 
 def _decode_cast(fields: dict[str, Any]) -> Cast:
     format, block = _FORMATS[fields["format"]], tuple(fields["block"])
-    return Cast(format, block, scaling=fields["scaling"], exact_scale=fields["exact_scale"], levels=fields["levels"])
+    options = {name: fields[name] for name in ("scaling", "exact_scale", "levels")}
+    return Cast(format, block, **options, columns=fields.get("columns", "plain"))
 
 
 def _encode(recipe: Recipe) -> dict[str, Any]:

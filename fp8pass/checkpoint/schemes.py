@@ -34,6 +34,7 @@ class Scheme(NamedTuple):
         tiled: The scales are in cuBLAS's order.
         stacks_by_column: The scales of a stack of experts are for its last axis.
         replaced_inputs: What the report says if `inputs` stands in for the file's scheme, whose scales then go unused.
+        words: Whose way of packing `qweight` follows. "gptq_v2" stores its zero points as they are, unlike "gptq".
     """
 
     inputs: Inputs = "any"
@@ -47,6 +48,7 @@ class Scheme(NamedTuple):
     tiled: bool = False
     stacks_by_column: bool = False
     replaced_inputs: str = ""
+    words: Literal["awq", "gptq", "gptq_v2"] | None = None
 
 
 Schemes = Callable[[str], Scheme]  # from a layer's name in the file
@@ -140,8 +142,24 @@ def _modelopt(where: object, config: dict[str, Any]) -> Schemes:
     return lambda name: layers.get(name, otherwise)
 
 
+def _awq_or_gptq(where: object, config: dict[str, Any], method: str) -> Scheme:
+    keys, known = (
+        (("version", "format"), ["gemm"]) if method == "awq" else (("checkpoint_format", "format"), ["gptq", "gptq_v2"])
+    )
+    key = next((key for key in keys if config.get(key)), keys[0])
+    layout = "marlin" if config.get("is_marlin_format") else str(config.get(key) or known[0]).lower()
+    if layout not in known:
+        raise unsupported(where, key, layout)
+    bits, group = config.get("bits", 4), config.get("group_size", 128)
+    if bits not in ((4,) if method == "awq" else (4, 8)):
+        raise unsupported(where, "bits", bits)
+    block = PER_ROW if group == -1 else _block(where, "group_size", [1, group])
+    words: Any = "awq" if method == "awq" else layout
+    return Scheme(None, block, scaled=True, packed=INT4 if bits == 4 else INT8, words=words)
+
+
 def _configured(where: object, config: dict[str, Any]) -> Schemes:
-    method = config.get("quant_method", "bitsandbytes" if "load_in_8bit" in config else None)
+    method = config.get("quant_method", "bitsandbytes" if {"load_in_8bit", "load_in_4bit"} & {*config} else None)
     if method == "compressed-tensors":
         return _compressed_tensors(where, config)
     if method == "modelopt" or "quant_algo" in config:
@@ -151,11 +169,11 @@ def _configured(where: object, config: dict[str, Any]) -> Schemes:
         block = _block(where, "weight_block_size", sizes) if sizes else MX if method == "mxfp8" else None
         exponents = block == MX or config.get("scale_fmt") == "ue8m0"
         scheme = Scheme(STATIC if static else "dynamic", block, scaled=True, exponents=exponents)
+    elif method in ("awq", "gptq"):
+        scheme = _awq_or_gptq(where, config, method)
     elif method == "fbgemm_fp8":
         scheme = Scheme("dynamic", scaled=True, stacks_by_column=True)
     elif method == "bitsandbytes":
-        if config.get("load_in_4bit"):
-            raise unsupported(where, "load_in_4bit", True)
         threshold = config.get("llm_int8_threshold", 6.0) or None
         if threshold is not None and not threshold > 0:
             raise unsupported(where, "llm_int8_threshold", threshold)
@@ -178,5 +196,8 @@ def config_schemes(checkpoint: Checkpoint) -> Schemes:
     if not (settings := quantization_settings(config)):
         where, config = checkpoint.config("hf_quant_config.json")
         settings = config.get("quantization")
+    if not settings:  # AutoGPTQ's own file, which its early releases wrote alone
+        where, config = checkpoint.config("quantize_config.json")
+        settings = config and {"quant_method": "gptq", **config}
     with parsing(where):
         return _configured(where, settings) if settings else lambda name: Scheme()

@@ -35,7 +35,7 @@ def _command(
     return parser
 
 
-def _add_model(parser: argparse.ArgumentParser, recipe: str, sample: str) -> None:
+def _add_model(parser: argparse.ArgumentParser, recipe: str, sample: str, tokens: int) -> None:
     parser.add_argument("model", metavar="MODEL", help="a transformers or diffusers model: a hub name or a folder")
     parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the hub; default: main")
     parser.add_argument("--subfolder", metavar="NAME", help="of a pipeline; default: its transformer or unet")
@@ -45,9 +45,9 @@ def _add_model(parser: argparse.ArgumentParser, recipe: str, sample: str) -> Non
     parser.add_argument("--device", help="where to compute; default: a GPU if there is one")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="what to load the model in")
     given = parser.add_mutually_exclusive_group()
-    given.add_argument("--text", type=Path, metavar="FILE", help=f"UTF-8 text {sample}; default: a built-in passage")
+    given.add_argument("--text", type=Path, metavar="FILE", help=f"UTF-8 text {sample}")
     given.add_argument("--inputs", type=Path, metavar="FILE", help=f"a safetensors file of keyword inputs {sample}")
-    parser.add_argument("--tokens", type=_count, default=256, metavar="N", help="how much text to run; default: 256")
+    parser.add_argument("--tokens", type=_count, default=tokens, metavar="N", help=f"of the text; default: {tokens}")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -60,7 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
     demo.add_argument("--steps", type=_count, help="training steps; default: as many as suit the machine")
 
     explain = _command(commands, "explain", "measure what a recipe does to each layer, and predict its speed")
-    _add_model(explain, "rowwise_fp8_wgrad", "to measure on")
+    _add_model(explain, "rowwise_fp8_wgrad", "to measure on, in place of a built-in passage", 256)
     explain.add_argument("--config-only", action="store_true", help="read no weights: predict speed, but not errors")
     explain.add_argument("--gpu", metavar="NAME", help="the card to predict for; default: the one in use, or H100")
     explain.add_argument("--batch", type=_count, metavar="N", help="the batch size to predict for")
@@ -75,7 +75,7 @@ def make_parser() -> argparse.ArgumentParser:
     explain.add_argument("--overwrite", action="store_true", help="replace that page if it exists")
 
     quantize = _command(commands, "quantize", "freeze a model's weights in low precision, and save it")
-    _add_model(quantize, "float8", "to calibrate a static recipe on")
+    _add_model(quantize, "float8", "to calibrate on", 128 * 2048)
     quantize.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
     quantize.add_argument(
         "--format",

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import argparse
+import json
 import re
 import warnings
 from pathlib import Path
 
-import torch
 from rich.console import Console
 
 from fp8pass.checkpoint import save
-from fp8pass.checkpoint.export_schemes import describe, without_offsets
+from fp8pass.checkpoint.export_schemes import describe, exportable
 from fp8pass.checkpoint.folders import check_target, recover, replacing
+from fp8pass.cli import loss
 from fp8pass.cli.models import Loaded, choose_device, load
-from fp8pass.cli.samples import check_sample, sample
+from fp8pass.cli.samples import calibration_batches, check_sample, held_out
 from fp8pass.cli.sources import ModelFiles, locate
 from fp8pass.frozen.calibration import calibrate
 from fp8pass.frozen.freezing import quantize_
 from fp8pass.frozen.targets import Chooser
-from fp8pass.recipes import get_recipe
-from fp8pass.report import Fp8Warning
+from fp8pass.ptq.blocks import first_output
+from fp8pass.recipes import Recipe, get_recipe
+from fp8pass.report import Fp8Warning, Report
 
 
 def _check_apart(source: ModelFiles, out: Path) -> None:
@@ -43,7 +45,7 @@ def _check(args: argparse.Namespace) -> None:
     check_sample(args)
     Chooser(args.recipe, args.filter, args.exclude)
     if args.format == "compressed-tensors":
-        describe("each layer", get_recipe(args.recipe))
+        describe("each layer", exportable(get_recipe(args.recipe)))
     elif args.reader:
         raise ValueError(f"--reader {args.reader} is not for --format {args.format}; pass --format compressed-tensors")
     out, (source, _) = args.out.expanduser(), locate(args.model, args.subfolder, args.revision)
@@ -74,35 +76,50 @@ def _write(loaded: Loaded, args: argparse.Namespace) -> None:
             loaded.tokenizer.save_pretrained(folder)
 
 
-def run(args: argparse.Namespace) -> None:
-    _check(args)
-    device, asked = choose_device(args.device), get_recipe(args.recipe)
-    recipe = without_offsets(asked) if args.format == "compressed-tensors" else asked  # or it is rounded twice
-    loaded, calibrated = load(args, "auto", writing=True), recipe.forward.calibrated
-    inputs, model = sample(args, loaded, device) if calibrated else {}, loaded.model
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", Fp8Warning)  # the report has them as notes
-        report = quantize_(
-            model, recipe, filter=args.filter, exclude=args.exclude, device=device, offload=not calibrated
-        )
+def _quantize(loaded: Loaded, recipe: Recipe, args: argparse.Namespace) -> tuple[Report, dict[str, float]]:
+    """Freeze the model, and return the report and what the model lost, if there is an input to measure that on."""
+    model, device, batches = loaded.model, choose_device(args.device), calibration_batches(args, loaded)
+    inputs = held_out(args, loaded, required=recipe.forward.calibrated)
+    before = None if inputs is None else first_output(model, inputs, device)
+    options = {"filter": args.filter, "exclude": args.exclude, "data": batches, "device": device, "offload": True}
+    report = quantize_(model, recipe, **options)
     if not report.converted:
         raise ValueError(f"{report.notes[-1]} Nothing was written")
-    if calibrated:
-        with calibrate(model), torch.no_grad():
-            model(**inputs)
+    if inputs is None or before is None:
+        return report, {}
+    if recipe.forward.calibrated and not batches:
+        with calibrate(model):
+            first_output(model, inputs, device)
+    return report, loss.measure(loaded, inputs, before, first_output(model, inputs, device))
+
+
+def run(args: argparse.Namespace) -> None:
+    _check(args)
+    choose_device(args.device)
+    asked = get_recipe(args.recipe)
+    recipe = exportable(asked) if args.format == "compressed-tensors" else asked  # or it is rounded twice
+    loaded = load(args, "auto", writing=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Fp8Warning)  # the report has them as notes
+        report, lost = _quantize(loaded, recipe, args)
     report.notes += loaded.notes
     if recipe != asked:
-        report.notes += ("The weights are symmetric, as W4A16 is: compressed-tensors has no offsets.",)
+        advice = "" if args.text or args.inputs else " Calibrating with --text would remove over half of their error."
+        report.notes += (f"The weights are {recipe.name!r}, since the export cannot hold {asked.name!r}.{advice}",)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", Fp8Warning)
         _write(loaded, args)
     report.notes += tuple(_for_a_terminal(str(each.message)) for each in caught if each.category is Fp8Warning)
     if args.json:
-        print(report.to_json())
+        print(json.dumps(json.loads(report.to_json()) | {"loss": lost}, indent=1))
         return
     Console(highlight=False).print(report)
+    if lost:
+        print(loss.in_words(lost, str(args.inputs or "a built-in passage")))
+    else:
+        print("What the model lost was not measured, since it does not run on text alone; pass --inputs for that.")
     if args.format == "compressed-tensors":
         reader = args.reader or "vLLM or transformers"
     else:
-        reader = f"{type(model).__name__}.from_pretrained({str(args.out)!r}) after importing fp8pass.huggingface"
+        reader = f"{type(loaded.model).__name__}.from_pretrained({str(args.out)!r}) after importing fp8pass.huggingface"
     print(f"Wrote {args.out}. Read it with {reader}, or with fp8pass.load_.")

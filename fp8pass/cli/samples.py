@@ -1,4 +1,4 @@
-"""The batch that a command runs a model on."""
+"""The batches that a command runs a model on."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from fp8pass.cli.models import Loaded
 
+_WINDOW = 2048  # tokens in each sequence that calibrates
+_MOST_CHARACTERS = 16  # for each token, so that a huge file is not tokenized whole
 _PASSAGE = """\
 The ferry left the harbour at ten past six, twenty minutes late, because a lorry full of apples had stalled on the \
 ramp. Most of the passengers did not mind. They had made the crossing hundreds of times, and knew that the captain \
@@ -72,18 +74,46 @@ def _from_file(args: argparse.Namespace, model: Any) -> dict[str, Tensor]:
     return {key: value.to(model.dtype) if value.is_floating_point() else value for key, value in inputs.items()}
 
 
-def _from_text(args: argparse.Namespace, loaded: Loaded) -> dict[str, Tensor]:
+def _why_no_text(loaded: Loaded) -> str | None:
+    if getattr(loaded.model, "main_input_name", None) != "input_ids":
+        return "does not read text"
+    return "has no tokenizer" if loaded.tokenizer is None and loaded.model.device.type != "meta" else None
+
+
+def _from_text(args: argparse.Namespace, loaded: Loaded, text: str, count: int, window: int) -> list[dict[str, Tensor]]:
+    """Return the first `count` tokens of a text, as batches of one sequence of up to `window` tokens."""
     model, tokenizer = loaded.model, getattr(loaded.tokenizer, "tokenizer", loaded.tokenizer)
-    reads_text, blank = getattr(model, "main_input_name", None) == "input_ids", model.device.type == "meta"
-    if not reads_text or (tokenizer is None and not blank):
-        lack = "has no tokenizer" if reads_text else "does not read text"
+    if lack := _why_no_text(loaded):
         raise ValueError(f"{args.model} {lack}; pass --inputs, a safetensors file of its keyword inputs")
-    length = min(args.tokens, longest_sequence(model) or args.tokens)
-    tokens = [0] * length if blank else tokenizer(_text(args), truncation=True, max_length=length)["input_ids"]
-    ids = torch.tensor([tokens])
-    return {"input_ids": ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})}
+    window = min(window, count, longest_sequence(model) or window)
+    if model.device.type == "meta":
+        rows = [[0] * window]
+    else:  # each sequence gets the tokens with which the model expects one to begin and end
+        text, marks = text[: count * _MOST_CHARACTERS], tokenizer("")["input_ids"]
+        ids, step = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], max(window - len(marks), 1)
+        first = int(bool(marks) and marks[0] == tokenizer("a")["input_ids"][0])
+        rows = [[*marks[:first], *ids[i : i + step], *marks[first:]] for i in range(0, len(ids), step)]
+    names = ("input_ids", "decoder_input_ids") if model.config.is_encoder_decoder else ("input_ids",)
+    return [dict.fromkeys(names, torch.tensor([row])) for row in rows[: -(-count // window)]]
 
 
 def sample(args: argparse.Namespace, loaded: Loaded, device: torch.device) -> dict[str, Tensor]:
-    inputs = _from_text(args, loaded) if args.inputs is None else _from_file(args, loaded.model)
+    if args.inputs is None:
+        inputs = _from_text(args, loaded, _text(args), args.tokens, args.tokens)[0]
+    else:
+        inputs = _from_file(args, loaded.model)
     return {key: value.to(device) for key, value in inputs.items()}
+
+
+def calibration_batches(args: argparse.Namespace, loaded: Loaded) -> list[dict[str, Tensor]] | None:
+    """Return the batches of `--text` or `--inputs`, or None if neither was given."""
+    if args.inputs is not None:
+        return [_from_file(args, loaded.model)]
+    return args.text and _from_text(args, loaded, _text(args), args.tokens, _WINDOW)
+
+
+def held_out(args: argparse.Namespace, loaded: Loaded, required: bool) -> dict[str, Tensor] | None:
+    """Return the batch to measure a model on: `--inputs`, or else the built-in passage if the model reads text."""
+    if args.inputs is not None:
+        return _from_file(args, loaded.model)
+    return _from_text(args, loaded, _PASSAGE, _WINDOW, _WINDOW)[0] if required or not _why_no_text(loaded) else None

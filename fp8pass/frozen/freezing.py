@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -16,7 +17,7 @@ from fp8pass.formats import is_fp8
 from fp8pass.frozen import pretrained
 from fp8pass.frozen.calibration import connect_layers
 from fp8pass.frozen.device_maps import check_not_offloaded
-from fp8pass.frozen.modules import Frozen, forget, install, restore
+from fp8pass.frozen.modules import Frozen, FrozenLinear, forget, install, restore
 from fp8pass.frozen.targets import Chooser, Target, compute_dtype, count_bytes, find_targets
 from fp8pass.frozen.tensor import FrozenTensor
 from fp8pass.frozen.weights import freeze
@@ -25,6 +26,7 @@ from fp8pass.layers.structure import check_model
 from fp8pass.ops import support
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.progress import track
+from fp8pass.ptq.blocks import check_data, visit_blocks
 from fp8pass.report import Report, first_line, warn
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -77,6 +79,7 @@ def quantize_(
     *,
     filter: Filter = None,
     exclude: Filter = None,
+    data: Iterable[Any] | None = None,
     device: torch.device | str | None = None,
     offload: bool = False,
     dtype: torch.dtype | None = None,
@@ -89,6 +92,8 @@ def quantize_(
 
     Args:
         recipe, filter, exclude: As for `fp8_backend`. By default embedders and output heads are spared.
+        data: Typical inputs of the model, each a tensor, a tuple of arguments or a dict of them. Each weight is then
+            rounded for the least error on those, a block of the model at a time, and static recipes are calibrated.
         device: Convert there, a layer at a time, and leave the whole model there.
         offload: Leave the model on the CPU instead.
         dtype: What parameters that are stored as plain FP8 and not frozen become, such as norms and biases. By
@@ -107,14 +112,31 @@ def quantize_(
         )
     targets, before, dtype = find_targets(model), count_bytes(model), dtype or compute_dtype(model)
     choices = {name: chooser.choose(target) for name, target in targets.items()}
-    chosen = [(targets[name], found) for name, (found, _) in choices.items() if found is not None]
+    chosen = {name: found for name, (found, _) in choices.items() if found is not None}
+    reasons = {name: reason for name, (_, reason) in choices.items()}
+    batches = None if data is None else check_data(model, data)
+
+    def convert(name: str, moment: torch.Tensor | None = None) -> None:
+        target, found = targets[name], chosen[name]
+        stored, shape = target.weight.dtype, target.laid_out(found)
+        weight = freeze(shape.to_matrix(target.weight), found, work, moment)
+        weight = weight if home is None or batches else weight.to(home)  # with data, its block has yet to run again
+        install(target.module, target.layer.attribute, shape, weight, dtype if is_fp8(stored) else stored)
+        if batches and moment is None:
+            reasons[name] = f"{reasons[name]}; rounded without data, as its inputs were not seen".removeprefix("; ")
+        elif batches and found.forward.calibrated:
+            target.module.calls_left = math.inf
+
     try:
-        for target, found in track(chosen, "Quantizing", progress):
-            stored, shape = target.weight.dtype, target.laid_out(found)
-            weight = freeze(shape.to_matrix(target.weight), found, work)
-            weight = weight if home is None else weight.to(home)
-            install(target.module, target.layer.attribute, shape, weight, dtype if is_fp8(stored) else stored)
+        if batches:
+            visit_blocks(model, batches, {name: targets[name].layer for name in chosen}, convert, work, progress)
+        else:
+            for name in track(list(chosen), "Quantizing", progress):
+                convert(name)
     finally:
+        for module in (targets[name].module for name in chosen if batches):
+            if isinstance(module, FrozenLinear):
+                module.resume(module.calibration)
         finish_conversion(model)
     for parameter in model.parameters():
         if is_fp8(parameter.dtype):
@@ -125,7 +147,7 @@ def quantize_(
                 setattr(module, name, buffer.to(dtype))
     if home is not None:
         model.to(home)
-    return report_on(model, targets, {name: reason for name, (_, reason) in choices.items()}, chooser, before)
+    return report_on(model, targets, reasons, chooser, before)
 
 
 def report_on(

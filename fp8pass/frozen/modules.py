@@ -16,14 +16,16 @@ from fp8pass._torch.distributed import local_part
 from fp8pass._torch.modules import Conversion, SelfConvertingModule, own_parameter, put_parameter
 from fp8pass._torch.replay import runs_eagerly
 from fp8pass.conversion import result_dtype
+from fp8pass.formats import Columns
 from fp8pass.frozen import device_maps, experts, observing, states, upgrades
 from fp8pass.frozen.sharding import FrozenShard
-from fp8pass.frozen.tensor import READ_ONLY, FrozenTensor, describe_layout, refuse_layout
-from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape
+from fp8pass.frozen.tensor import READ_ONLY, FrozenTensor, dequantized, describe_layout, refuse_layout
+from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape, blank
 from fp8pass.ops.library import encode_recipe, register_with_inductor
 from fp8pass.ops.linear import eager_frozen
-from fp8pass.ops.linear.frozen import FROZEN_LINEAR, FROZEN_WEIGHT
+from fp8pass.ops.linear.frozen import FROZEN_LINEAR
 from fp8pass.passes.pipeline import extend_plain_compiles
+from fp8pass.ptq.columns import for_matmul, transform_of
 from fp8pass.recipes import Recipe
 
 __all__ = ["Frozen", "FrozenLinear", "Shape", "Slot", "install", "original_class", "restore"]  # pickles name Shape here
@@ -88,8 +90,7 @@ class Frozen(SelfConvertingModule):
             return weight
         if not torch.compiler.is_dynamo_compiling():
             return read_only.fit_to_parametrize(weight)
-        shape, stored = weight.laid_out, (weight.codes, weight.scale, weight.offset)
-        return shape.from_matrix(FROZEN_WEIGHT(*stored, shape.matrix[1], weight.dtype, weight.encoded_cast))
+        return dequantized(weight)
 
     def _thaws_for(self, name: str, value: object) -> bool:
         """Check a value that is about to be set, and return whether the module gave up that slot for it.
@@ -136,6 +137,9 @@ class Frozen(SelfConvertingModule):
     def adapt_state(self, state: dict[str, Tensor], prefix: str, errors: list[str], assign: bool) -> None:
         for attribute, slot in self.held_slots.items():
             key, current = prefix + attribute, own_parameter(self, attribute)
+            if type(current) is FrozenTensor and (former := upgrades.former_recipe(state, key, slot)):
+                install(self, attribute, slot.shape, blank(slot.shape.matrix, former, current.device), current.dtype)
+                slot, current = self.frozen_slots[attribute], own_parameter(self, attribute)
             upgrades.join_integer_keys(state, key, slot, current.dtype)
             if key not in state:
                 continue
@@ -181,7 +185,7 @@ class FrozenLinear(Frozen):
 
     calibrating: bool
     calls_left: float
-    frozen_call: tuple[int, str, str, str | None]
+    frozen_call: tuple[int, str, str, Columns | None, str | None]
     watch: observing.Watch
 
     @property
@@ -200,6 +204,7 @@ class FrozenLinear(Frozen):
             slot.shape.matrix[1],
             slot.layout,
             slot.encoded_recipe,
+            transform_of(slot.recipe.forward),
             next(iter(slot.names.values()), None),
         )
         self.observer_key = observing.register(self)
@@ -211,7 +216,7 @@ class FrozenLinear(Frozen):
         self.calls_left = self.recipe.calibration_calls if self.calibrating else 0
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, (width, layout, recipe, calibrated) = own_parameter(self, "weight"), self.frozen_call
+        weight, (width, layout, recipe, transform, calibrated) = own_parameter(self, "weight"), self.frozen_call
         if type(weight) is not FrozenTensor:  # as under a parametrization, or functional_call with plain weights
             return super().forward(input)
         if weight.stored_layout != layout:
@@ -222,7 +227,8 @@ class FrozenLinear(Frozen):
                 f"this frozen layer takes {width} floating-point features on {codes.device}, "
                 f"but got {input.dtype} of shape {tuple(input.shape)} on {input.device}"
             )
-        calibration = None
+        dtype, calibration = result_dtype(input), None
+        input, factors = for_matmul(input, transform, weight.columns)
         if self.calibrating:
             calibration = observing.OBSERVE(input.detach(), self.observer_key, calibrated == "weight_input_amax")
         elif calibrated is not None:
@@ -230,7 +236,7 @@ class FrozenLinear(Frozen):
             if calibrated == "weight_input_scale" and not compiling:
                 self.watch.check_saturation(input, calibration, self.recipe)
         bias: Any = self.bias
-        operands = (codes, weight.scale, weight.offset, bias, calibration, result_dtype(input), recipe)
+        operands = (codes, weight.scale, weight.offset, bias, calibration, dtype, recipe, factors)
         if compiling:
             return FROZEN_LINEAR(input, *operands)
         recorded = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))

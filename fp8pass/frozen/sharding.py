@@ -7,6 +7,7 @@ anyone else those ops must give plain values, so they keep the stored form only 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
 import torch
@@ -25,14 +26,17 @@ if TYPE_CHECKING:
 
 
 class FrozenShard(FrozenTensor):
-    """Some rows of a frozen weight. Each row has its own copy of any scale that it shares with others."""
+    """Some rows of a frozen weight. Each row has its own copy of any scale that it shares with others.
+
+    Every rank holds the same `columns`, and those of the first rank are the ones that count.
+    """
 
     rules: ClassVar[dict[Any, Callable[..., Any]]] = dict(FrozenTensor.rules)
     unsharded: tuple[Cast, Shape]
 
     @classmethod
     def of_rows(cls, rows: FrozenTensor, unsharded: tuple[Cast, Shape]) -> FrozenShard:
-        shard = cls.wrap(rows.codes, rows.scale, rows.offset, rows.cast, rows.laid_out, rows.dtype)
+        shard = cls.wrap(rows.named_parts, rows.cast, rows.laid_out, rows.dtype)
         shard.unsharded = unsharded
         return shard
 
@@ -41,28 +45,32 @@ class FrozenShard(FrozenTensor):
         shard.unsharded = self.unsharded
         return shard
 
+    def widened_to(self, cast: Cast) -> FrozenTensor:
+        (whole, shape), rows = self.unsharded, super().widened_to(cast)
+        return self.of_rows(rows, (replace(whole, columns=rows.cast.columns), shape))
+
     def resized(self, length: int, function: Callable[[Tensor, int], Tensor]) -> FrozenShard:
         """Return a shard of another length, from a function of each part and the number of rows that it needs."""
         shape = Shape((length, *self.shape[1:]), self.laid_out.transposed)
-        codes, scale, *offset = (function(part, shape.matrix[0]) for part in self.parts)
-        rows = FrozenTensor.wrap(codes, scale, next(iter(offset), None), self.cast, shape, self.dtype)
+        parts = {name: function(part, shape.matrix[0]) for name, part in self.row_parts.items()}
+        rows = FrozenTensor.wrap(self.named_parts | parts, self.cast, shape, self.dtype)
         return self.of_rows(rows, self.unsharded)
 
-    def quantize_(self, values: Tensor) -> None:
+    def quantize_(self, values: Tensor, columns: Tensor | None = None) -> None:
         if self.unsharded[0].block[0] != 1:
             raise ReadOnlyError(
                 "the scales of this weight, which is frozen by fp8pass, span several ranks, so one rank cannot "
                 "quantize new values; load the weights before fully_shard"
             )
         if values.numel():
-            super().quantize_(values)
+            super().quantize_(values, self.columns if columns is None else columns)
 
     @property
     def _is_free(self) -> bool:
         return False
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        rows = FrozenTensor.wrap(self.codes, self.scale, self.offset, self.cast, self.laid_out, self.dtype)
+        rows = FrozenTensor.wrap(self.named_parts, self.cast, self.laid_out, self.dtype)
         return rebuild_shard, (rows, describe_layout(*self.unsharded))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -77,7 +85,10 @@ class FrozenShard(FrozenTensor):
         """Return the parts, padded to the first rank's length. With one rank, torch 2.11 copies only the first."""
         sizes = self.unsharded[1].sizes
         height = ceil_div(sizes[0], mesh.size()) * self.unsharded[1].matrix[0] // sizes[0]
-        parts = [F.pad(part, (0, 0, 0, height - len(part))) if len(part) < height else part for part in self.parts]
+        parts = [
+            F.pad(part, (0, 0, 0, height - len(part))) if name != "columns" and len(part) < height else part
+            for name, part in self.named_parts.items()
+        ]
         sent = len(parts) if mesh.size() > 1 else 1
         return tuple(parts[:sent]), parts[sent:]
 
@@ -86,10 +97,14 @@ class FrozenShard(FrozenTensor):
     ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
         """Return the weight as a view of FSDP2's buffers, which it frees after the forward and later fills again."""
         cast, shape = self.unsharded
-        codes, *others = (part[: shape.matrix[0]] for part in (*gathered, *kept))
-        step = cast.block[0] or shape.matrix[0]
-        scale, *offset = (part[0, 0] if cast.block == PER_TENSOR else part[::step].contiguous() for part in others)
-        weight = FrozenTensor.wrap(codes, scale, next(iter(offset), None), cast, shape, dtype)
+        (height, width), parts = shape.matrix, dict(zip(self.named_parts, (*gathered, *kept), strict=True))
+        for name, part in parts.items():
+            if name in ("codes", "columns"):
+                parts[name] = part[: height if name == "codes" else width]
+            else:
+                by_block = part[: height : cast.block[0] or height]
+                parts[name] = by_block[0, 0] if cast.block == PER_TENSOR else by_block.contiguous()
+        weight = FrozenTensor.wrap(parts, cast, shape, dtype)
         if out is None:
             return weight, ()
         for old, new in zip(local_part(out).parts, weight.parts, strict=True):
@@ -125,7 +140,7 @@ def _blank_shard(like: FrozenTensor, size: list[int], **options: Any) -> Any:
     if size[1:] != list(like.shape[1:]) or not is_called_under(FSDP2_PARAMETERS):
         return NotImplemented
     shard = like if isinstance(like, FrozenShard) else _chunks(like, size[0])[0]
-    return shard.resized(size[0], lambda part, rows: part.new_zeros(rows, part.shape[1]))
+    return shard.resized(size[0], lambda part, rows: part.new_zeros(rows, part.shape[1])).map(Tensor.clone)
 
 
 @rule(aten.slice.Tensor, of=FrozenShard)

@@ -12,6 +12,7 @@ from fp8pass.formats import INT8, is_fp8
 from fp8pass.frozen.sharding import FrozenShard
 from fp8pass.frozen.tensor import FrozenTensor
 from fp8pass.frozen.weights import FrozenWeight, Shape, freeze, layout, stored_bytes
+from fp8pass.ptq import columns
 from fp8pass.recipes import Recipe
 
 
@@ -67,8 +68,10 @@ def fitted(value: Tensor, current: Tensor, recipe: Recipe, shape: Shape, assign:
     if tuple(value.shape) != shape.sizes:
         raise ValueError(f"has shape {tuple(value.shape)}, but the frozen layer's is {shape.sizes}")
     if isinstance(local, FrozenTensor):
+        if isinstance(own, FrozenTensor) and local.cast != own.cast:
+            value = with_local_part(value, local := local.widened_to(own.cast))
         if isinstance(own, FrozenTensor) and not own.has_layout_of(local):
-            found, wanted = (f"{tensor.cast.format} in blocks of {tensor.cast.block}" for tensor in (local, own))
+            found, wanted = (f"{tensor.cast.format} in {tensor.cast.blocks_in_words}" for tensor in (local, own))
             raise ValueError(
                 f"is a {type(local).__name__} of {found}, but the layer holds a {type(own).__name__} of {wanted}; "
                 "freeze and shard both models alike"
@@ -80,8 +83,15 @@ def fitted(value: Tensor, current: Tensor, recipe: Recipe, shape: Shape, assign:
         if local.shape != own.shape:
             raise ValueError("is whole, but the frozen layer is sharded; load it with set_model_state_dict")
         shard = own.map(lambda part: torch.empty_like(part, device=local.device))
+        if shard.columns is not None:  # they depend on every row, so each rank gathers this one weight
+            whole = value.full_tensor()  # type: ignore[attr-defined]
+            if not own.is_meta and torch.equal(whole, with_local_part(value, own.compute().to(local)).full_tensor()):  # type: ignore[attr-defined]
+                return with_local_part(value, own)
+            shard.columns = columns.choose(shape.to_matrix(whole), cast.columns, local.device)
         shard.quantize_(local)
         return with_local_part(value, shard)
     device = value.device if current.is_meta else current.device
     dtype = value.dtype if assign and not is_fp8(value.dtype) else current.dtype
+    if isinstance(current, FrozenTensor) and not current.is_meta and torch.equal(value.to(current), current):
+        return current.map(lambda part: part, dtype)  # its own values would be rounded a second time
     return FrozenTensor.of(freeze(shape.to_matrix(value), recipe, device), shape, dtype)

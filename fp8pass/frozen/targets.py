@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -127,6 +128,8 @@ class Chooser:
             return None, reason or target.obstacle or ""
         if recipe.forward.rhs.scaling == "unit" and target.weight.dtype == E5M2.dtype:
             recipe = get_recipe(recipe, weight_format=E5M2)
+        if target.layer.role == "experts" and recipe.forward.rhs.levels == "zero_point":  # which vLLM's experts lack
+            recipe = replace(recipe, forward=replace(recipe.forward, rhs=replace(recipe.forward.rhs, levels="tight")))
         if recipe.forward.lhs is not None:
             if target.layer.role == "experts":
                 why = experts.why_weight_only(experts.form_of(target.module), recipe)

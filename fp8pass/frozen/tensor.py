@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, ClassVar, NoReturn, SupportsIndex
 
@@ -19,9 +19,10 @@ from torch import Tensor, nn
 from fp8pass._torch import read_only
 from fp8pass._torch.read_only import LazyView, ReadOnlyError, ReadOnlyTensor, aten
 from fp8pass.formats import Cast, Matmul
-from fp8pass.frozen.weights import FrozenWeight, Shape, freeze
+from fp8pass.frozen.weights import FrozenWeight, Shape, freeze, layout
 from fp8pass.ops.library import encode_recipe
 from fp8pass.ops.linear.frozen import FROZEN_WEIGHT
+from fp8pass.ptq.columns import from_stored, unchanged
 from fp8pass.recipes import Recipe
 
 READ_ONLY = (
@@ -29,6 +30,7 @@ READ_ONLY = (
     "would. Merge adapters with fp8pass.merge_(model), leave the layer out with exclude=, or call "
     "fp8pass.dequantize_(model) first"
 )
+_PARTS = ("codes", "scale", "offset", "columns")
 
 
 @functools.cache
@@ -37,13 +39,14 @@ def _encoded(cast: Cast) -> str:
 
 
 class FrozenTensor(ReadOnlyTensor):
-    """`codes`, `scale` and `offset` are the fields of a FrozenWeight, with FP8 data as bytes. Build one with `wrap`."""
+    """`codes`, `scale`, `offset` and `columns` are a FrozenWeight's fields, with FP8 data as bytes. See `wrap`."""
 
     rules: ClassVar[dict[Any, Callable[..., Any]]] = {}
     refusal = READ_ONLY
     codes: Tensor
     scale: Tensor
     offset: Tensor | None
+    columns: Tensor | None
     cast: Cast
     laid_out: Shape
     encoded_cast: str
@@ -56,11 +59,11 @@ class FrozenTensor(ReadOnlyTensor):
         return nn.Parameter(data, requires_grad)
 
     @classmethod
-    def wrap(
-        cls, codes: Tensor, scale: Tensor, offset: Tensor | None, cast: Cast, shape: Shape, dtype: torch.dtype
-    ) -> Any:
-        tensor = cls.blank(shape.sizes, dtype, codes.device)
-        tensor.codes, tensor.scale, tensor.offset = codes, scale, offset
+    def wrap(cls, parts: Mapping[str, Tensor], cast: Cast, shape: Shape, dtype: torch.dtype) -> Any:
+        """Return a tensor with these parts, which are named as its attributes. Other keys are ignored."""
+        tensor = cls.blank(shape.sizes, dtype, parts["codes"].device)
+        for name in _PARTS:
+            setattr(tensor, name, parts.get(name))
         tensor.cast, tensor.laid_out, tensor.encoded_cast = cast, shape, _encoded(cast)
         tensor.stored_layout = describe_layout(cast, shape)
         return tensor
@@ -73,23 +76,38 @@ class FrozenTensor(ReadOnlyTensor):
             {key: value.detach().contiguous() for key, value in weight.tensors.items()},
         )
         codes = tensors["data"].view(torch.uint8) if cast.format.is_fp8 else tensors["data"]
-        return cls.wrap(codes, tensors["scale"], tensors.get("offset"), cast, shape, dtype)
+        return cls.wrap(tensors | {"codes": codes}, cast, shape, dtype)
+
+    @property
+    def named_parts(self) -> dict[str, Tensor]:
+        return {name: part for name in _PARTS if (part := getattr(self, name)) is not None}
+
+    @property
+    def row_parts(self) -> dict[str, Tensor]:
+        """The parts that are cut along with the weight's rows. Any range of rows needs the whole of `columns`."""
+        return {name: part for name, part in self.named_parts.items() if name != "columns"}
 
     @property
     def parts(self) -> list[Tensor]:
-        return [self.codes, self.scale] + ([] if self.offset is None else [self.offset])
+        return list(self.named_parts.values())
 
     @property
     def fields(self) -> dict[str, Tensor]:
         """The parts by their names in a FrozenWeight, with FP8 data in its own dtype."""
-        fields = dict(zip(("data", "scale", "offset"), self.parts, strict=False))
-        return fields | {"data": fields["data"].view(self.cast.format.dtype)}
+        fields = self.named_parts
+        return {"data": fields.pop("codes").view(self.cast.format.dtype)} | fields
 
     def map(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Any:
         """Return a tensor like this one, from the results of a function on each part."""
-        offset = None if self.offset is None else function(self.offset)
-        parts = (function(self.codes), function(self.scale), offset)
-        return self.wrap(*parts, self.cast, self.laid_out, dtype or self.dtype)
+        parts = {name: function(part) for name, part in self.named_parts.items()}
+        return self.wrap(parts, self.cast, self.laid_out, dtype or self.dtype)
+
+    def widened_to(self, cast: Cast) -> FrozenTensor:
+        """Return the same values under a cast that only adds column factors. Under any other, return this tensor."""
+        if cast.columns != "balanced" or self.cast != replace(cast, columns="plain"):
+            return self
+        ones = unchanged(cast.columns, self.laid_out.matrix[1], self.device)
+        return self.wrap(self.named_parts | {"columns": ones}, cast, self.laid_out, self.dtype)
 
     def has_layout_of(self, other: object) -> bool:
         return type(other) is type(self) and other.stored_layout == self.stored_layout
@@ -100,30 +118,28 @@ class FrozenTensor(ReadOnlyTensor):
         rows, group = self.cast.block
         first, last = (index * self.laid_out.matrix[0] // length for index in (start, stop))
 
-        def by_row(part: Any) -> Any:
-            if part is None or rows == 1:
-                return None if part is None else part[first:last]
+        def by_row(name: str, part: Tensor) -> Tensor:
+            if name == "codes" or rows == 1:
+                return part[first:last]
             blocks = torch.arange(first, last, device=part.device) // (rows or self.laid_out.matrix[0])
             return torch.atleast_2d(part)[blocks]
 
         cast, shape = replace(self.cast, block=(1, group), scaling="dynamic"), Shape((stop - start, *rest), transposed)
-        return FrozenTensor.wrap(
-            self.codes[first:last], by_row(self.scale), by_row(self.offset), cast, shape, self.dtype
-        )
+        parts = {name: by_row(name, part) for name, part in self.row_parts.items()}
+        return FrozenTensor.wrap(self.named_parts | parts, cast, shape, self.dtype)
 
     def compute(self) -> Tensor:
-        width = self.laid_out.matrix[1]
-        matrix = FROZEN_WEIGHT(self.codes, self.scale, self.offset, width, self.dtype, self.encoded_cast)
-        return self.laid_out.from_matrix(matrix)
+        return dequantized(self)
 
     def overwrite(self, op: Any, values: Tensor) -> None:
         """Only torch.distributed may write new values. Quantizing an adapter's merge would round most of it away."""
         if op.namespace != "c10d" and not read_only.is_called_under(read_only.DISTRIBUTED_COPIES):
             raise ReadOnlyError(self.refusal)
-        self.quantize_(values)
+        if not torch.equal(values, self.compute()):  # its own values would be rounded a second time
+            self.quantize_(values)
 
-    def quantize_(self, values: Tensor) -> None:
-        weight = freeze(self.laid_out.to_matrix(values), Recipe(Matmul(None, self.cast)))
+    def quantize_(self, values: Tensor, columns: Tensor | None = None) -> None:
+        weight = freeze(self.laid_out.to_matrix(values), Recipe(Matmul(None, self.cast)), given_columns=columns)
         for mine, new in zip(self.parts, FrozenTensor.of(weight, self.laid_out, self.dtype).parts, strict=True):
             mine.copy_(new)
 
@@ -152,7 +168,7 @@ class FrozenTensor(ReadOnlyTensor):
     def set_data(self, value: Any) -> None:
         if self.has_layout_of(value):
             read_only.take_dtype_and_device(self, value)
-            self.codes, self.scale, self.offset = value.codes, value.scale, value.offset
+            vars(self).update(value.named_parts)
         elif self.thaw():
             self.data = value
         elif (value.dtype, value.device) != (self.dtype, self.device) or not torch.equal(value, self):
@@ -196,11 +212,11 @@ class FrozenTensor(ReadOnlyTensor):
         return self
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["codes", "scale", "offset"][: len(self.parts)], (self.cast, self.laid_out, self.dtype)
+        return list(self.named_parts), (self.cast, self.laid_out, self.dtype)
 
     @classmethod
     def __tensor_unflatten__(cls, parts: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> FrozenTensor:
-        return cls.wrap(parts["codes"], parts["scale"], parts.get("offset"), *context)
+        return cls.wrap(parts, *context)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         twin = memo[id(self)] = self.map(lambda part: copy.deepcopy(part, memo))
@@ -213,6 +229,16 @@ class FrozenTensor(ReadOnlyTensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self.cast.format}, {self.compute()!r})"
+
+
+def dequantized(weight: FrozenTensor) -> Tensor:
+    """Return a frozen tensor's values. It is a function because Dynamo cannot trace the tensor's methods."""
+    stored, kind = (weight.codes, weight.scale, weight.offset, weight.laid_out.matrix[1]), weight.cast.columns
+    if kind in ("plain", "balanced"):
+        matrix = FROZEN_WEIGHT(*stored, weight.dtype, weight.encoded_cast, weight.columns)
+    else:
+        matrix = from_stored(FROZEN_WEIGHT(*stored, torch.float32, weight.encoded_cast), kind, weight.columns)
+    return weight.laid_out.from_matrix(matrix.to(weight.dtype))
 
 
 @functools.cache
@@ -228,7 +254,7 @@ def parse_layout(description: str) -> tuple[Cast, Shape]:
 def refuse_layout(weight: FrozenTensor, expected: str) -> NoReturn:
     """Raise the error for a module that holds a weight which was frozen for another recipe or shape."""
     found, wanted = (
-        f"{cast.format} of shape {shape.sizes}{', transposed,' * shape.transposed} in blocks of {cast.block}"
+        f"{cast.format} of shape {shape.sizes}{', transposed,' * shape.transposed} in {cast.blocks_in_words}"
         for cast, shape in map(parse_layout, (weight.stored_layout, expected))
     )
     raise RuntimeError(
@@ -239,9 +265,10 @@ def refuse_layout(weight: FrozenTensor, expected: str) -> NoReturn:
 
 def rebuild(parts: list[Tensor], description: str, dtype: torch.dtype, is_parameter: bool) -> Tensor:
     """Pickles name this function. Its arguments are ones that `torch.load` accepts with `weights_only=True`."""
-    (cast, shape), (codes, scale, *offset) = parse_layout(description), parts
-    tensors = {"data": codes.view(cast.format.dtype), "scale": scale} | ({"offset": offset[0]} if offset else {})
-    tensor = FrozenTensor.of(FrozenWeight(Recipe(Matmul(None, cast)), shape.matrix, tensors), shape, dtype)
+    cast, shape = parse_layout(description)
+    recipe = Recipe(Matmul(None, cast))
+    tensors = dict(zip(layout(shape.matrix, recipe), [parts[0].view(cast.format.dtype), *parts[1:]], strict=True))
+    tensor = FrozenTensor.of(FrozenWeight(recipe, shape.matrix, tensors), shape, dtype)
     return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 
@@ -277,6 +304,8 @@ def _copying(op: Any) -> Callable[..., Any]:
         options.pop("memory_format", None)
         copied = tensor.map(lambda part: op(part, *args, **options), dtype)
         copied.is_copy = True
+        if op == aten.empty_like.default and copied.columns is not None:  # a shard rounds new values with its own
+            copied.columns = unchanged(copied.cast.columns, len(copied.columns), copied.device)
         return copied
 
     return copy_parts
@@ -299,6 +328,7 @@ def _record_stream(tensor: FrozenTensor, stream: torch.Stream) -> None:
 
 @rule(aten.copy_.default)
 def _copy_bits(tensor: FrozenTensor, source: Any, non_blocking: bool = False) -> Any:
+    source = source.widened_to(tensor.cast) if isinstance(source, FrozenTensor) else source
     if not tensor.has_layout_of(source):
         return NotImplemented
     for mine, theirs in zip(tensor.parts, source.parts, strict=True):

@@ -3,6 +3,9 @@
 Release e95edcd held each field of a frozen weight as a tensor of integers under its own name, such as `weight_e4m3`
 and `weight_scale_bits`. The functions here turn its state dicts and pickles into frozen tensors.
 
+Up to 72ec0c0, the names `int4_wo` and `int4_w4a4` meant recipes with plain columns. A file gives its recipes in full,
+but a state dict is loaded into a model that was frozen by name, so such a layer goes back to the former recipe.
+
 Stored data also depends on a few things that cannot move into this file:
 
 - Pickles name `Shape`, `Slot` and `_blank` in `frozen/modules.py`, `rebuild` in `frozen/tensor.py`, `rebuild_shard` in
@@ -13,17 +16,44 @@ Stored data also depends on a few things that cannot move into this file:
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from fp8pass._torch.modules import put_first, put_parameter
+from fp8pass.frozen.states import is_packed
 from fp8pass.frozen.tensor import FrozenTensor
-from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape, layout
+from fp8pass.frozen.weights import CALIBRATION, FrozenWeight, Shape, layout, stored_bytes
+from fp8pass.recipes import FORMER, Recipe, get_recipe
 
 if TYPE_CHECKING:
     from fp8pass.frozen.modules import Frozen, Slot
+
+
+def former_recipe(state: dict[str, Tensor], key: str, slot: Slot) -> Recipe | None:
+    """Return the recipe that the name of the slot's once meant, if a state dict holds the weight `key` under it."""
+    recipe, cast, value = slot.recipe, slot.recipe.forward.rhs, state.get(key)
+    if cast.columns == "balanced":
+        formers = [replace(recipe, forward=replace(recipe.forward, rhs=replace(cast, columns="plain")))]
+    elif cast.columns == "rotated":  # with the default group, or with `group_size=`
+        by_row = FORMER["int4_w4a4_v1"]
+        formers = [by_row, get_recipe(by_row, group_size=cast.block[1])]
+        formers = [each if recipe.forward.lhs else each.weight_only() for each in formers]
+    else:
+        return None
+    for former in formers:
+        specs = layout(slot.shape.matrix, former)
+        if isinstance(value, FrozenTensor):
+            fits = (value.cast, value.laid_out) == (former.forward.rhs, slot.shape)
+        elif value is not None:
+            fits = is_packed(value.shape, value.dtype) and len(value) == stored_bytes(specs.values())
+        else:
+            fits = getattr(state.get(f"{key}_scale_bits"), "nbytes", None) == stored_bytes([specs["scale"]])
+        if fits:
+            return former
+    return None
 
 
 def join_integer_keys(state: dict[str, Tensor], key: str, slot: Slot, dtype: torch.dtype) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from fp8pass.formats import INT4
 from fp8pass.kernels import reference
 from fp8pass.kernels.launch import ceil_div
+from fp8pass.ptq import columns, feedback
 from fp8pass.recipes import Recipe
 
 CALIBRATION = ("input_scale", "input_amax")  # the fields that describe a layer's input
@@ -27,15 +28,15 @@ class Shape(NamedTuple):
 
     @property
     def matrix(self) -> tuple[int, int]:
-        *stack, rows, columns = self.sizes
-        return (math.prod(stack) * columns, rows) if self.transposed else (math.prod(stack) * rows, columns)
+        *stack, rows, width = self.sizes
+        return (math.prod(stack) * width, rows) if self.transposed else (math.prod(stack) * rows, width)
 
     def to_matrix(self, weight: Tensor) -> Tensor:
         return (weight.mT if self.transposed else weight).flatten(0, -2)
 
     def from_matrix(self, matrix: Tensor) -> Tensor:
-        *stack, rows, columns = self.sizes
-        return matrix.view(*stack, columns, rows).mT.contiguous() if self.transposed else matrix.view(self.sizes)
+        *stack, rows, width = self.sizes
+        return matrix.view(*stack, width, rows).mT.contiguous() if self.transposed else matrix.view(self.sizes)
 
 
 class Spec(NamedTuple):
@@ -50,8 +51,10 @@ def layout(shape: Sequence[int], recipe: Recipe) -> dict[str, Spec]:
         "data": Spec((outputs, ceil_div(inputs, 2) if cast.format == INT4 else inputs), cast.format.dtype),
         "scale": Spec(reference.scale_shape(shape, cast.block), cast.scale_dtype),
     }
-    if cast.levels == "asymmetric":
+    if cast.has_offset:
         specs["offset"] = specs["scale"]
+    if cast.columns != "plain":
+        specs["columns"] = Spec((inputs,), columns.dtype_of(cast.columns))
     if step.calibrated:
         specs["input_amax" if step.fixed_outliers else "input_scale"] = Spec(
             (inputs,) if step.fixed_outliers else (), torch.float32
@@ -68,6 +71,7 @@ def stored_bytes(specs: Iterable[Any]) -> int:
 class FrozenWeight:
     """weight ≈ data * scale + offset, for a matrix of `shape` (outputs, inputs). `tensors` follows `layout`.
 
+    If the cast transforms the columns, that sum is the transformed matrix, and `columns` has their factors or order.
     Calibration gives `input_scale`, or for fixed outliers each column's `input_amax`. They are all zero before it.
     """
 
@@ -83,36 +87,68 @@ class FrozenWeight:
         return FrozenWeight(self.recipe, self.shape, {field: value.to(device) for field, value in self.tensors.items()})
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        values = reference.unpack(self.tensors["data"], self.shape[1])
-        block = self.recipe.forward.rhs.block
-        return reference.decode(values, self.tensors["scale"], self.tensors.get("offset"), block).to(dtype).contiguous()
+        cast, tensors = self.recipe.forward.rhs, self.tensors
+        values = reference.widen(reference.unpack(tensors["data"], self.shape[1]), cast.levels)
+        stored = reference.decode(values, tensors["scale"], tensors.get("offset"), cast.block)
+        return columns.from_stored(stored, cast.columns, tensors.get("columns")).to(dtype).contiguous()
 
 
-def freeze(matrix: Tensor, recipe: Recipe, device: torch.device | str | None = None) -> FrozenWeight:
-    """Quantize a matrix of (outputs, inputs) on `device`, a few rows at a time, so that it never has to fit there."""
+def blank(shape: tuple[int, int], recipe: Recipe, device: torch.device) -> FrozenWeight:
+    specs = layout(shape, recipe)
+    return FrozenWeight(
+        recipe, shape, {f: torch.zeros(s.shape, dtype=s.dtype, device=device) for f, s in specs.items()}
+    )
+
+
+def freeze(
+    matrix: Tensor,
+    recipe: Recipe,
+    device: torch.device | str | None = None,
+    moment: Tensor | None = None,
+    given_columns: Tensor | None = None,
+) -> FrozenWeight:
+    """Quantize a matrix of (outputs, inputs) on `device`, a few rows at a time, so that it never has to fit there.
+
+    Args:
+        moment: The sum of `x.T @ x` over typical inputs, on `device`. With it the matrix is rounded whole, for the
+            least error on those inputs. It is overwritten.
+        given_columns: The field `columns`, if it is not to be chosen here.
+    """
     outputs, inputs = matrix.shape
     cast, device = recipe.forward.rhs, torch.device(matrix.device if device is None or matrix.is_meta else device)
-    specs = layout(matrix.shape, recipe)
-    tensors = {field: torch.zeros(spec.shape, dtype=spec.dtype, device=device) for field, spec in specs.items()}
+    tensors = blank((outputs, inputs), recipe, device).tensors
     if matrix.is_meta:
         return FrozenWeight(recipe, (outputs, inputs), tensors)
-    if matrix.dtype == cast.format.dtype:  # a plain cast, which other scales would round a second time
+    if (
+        matrix.dtype == cast.format.dtype and cast.columns == "plain"
+    ):  # a plain cast, which other scales would round a second time
         tensors["data"].copy_(matrix.detach())
         tensors["scale"].fill_(1)
         return FrozenWeight(recipe, (outputs, inputs), tensors)
     rows_per_scale = cast.block[0]
     height = math.lcm(rows_per_scale or 1, 16) * max(1, _CHUNK // (inputs * math.lcm(rows_per_scale or 1, 16)))
-    chunks = [(start, matrix.detach()[start : start + height]) for start in range(0, outputs, height)]
+    matrix, height = matrix.detach(), height if moment is None else outputs
+    if "columns" in tensors:
+        chosen = columns.choose(matrix, cast.columns, device, moment) if given_columns is None else given_columns
+        tensors["columns"].copy_(chosen)
+
+    def chunks() -> Iterator[tuple[int, Tensor]]:
+        for start in range(0, outputs, height):
+            values = matrix[start : start + height].to(device).float()
+            yield start, columns.to_stored(values, cast.columns, tensors.get("columns"))
+
     if rows_per_scale is None:  # the extremes have the same scale as the whole
-        extremes = torch.stack([torch.stack(chunk.to(device).float().aminmax()) for _, chunk in chunks])
+        extremes = torch.stack([torch.stack(values.aminmax()) for _, values in chunks()])
         scale, offset = reference.find_scales(extremes, cast)
-    for start, chunk in chunks:
-        values = chunk.to(device).float()
-        if rows_per_scale is not None:
-            scale, offset = reference.find_scales(values, cast)
-        tensors["data"][start : start + height] = reference.pack(
-            reference.encode(values, scale, offset, cast), cast.format
-        )
+    for start, values in chunks():
+        if moment is not None:
+            moment = columns.stored_moment(moment, cast.columns, tensors.get("columns"))
+            codes, scale, offset = feedback.round_with(moment, values, cast)
+        else:
+            if rows_per_scale is not None:
+                scale, offset = reference.find_scales(values, cast)
+            codes = reference.encode(values, scale, offset, cast)
+        tensors["data"][start : start + height] = reference.pack(codes, cast.format)
         for field, value in {"scale": scale, "offset": offset}.items():
             if value is not None:
                 whole = tensors[field]

@@ -39,6 +39,7 @@ def run_in_transformers(kind, folder, call):
 
 WEIGHT_ONLY = {
     "int4": W4A16,
+    "int4 with zero points": "w4a16",
     "int4 in groups of 128": get_recipe(W4A16, group_size=128),
     "int4 by row": Recipe(Matmul(None, Cast(INT4, levels="tight"))),
     "int8": "int8_wo",
@@ -47,7 +48,7 @@ WEIGHT_ONLY = {
 
 
 @pytest.mark.parametrize("name", WEIGHT_ONLY)
-def test_symmetric_integers_are_packed_exactly(name, tmp_path):
+def test_integers_are_packed_exactly(name, tmp_path):
     model, call = llama()
     tensors, config, said = export(frozen(WEIGHT_ONLY[name], model), tmp_path)
     [group] = config["config_groups"].values()

@@ -175,7 +175,7 @@ def test_packed_integers_run(kind, bits, group, device, tmp_path):
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_groups_that_are_not_runs_of_columns_are_dequantized(shuffled, tmp_path):
+def test_groups_that_are_not_runs_of_columns_are_reordered(shuffled, tmp_path):
     codes, scale = torch.randint(16, (N, K)), torch.rand(N, K // 16).bfloat16()
     groups = (torch.randperm(K) if shuffled else torch.arange(K)) // 16
     words = (codes.view(N, -1, 8) << torch.arange(0, 32, 4)).sum(2).int()
@@ -184,7 +184,7 @@ def test_groups_that_are_not_runs_of_columns_are_dequantized(shuffled, tmp_path)
     write(tmp_path, {f"p.weight_{key}": value for key, value in tensors.items()}, config)
     report = load_(model := one_layer(), tmp_path)
     assert torch.equal(model.p.weight.clone(), (codes - 8) * scale.float()[:, groups])
-    assert ("not runs of columns" in report.skipped.get("p", "")) == shuffled
+    assert report.converted == ["p"] and (model.p.recipe.forward.rhs.columns == "reordered") == shuffled
 
 
 @pytest.mark.parametrize("calibrated", [True, False])
@@ -257,9 +257,8 @@ def test_what_is_not_a_linear_layer_is_dequantized(tmp_path):
         (None, {"p.comfy_quant": comfy(format="mxfp8")}, r"scales in tiles take \(256, 12\)"),
         (None, {"p.weight": None, "p.weight_packed": torch.ones(N, K // 8).int()}, "no config says how that is packed"),
         (FP8 | {"weight_block_size": [129, 128]}, {}, "config.json: 'weight_block_size' is"),
-        ({"quant_method": "awq"}, {}, "config.json: 'quant_method' is 'awq'"),
+        ({"quant_method": "hqq"}, {}, "config.json: 'quant_method' is 'hqq'"),
         ({"quant_algo": "NVFP4"}, {}, "config.json: 'quant_algo' is 'NVFP4'"),
-        ({"load_in_8bit": False, "load_in_4bit": True}, {}, "config.json: 'load_in_4bit'"),
         (compressed({"num_bits": 4}, None), {}, "config.json: 'weights.num_bits' is 4"),
         (compressed(CHANNEL, None) | {"transform_config": {"a": 1}}, {}, "config.json: 'transform_config'"),
         (compressed(CHANNEL, None) | {"config_groups": [1]}, {}, "config.json has malformed"),

@@ -50,8 +50,8 @@ INT = {"type": "int", "strategy": "channel"}
 # The preset, changes to it, the model's dtype, our weight's format and block, and words of the report's notes.
 COMPRESSED = {
     "W4A16": ("W4A16", {}, torch.bfloat16, "int4", (1, 128), []),
-    "W4A16 in fp16": ("W4A16", {}, torch.float16, "int4", (1, 128), ["rounded to bf16"]),
-    "W4A16 with zero points": ("W4A16_ASYM", {}, torch.bfloat16, "int4", (1, 128), ["rounded to bf16"]),
+    "W4A16 in fp16": ("W4A16", {}, torch.float16, "int4", (1, 128), []),
+    "W4A16 with zero points": ("W4A16_ASYM", {}, torch.bfloat16, "int4", (1, 128), []),
     "W4A16 by row": ("W4A16", {"weights": INT | {"num_bits": 4}}, torch.float16, "int4", (1, None), []),
     "W8A16": ("W8A16", {}, torch.bfloat16, "int8", (1, 128), []),
     "W8A16 by row": ("W8A16", {"weights": INT}, torch.bfloat16, "int8", (1, None), []),
@@ -74,7 +74,7 @@ def test_compressed_tensors(name, device, tmp_path):
     for layer in report.converted:
         got, want = ours.get_submodule(layer), theirs.get_submodule(layer).weight
         assert (str(got.recipe.forward.rhs.format), got.recipe.forward.rhs.block) == (format, block)
-        assert error(values(got), want) < 0.004 if "rounded" in str(notes) else torch.equal(values(got).to(dtype), want)
+        assert torch.equal(values(got).to(dtype), want)
     runs_like_its_values(got, device, 0.02)
     save(ours, tmp_path / "ours")
     load_(again := meta(llama)[0], tmp_path / "ours")

@@ -74,11 +74,19 @@ def fsdp_blocks_compile(device, folder):
 
 
 def sharded_checkpoints_hold_frozen_weights(device, folder):
-    whole, x = frozen("float8", device), batch(device)
-    model, others = (
-        sharded(copy.deepcopy(whole), device),
-        [sharded(frozen("float8", device, 1), device) for _ in "abcd"],
-    )
+    for recipe in ("float8", "int4_wo"):
+        reload_shards(recipe, device, folder / recipe)
+    old, x = frozen("int4_wo_v1", device), batch(device)
+    dcp.save(get_model_state_dict(sharded(copy.deepcopy(old), device)), checkpoint_id=folder / "old")
+    new = sharded(frozen("int4_wo", device, 1), device)
+    dcp.load(state := get_model_state_dict(new), checkpoint_id=folder / "old")
+    set_model_state_dict(new, state)
+    assert error(new(x), old(x)) < 1e-5
+
+
+def reload_shards(recipe, device, folder):
+    whole, x = frozen(recipe, device), batch(device)
+    model, others = sharded(copy.deepcopy(whole), device), [sharded(frozen(recipe, device, 1), device) for _ in "abcd"]
     dcp.save(get_model_state_dict(model), checkpoint_id=folder / "dcp")
     dcp.load(state := get_model_state_dict(others[0]), checkpoint_id=folder / "dcp")
     set_model_state_dict(others[0], state)
@@ -86,10 +94,21 @@ def sharded_checkpoints_hold_frozen_weights(device, folder):
     others[1].load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert torch.equal(others[0](x), whole(x)) and torch.equal(others[1](x), whole(x))
     full = StateDictOptions(full_state_dict=True)
-    set_model_state_dict(others[2], get_model_state_dict(model, options=full), options=full)
-    assert error(others[2](x), whole(x)) < 1e-3
-    set_model_state_dict(others[3], frozen("float8", device, 2).state_dict(), options=full)
-    assert error(others[3](x), frozen("float8", device, 2)(x)) < 1e-3
+    for each in others[:2]:
+        each.reshard()
+    set_model_state_dict(others[0], get_model_state_dict(model, options=full), options=full)
+    assert error(others[0](x), whole(x)) < 1e-3
+    if recipe == "float8":
+        set_model_state_dict(others[2], get_model_state_dict(model, options=full), options=full)
+        assert error(others[2](x), whole(x)) < 1e-3
+        set_model_state_dict(others[3], frozen(recipe, device, 2).state_dict(), options=full)
+        assert error(others[3](x), frozen(recipe, device, 2)(x)) < 1e-3
+    else:  # plain shards get the column factors of the whole weight, and a model's own values keep theirs
+        plain = fp8pass.dequantize_(frozen(recipe, device))
+        for target in (others[1], others[2]):
+            target.load_state_dict(sharded(copy.deepcopy(plain), device).state_dict())
+        fp8pass.quantize_(plain, recipe, filter="^[12]")
+        assert torch.equal(others[1](x), whole(x)) and torch.equal(others[2](x), plain(x))
     with pytest.raises(ValueError, match="before sharding"):
         fp8pass.dequantize_(model)
 

@@ -27,8 +27,11 @@ def test_originals_are_freed_and_the_report_adds_up():
     assert isinstance(model.blocks[0].a, nn.Linear) and "recipe=float8" in repr(model)
 
 
-@pytest.mark.parametrize(("name", "bits"), [("INT8_WO", 8.125), ("int4_wo", 5), ("int4", 4.5), ("int4_w4a4", 4.125)])
+@pytest.mark.parametrize(
+    ("name", "bits"), [("INT8_WO", 8.125), ("int4_wo", 5 + 16 / 64), ("int4", 4.5), ("int4_w4a4", 4.5 + 16 / 64)]
+)
 def test_bits_per_weight(name, bits):
+    """The 64 rows share each column's factor."""
     assert quantize_(nn.Linear(256, 64, bias=False), name, filter="").bytes_after * 8 / (256 * 64) == bits
 
 

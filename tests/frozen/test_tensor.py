@@ -49,7 +49,7 @@ def test_parameters_keep_their_names_order_shapes_and_dtypes():
 def test_memory_is_counted_as_it_is_stored():
     weight = frozen().blocks[0].a.weight
     assert weight.numel() * weight.element_size() == weight.untyped_storage().nbytes() + 4 * 64 == weight.nbytes
-    assert frozen("int4_wo").blocks[0].a.weight.element_size() == 0.5 + 4 / 32  # with a scale and an offset in bf16
+    assert frozen("int4_wo").blocks[0].a.weight.element_size() == 0.5 + 4 / 32 + 2 / 64  # groups and factors in bf16
     assert weight.untyped_storage().data_ptr() == weight.detach().untyped_storage().data_ptr() != 0
 
 

@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import transformers
 from packaging.version import Version
 from torch import Tensor, nn
@@ -140,20 +139,12 @@ def _frozen_like(own: Mapping[str, Tensor], given: Mapping[str, Tensor], table: 
     state = dict(given)
     for key in table.keys() & given.keys() & own.keys():
         value, current, (recipe, shape, _) = given[key], own[key], table[key]
-        plain = not isinstance(value, FrozenTensor)
-        if (
-            isinstance(current, FrozenTensor)
-            and not current.is_meta
-            and plain
-            and torch.equal(value.to(current), current)
-        ):
-            state[key] = current  # quantizing its own values again could change them
-        else:
-            try:
-                like = value if plain else current  # so that plain values are frozen whole, even for a sharded model
-                state[key] = states.fitted(value, like, recipe, shape, assign=False)
-            except ValueError as error:
-                raise ValueError(f"{key!r} in state_dict= {error}") from None
+        whole = isinstance(current, FrozenTensor) and not current.is_meta
+        try:  # plain values are frozen whole, even for a sharded model
+            like = current if whole or isinstance(value, FrozenTensor) else value
+            state[key] = states.fitted(value, like, recipe, shape, assign=False)
+        except ValueError as error:
+            raise ValueError(f"{key!r} in state_dict= {error}") from None
         for name in {f"{key}_{field}" for field in CALIBRATION} & own.keys():
             state.setdefault(name, own[name])
     return state
