@@ -53,6 +53,7 @@ class Work(NamedTuple):
     experts: int | None = None  # for a stack of experts, which share the tokens out
     # For both stacks of an expert layer: the experts of each token, or 0 if the routing is not part of the layer.
     chosen: int | None = None
+    stored_bits: int | None = None  # of a weight that is expanded to FP8, and is otherwise dequantized for each matmul
 
     @property
     def rows_per_token(self) -> int:
@@ -137,10 +138,15 @@ def _time(card: Rates, work: Work, tokens: int, fp8: bool) -> _Clock:
     fp8_weight = fp8 and work.grad_weight and recipe.grad_weight is not None
     one_pass = all(cast.block != PER_TENSOR for cast in recipe.forward.casts[:1])
     quantize_bytes = _QUANTIZE_BYTES if one_pass else 3 * _QUANTIZE_BYTES
+    weight_launches = _BATCHED if recipe.reuses_rows else count
+    weight_bytes = 3.0 * inputs * outputs
+    if work.stored_bits:  # the groups' scales are worth about one more bit
+        weight_launches = 1 + _BATCHED / 2 if fp8 else count
+        weight_bytes = ((work.stored_bits + 1) / 8 + (1 if fp8 else 2)) * inputs * outputs
+        if not fp8:
+            clock.kernels(weight_launches * (1 + work.grad_input), weight_bytes * (1 + work.grad_input))
     if fp8:
-        clock.kernels(
-            1 + (_BATCHED if recipe.reuses_rows else count), 3 * inputs * outputs + quantize_bytes * tokens * inputs
-        )
+        clock.kernels(1 + weight_launches, weight_bytes + quantize_bytes * tokens * inputs)
         if any(width % ALIGNMENT for width in (inputs, *work.outputs)):  # padding copies every operand, both ways
             clock.kernels(3 * count, 4 * (1 + work.grad_input) * (inputs * outputs + tokens * (inputs + outputs)))
     for width in work.outputs:
@@ -152,7 +158,7 @@ def _time(card: Rates, work: Work, tokens: int, fp8: bool) -> _Clock:
     if fp8_input or fp8_weight:
         clock.kernels(1, quantize_bytes * tokens * outputs)
     if fp8_input:
-        clock.kernels(_BATCHED if recipe.reuses_rows else count + 1, 3 * inputs * outputs)
+        clock.kernels(weight_launches + (not recipe.reuses_rows), weight_bytes)
         clock.matmul(tokens, outputs, inputs, True)
     if fp8_weight:
         afresh = not recipe.reuses_rows  # both operands are read for their scales, and again for the cast

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
+from fp8pass._torch.distributed import is_managed_by_fsdp
 from fp8pass._torch.tensors import fake_value
-from fp8pass.backend import fp8_backend
+from fp8pass.backend import Fp8Backend, fp8_backend
+from fp8pass.compiling import routes
 from fp8pass.diagnosis.recording import Recording
 from fp8pass.frozen.targets import Chooser, count_bytes, find_targets
 from fp8pass.frozen.weights import layout, stored_bytes
@@ -64,6 +66,13 @@ class Options(NamedTuple):
         return Chooser(self.recipe, self.filter, self.exclude, self.protect)
 
 
+def replays_blocks(model: nn.Module, backend: Fp8Backend) -> bool:
+    """Whether `compile_` would replay a model's blocks as CUDA graphs, and so decide by the GPU's time alone."""
+    found = Structure(model).layers.values()
+    layers = {layer.module for layer in found if layer.module is not None and backend.selects(layer)}
+    return bool(routes.fastest(model, layers).blocks) and not any(map(is_managed_by_fsdp, model.modules()))
+
+
 class Verdicts(NamedTuple):
     decisions: list[Decision]
     module: fx.GraphModule  # with the converted layers in place
@@ -109,8 +118,9 @@ def _rewritten(model: nn.Module, recording: Recording, options: Options) -> Verd
         decisions.append(decision)
         arithmetic[decision] += call.multiply_adds
     reached = {decision.name for decision in decisions}
+    stored = {decision.name for candidate, decision in outcome.verdicts if candidate.site.stored}
     for name, layer in Structure(model).layers.items():
-        if layer.frozen_recipe is not None:
+        if layer.frozen_recipe is not None and name not in stored:
             decisions.append(Decision(name, True, recipe=layer.frozen_recipe, frozen=True))
         elif name not in reached:
             recipe, reason, *_ = backend.choose(layer)

@@ -15,7 +15,7 @@ from fp8pass._torch import require_supported_version
 from fp8pass._torch.tensors import fake_value
 from fp8pass.cost.cards import MEASURED, local_gpu, named_gpu, rates_of
 from fp8pass.diagnosis.budget import Adviser, pattern_for
-from fp8pass.diagnosis.deciding import Options, Verdicts, every_recipe, take_decisions
+from fp8pass.diagnosis.deciding import Options, Verdicts, every_recipe, replays_blocks, take_decisions
 from fp8pass.diagnosis.forecast.steps import Forecast, host_notes
 from fp8pass.diagnosis.measuring import Trial, output_error, why_unmeasurable
 from fp8pass.diagnosis.recording import Recording, record
@@ -201,7 +201,7 @@ def explain(
     activations: Literal["fp8"] | None = None,
     attention: Literal["fp8"] | AttentionRecipe | None = None,
     protect: bool = True,
-    cuda_graphs: bool = False,
+    cuda_graphs: bool | None = None,
     progress: bool = True,
     **kwargs: Any,
 ) -> Report:
@@ -218,7 +218,8 @@ def explain(
         gpu: The card to decide and predict for, such as "H100". By default the one that the model is on.
         full_size: Inputs of the size that you will run, to decide and predict for in place of the first positional
             arguments (a tuple) or of keyword arguments (a dict). They may be on the meta device.
-        cuda_graphs: Decide and predict for `mode="reduce-overhead"`.
+        cuda_graphs: Whether launches cost the host nothing. None decides as `compile_(model)` does, which replays
+            repeated blocks. Pass False for a bare backend, and True for `mode="reduce-overhead"`.
         progress: Show a bar on a terminal.
     """
     require_supported_version()
@@ -228,9 +229,12 @@ def explain(
     check_option("frozen", frozen, (None, True, False))
     storable, trainable = (every_recipe(recipe, why) for why in (Recipe.why_not_storable, Recipe.why_not_trainable))
     shows_frozen = storable if frozen is None else frozen
-    options = Options(filter, recipe, exclude, when, activations, protect, cuda_graphs, card, shows_frozen, attention)
+    check_option("cuda_graphs", cuda_graphs, (None, True, False))
+    options = Options(filter, recipe, exclude, when, activations, protect, False, card, shows_frozen, attention)
     batch = Inputs(args, kwargs)
-    options.backend()
+    backend = options.backend()
+    if cuda_graphs or (cuda_graphs is None and not options.frozen and replays_blocks(model, backend)):
+        options = options._replace(cuda_graphs=True)
     if options.frozen:
         options.chooser()
     study, real = _Study(model, options, batch, _resized(batch, full_size), backward), has_values(model, batch)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from fp8pass._torch import tracing
+from fp8pass._torch import graph_capture, tracing
 from fp8pass.layers.structure import SDPA_ATTRIBUTE, Layer, Structure, layer_name
 from fp8pass.tracking.names import REPARAMETRIZED
 from fp8pass.tracking.stack import running_modules
@@ -96,6 +96,8 @@ class Sandbox:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.structure = model, Structure(model)
         self.state: dict[int, tuple[nn.Module, str]] = {}  # where each stand-in is, by its id
+        # Ops take a quantized weight as views of it or as the tensors inside it, so it is known by its addresses.
+        self._quantized: dict[int, tuple[nn.Module, str]] = {}
         self._parametrized = {
             originals: (module, attribute)
             for module in self.structure.names
@@ -105,9 +107,12 @@ class Sandbox:
 
     def layer(self, matrix: Tensor) -> Layer | None:
         """Return a stand-in's layer. A tied weight has a stand-in for each module, so this is the one that ran."""
-        if id(matrix) not in self.state:
+        place = self.state.get(id(matrix))
+        if place is None and self._quantized and not tracing.is_fake(matrix) and matrix.layout == torch.strided:
+            place = next(map(self._quantized.get, graph_capture.storage_addresses(matrix.detach())), None)
+        if place is None:
             return None
-        module, attribute = self.state[id(matrix)]
+        module, attribute = place
         module, attribute = self._parametrized.get(module, (module, attribute))
         return self.structure.layer(module, "weight" if attribute in REPARAMETRIZED else attribute)
 
@@ -131,6 +136,10 @@ class Sandbox:
             if isinstance(tensor, nn.Parameter):
                 shared = tensor.dim() > 1 and getattr(module, "max_norm", None) is None  # which rescales in place
                 value: Tensor = nn.Parameter(like(tensor, shared), gradients and tensor.requires_grad)
+                is_quantized = hasattr(tensor, "quant_state") or Layer("", module, None, attribute).frozen_recipe
+                if is_quantized and fake_mode is None:
+                    addresses = graph_capture.storage_addresses(value)
+                    self._quantized.update(dict.fromkeys(filter(None, addresses), (module, attribute)))
             else:
                 value = like(tensor)
             kept.append(value)
@@ -151,3 +160,4 @@ class Sandbox:
                 yield lambda: self.model(*args, **kwargs)
         finally:
             self.state.clear()
+            self._quantized.clear()

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from fp8pass._torch import dynamo, graph_capture
+from fp8pass.layers.bitsandbytes import with_quantization_state
 from fp8pass.layers.structure import SDPA_ATTRIBUTE, Layer, Owner, Role, Structure, layer_name, unwrapped
 from fp8pass.tracking.stack import running_modules
 
@@ -26,6 +27,8 @@ def find_owner(node: fx.Node, placeholder: fx.Node) -> Owner:
     path = dynamo.access_path(placeholder)
     if not path:
         return Owner(None, placeholder.name)
+    if len(path) > 1 and isinstance(path[1].value, nn.Parameter):  # a frozen weight holds the tensors that ops take
+        path = path[1:]
     tensor, caller = path[0], dynamo.calling_module(node)
     # A tied weight's path leads to whichever module used it first, so the caller goes first.
     if caller and dict(caller.value.named_parameters(recurse=False)).get("weight") is tensor.value:
@@ -75,9 +78,10 @@ class Names:
         return [model for reference in self._models if (model := reference()) is not None]
 
     def state_addresses(self) -> set[int]:
-        """Return where the storages of the models' parameters and buffers begin."""
+        """Return where the storages of the models' parameters, buffers and quantization states begin."""
         state = (tensor for model in self.models for tensor in (*model.parameters(), *model.buffers()))
-        return {address for tensor in state for address in graph_capture.storage_addresses(tensor)}
+        parts = (part for tensor in state for part in with_quantization_state(tensor))
+        return {address for part in parts for address in graph_capture.storage_addresses(part)}
 
     def layer(self, owner: Owner, traced: Collection[nn.Module] = ()) -> tuple[Layer, nn.Module | None]:
         """The layer, and the model that names it."""

@@ -36,6 +36,23 @@ def round_like_the_hardware():
     interpreter.InterpreterBuilder.create_fp_to_fp = cast
 
 
+def run_look_up(raw, ptx):
+    """Run the PTX of a codebook's look-up on a matrix of bytes, and return two fp32 values for each."""
+
+    def permute(a, b, selector):
+        assert not np.any(selector & 0x8888), "a nibble's top bit would replicate a sign"
+        return sum((((b << 32 | a) >> (selector >> 4 * i & 7) * 8) & 0xFF) << 8 * i for i in range(4))
+
+    operations = {"shr.u32": np.right_shift, "and.b32": np.bitwise_and, "or.b32": np.bitwise_or, "prmt.b32": permute}
+    registers = {"$4": np.ascontiguousarray(raw).view(np.uint32).astype(np.int64)}
+    for line in ptx.split(";")[1:-1]:
+        name, result, *operands = line.replace(",", "").split()
+        values = [np.int64(int(operand, 0)) if operand[0].isdigit() else registers[operand] for operand in operands]
+        registers[result] = operations[name](*values)
+    pairs = np.stack([registers[f"${index}"] for index in range(4)], axis=2).astype(np.uint32)
+    return pairs.reshape(len(raw), -1).view(np.float16).astype(np.float32)
+
+
 def fill_gaps():
     """The interpreter has no inline assembly, and in 3.6 it calls int() on arrays, which NumPy 2.4 refuses.
 
@@ -48,7 +65,7 @@ def fill_gaps():
     from fp8pass.kernels import _scaling, cast_strided
     from fp8pass.kernels.attention import steps
     from fp8pass.kernels.experts import gates, matmul
-    from fp8pass.kernels.matmul import prologue, unpack
+    from fp8pass.kernels.matmul import expand, prologue, unpack
 
     _scaling.reciprocal = gates.reciprocal = matmul.reciprocal = lambda x: 1.0 / x
     _scaling.nearest_integer = prologue.nearest_integer = cast_strided.nearest_integer = lambda x: tl.tensor(
@@ -57,6 +74,11 @@ def fill_gaps():
 
     steps.to_e4m3 = lambda codes: (tl.maximum(codes, 0.0) * 2**24 + 0.5).to(tl.int8).to(tl.float8e4nv, bitcast=True)
     unpack.codes_plus_128 = lambda raw: (tl.interleave(raw & 15, raw >> 4).to(tl.float32) + 128).to(tl.bfloat16)
+
+    expand.look_up = lambda raw, ptx: tl.tensor(
+        interpreter.TensorHandle(run_look_up(raw.handle.data, getattr(ptx, "value", ptx)), tl.float32),
+        tl.block_type(tl.float32, [raw.shape[0], 2 * raw.shape[1]]),
+    )
 
     original = interpreter._patch_lang_tensor
 

@@ -15,7 +15,7 @@ from fp8pass.kernels.column_sums import add_partials
 from fp8pass.kernels.common_scale import common_scale
 from fp8pass.kernels.experts import matmul, routing, wgrad
 from fp8pass.kernels.launch import EAGER
-from fp8pass.kernels.matmul import packed
+from fp8pass.kernels.matmul import expand, packed
 from fp8pass.kernels.quantize_blocks import quantize_strips
 from fp8pass.kernels.quantize_rows import quantize_rows, run_rows
 from fp8pass.kernels.transpose_cast import transpose_cast
@@ -33,6 +33,7 @@ from tests.kernels.cases import (
     stored_weight,
 )
 from tests.kernels.test_decode import in_one_launch, operands
+from tests.kernels.test_expand import weight_of
 from tests.sanitizer import ROOT, assert_no_bad_access
 
 triton = pytest.importorskip("triton")
@@ -52,6 +53,11 @@ def launch_every_kernel(device, *runtime):
     quantize_strips(x.t(), True, *runtime)
     weight = stored_weight(WEIGHT_CASTS["e4m3 rows"], 150, 100, device)
     packed.packed_matmul(weight, x.to(E4M3), scale, None, [], BF16, 32, 1, *runtime)
+    for kind in ("int4", "int8"):
+        stored, storage, _ = weight_of(kind, 48, 592, device)
+        scales = [expand.row_scales(stored, storage, *runtime)]
+        for count, transposed in ((1, False), (2, True)):
+            expand.expand([stored] * count, scales * count, storage, transposed, *runtime)
     balance(scale, scale, *runtime)
     common_scale([scale, scale], 100, *runtime)
     add_partials([x, scale], BF16, *runtime)
@@ -67,6 +73,9 @@ def launch_packed_kernels(device, *runtime):
         packed.dequantize(weight, 301, dtype, *runtime)
         for tokens in (8, 64, 128):
             packed.packed_matmul(weight, x.to(dtype), None, x[0], [], torch.float32, tokens, 2, *runtime)
+    for name, tokens in (("int4 groups", 32), ("int4 groups", 64), ("int4 groups", 128), ("int8 rows", 64)):
+        weight = stored_weight(WEIGHT_CASTS[name], 150, 512, device)._replace(factors=x.new_ones(512))
+        packed.packed_matmul(weight, x.new_ones(37, 512).to(BF16), None, None, [], BF16, tokens, 1, *runtime)
     weight, outliers = stored_weight(WEIGHT_CASTS["int8 rows"], 150, 304, device), outliers_of(37, 304, 3, device)
     packed.packed_matmul(weight, *int8_input(37, 304, device), None, outliers, BF16, 128, 1, *runtime)
 
@@ -110,7 +119,7 @@ class AheadOfTime:
 def test_every_kernel_compiles(capability):
     runtime = AheadOfTime(capability)
     launch_every_kernel("cpu", runtime)
-    assert len(runtime.cubins) == 9
+    assert len(runtime.cubins) == 12
     assert all(cubin.startswith(b"\x7fELF") for cubin in runtime.cubins.values())
 
 
@@ -144,7 +153,20 @@ def test_no_word_takes_both_halves_from_one_fp8_conversion(rows):
     """ptxas leaves the upper half of such a word undefined."""
     runtime = AheadOfTime(90)
     transpose_cast([torch.ones(1, 64, dtype=BF16).expand(rows, 64)], [torch.ones(1, 1).expand(rows, 1)], E4M3, runtime)
+    assert_no_word_repeats_a_conversion(runtime.compiled.asm["ptx"])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("kind", ["int4", "nf4 nested"])
+def test_an_expansion_stores_whole_vectors_and_repeats_no_conversion(kind, transposed):
+    runtime, (weight, storage, _) = AheadOfTime(90), weight_of(kind, 144, 576, "cpu")
+    expand.expand([weight], [torch.ones(144, 1)], storage, transposed, runtime)
     ptx = runtime.compiled.asm["ptx"]
+    assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}
+    assert_no_word_repeats_a_conversion(ptx)
+
+
+def assert_no_word_repeats_a_conversion(ptx):
     converted = set(re.findall(r"cvt\.rn\.satfinite\.e4m3x2\.f32\s+(%rs\d+)", ptx))
     words = [pair for pair in re.findall(r"mov\.b32\s+%r\d+, \{(%rs\d+), (%rs\d+)\}", ptx) if pair[1] in converted]
     assert words and all(low != high for low, high in words)

@@ -71,15 +71,16 @@ def test_adapters_ride_in_the_fp8_matmuls(graphs, device, recipe, checkpointed):
         ("float8", {"rank_pattern": {"up": 24}}, 3),
         ("float8_blockwise", {}, 0),
         ("int8", {}, 0),
-        ("int4_wo", {}, 0),
+        ("float8_weight_only", {}, 0),
+        ("int4_wo", {}, 2),
     ],
 )
 def test_other_adapters_and_bases(graphs, device, recipe, options, matmuls):
     (model, plain), x = adapted(device, recipe, **options), tokens(device)
     got, want = results(model, x, call=compiled(model)), results(plain, x)
-    assert_close(got, want, 1e-3 if recipe == "int4_wo" else 0.1)
+    assert_close(got, want, 1e-3 if recipe == "float8_weight_only" else 0.1)
     assert graphs.forward[MATMUL] == matmuls and graphs.backward[GRADS] > 0
-    assert bool(graphs.backward["fp8pass.widen"]) == (recipe == "int4_wo")
+    assert bool(graphs.backward["fp8pass.widen"]) == (recipe == "float8_weight_only")
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["fp32 adapters", "autocast"])

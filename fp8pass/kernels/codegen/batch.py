@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8pass.kernels.codegen.emit import build_kernel, source_of
+from fp8pass.kernels.codegen.emit import KernelSource, build_kernel, source_of
 from fp8pass.kernels.launch import Runtime
 
 
@@ -21,11 +21,12 @@ class _Launch(NamedTuple):
 
 
 @functools.cache
-def _as_function(parameters: tuple[str, ...], lines: tuple[str, ...]) -> tuple[str, Any]:
+def _as_function(source: KernelSource) -> tuple[str, Any]:
     """Return a kernel's body as a function that is told its program's index, and that function's name."""
+    _, parameters, lines, functions = source
     name = f"part_{hashlib.sha256(repr((parameters, lines)).encode()).hexdigest()[:12]}"
     body = [line.replace("tl.program_id(0)", "program") for line in lines]
-    return name, build_kernel(name, ("program", *parameters), body)
+    return name, build_kernel(name, ("program", *parameters), body, dict(functions))
 
 
 @functools.cache
@@ -33,7 +34,7 @@ def _kernel(calls: tuple[tuple[Any, tuple[str, ...]], ...], parameters: tuple[st
     """Build one kernel from several, given as sources and arguments. Each takes the programs up to its `end`."""
     lines, functions, start = ["program = tl.program_id(0)"], {}, "0"
     for index, (source, arguments) in enumerate(calls):
-        name, functions[name] = _as_function(source.parameters, source.lines)
+        name, functions[name] = _as_function(source)
         lines += [
             f"if (program >= {start}) & (program < end{index}):",
             f"    {name}(program - {start}, {', '.join(arguments)})",

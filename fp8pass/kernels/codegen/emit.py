@@ -138,6 +138,7 @@ class KernelSource(NamedTuple):
     name: str
     parameters: tuple[str, ...]
     lines: tuple[str, ...]
+    functions: tuple[tuple[str, Any], ...]  # those that it calls, by name
 
 
 def source_of(kernel: Any) -> KernelSource:
@@ -154,7 +155,7 @@ def build_kernel(
     scope = vars(_scaling) | (functions or {})
     exec(compile(source, filename, "exec"), scope)
     kernel = jit(scope[name])
-    kernel.fp8pass_source = KernelSource(name, tuple(parameters), tuple(lines))
+    kernel.fp8pass_source = KernelSource(name, tuple(parameters), tuple(lines), tuple((functions or {}).items()))
     return kernel
 
 

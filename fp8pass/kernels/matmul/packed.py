@@ -15,6 +15,7 @@ from fp8pass.formats import E4M3, E5M2, INT4, INT8, Matmul
 from fp8pass.kernels import reference
 from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
+from fp8pass.kernels.matmul.codebooks import OUR_NF4, look_up_reference
 from fp8pass.kernels.matmul.configs import MatmulConfig, choose_config
 from fp8pass.kernels.matmul.prologue import cast_input, constants, find_scales, load_input
 from fp8pass.kernels.matmul.unpack import load_weights, times_factors
@@ -39,7 +40,10 @@ ExtraWeight = tuple[PackedWeight, Tensor | None]  # another weight in the same f
 
 
 def dequantize_reference(weight: PackedWeight, width: int, dtype: torch.dtype) -> Tensor:
-    values = reference.unpack(weight.data.view(_FORMATS[weight.format].dtype), width)
+    if weight.format == OUR_NF4:
+        values = look_up_reference(weight.data, weight.format, torch.float32)[:, :width]
+    else:
+        values = reference.unpack(weight.data.view(_FORMATS[weight.format].dtype), width)
     block = (weight.block[0] or None, weight.block[1] or None)
     values = reference.decode(values, weight.scale, weight.offset, block)
     return (values if weight.factors is None else values * weight.factors).to(dtype).contiguous()
@@ -173,8 +177,10 @@ def fp8pass_packed_matmul(
             FORMAT, GROUP, SCALED, OFFSET, DTYPE, BLOCK_K, HAS_FP8,
         )  # fmt: skip
         if FACTORS:
-            if TOKENS <= 16 and tl.bfloat16 == DTYPE:  # the input's tile is the smaller, and bf16 cannot overflow
-                values = times_factors(values, factors, k, width)
+            if tl.float16 != DTYPE:  # the input's tile is the smaller one, but in fp16 it could overflow
+                # For these tiles, factors that are loaded as one row would get a layout that reads x value by value.
+                AS_TILE: tl.constexpr = FORMAT == "int4" and not PROLOGUE and (TOKENS == 32 or TOKENS == 64)
+                values = times_factors(values, factors, tl.broadcast_to(k, values.shape) if AS_TILE else k, width)
             else:
                 weights = times_factors(weights, factors, k, width)
         total = tl.dot(weights, tl.trans(values), total, out_dtype=SUM)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from fp8pass.kernels.launch import ceil_div
 
 
 class StoredWeight(NamedTuple):
@@ -22,6 +25,25 @@ class StoredWeight(NamedTuple):
     nested_table: Tensor | None = None
     nested_scale: Tensor | None = None
     nested_offset: Tensor | None = None
+
+
+class Storage(NamedTuple):
+    """How to read weights that are expanded to FP8."""
+
+    format: str  # "int4", "int8", or one of bitsandbytes' codebooks
+    group: int  # the neighbours in a row that share a scale, or 0 for the whole row
+    width: int
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.width, self.group or self.width)
+
+    def count_outputs(self, data: Tensor) -> int:
+        """Return a weight's rows. bitsandbytes holds them all in one column."""
+        return int(math.prod(data.shape)) * (1 if self.format == "int8" else 2) // self.width
+
+    def expanded_shapes(self, outputs: Sequence[int], transposed: bool) -> list[tuple[int, int]]:
+        return [(self.width, sum(outputs))] if transposed else [(rows, self.width) for rows in outputs]
 
 
 NESTED_GROUP = 256

@@ -32,7 +32,7 @@ def codes_plus_128(raw: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _decoded(raw: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
+def decode_bytes(raw: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
     if FORMAT == "int4":
         if tl.int8 == DTYPE:
             value = tl.interleave(raw & 15, raw >> 4).to(tl.int8) - 8
@@ -94,12 +94,12 @@ def load_weights(
     raw = tl.load(data + byte, mask=byte < row_bytes, other=0)
     if SCALED:
         WIDE: tl.constexpr = DTYPE if scale.dtype.element_ty == DTYPE else tl.float32
-        value = _decoded(raw, FORMAT, WIDE, HAS_FP8) * _per_group(scale, step, row_scales, GROUP, BLOCK_K)
+        value = decode_bytes(raw, FORMAT, WIDE, HAS_FP8) * _per_group(scale, step, row_scales, GROUP, BLOCK_K)
         if OFFSET:
             value += _per_group(offset, step, row_scales, GROUP, BLOCK_K)
         result = value.to(DTYPE)
     else:
-        result = _decoded(raw, FORMAT, DTYPE, HAS_FP8)
+        result = decode_bytes(raw, FORMAT, DTYPE, HAS_FP8)
     return result
 
 

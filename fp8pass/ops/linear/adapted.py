@@ -16,12 +16,19 @@ from torch import Tensor
 from fp8pass._torch.tensors import count_rows
 from fp8pass.kernels.low_rank import padded_rank
 from fp8pass.kernels.matmul.adapted import Weight
-from fp8pass.kernels.matmul.stored import PARTS, StoredWeight, unflatten
+from fp8pass.kernels.matmul.stored import PARTS, Storage, StoredWeight, unflatten
 from fp8pass.ops import support
 from fp8pass.ops.autograd import first_order_only
 from fp8pass.ops.library import decode_recipe, define
-from fp8pass.ops.linear.grad_input import fp8_grad_input, frozen_grad_input, grad_input, plain_grad_input
+from fp8pass.ops.linear.grad_input import (
+    expanded_grad_input,
+    fp8_grad_input,
+    frozen_grad_input,
+    grad_input,
+    plain_grad_input,
+)
 from fp8pass.ops.matmul.dispatch import matmul_each, multiply
+from fp8pass.ops.matmul.expand import expand_rows
 from fp8pass.ops.matmul.low_rank import ADAPTER_GRADS, PACK_ADAPTERS, PROJECT, LowRank, add_low_rank
 from fp8pass.ops.quantize import quantize, quantize_matrix
 from fp8pass.recipes import Recipe
@@ -31,7 +38,8 @@ class _Group(NamedTuple):
     """Everything that describes a call of the op, apart from its tensors."""
 
     recipe: Recipe
-    frozen: bool  # the weights are stored quantized; otherwise each forward quantizes them
+    frozen: bool  # the weights are multiplied as they are stored; otherwise each forward quantizes or expands them
+    storage: Storage | None  # of weights that are expanded
     checkpointed: bool
     dtype: torch.dtype  # of the results
     adapter_dtype: torch.dtype  # of the adapters' matmuls
@@ -108,7 +116,9 @@ def _keeps_fp8_weights(group: _Group) -> bool:
 def _base_backward(
     group: _Group, grads: Sequence[Tensor], weights: Sequence[StoredWeight], term: LowRank | None
 ) -> Tensor:
-    """Return dX. `weights` holds the unquantized weights, unless they are frozen or `_keeps_fp8_weights`."""
+    """Return dX. `weights` holds the unquantized weights, unless they are stored or `_keeps_fp8_weights`."""
+    if group.storage:
+        return expanded_grad_input(grads, weights, group.storage, group.recipe, term)
     if group.frozen:
         return frozen_grad_input(grads, weights, group.recipe, group.width, term)
     matrices, scales = [weight.data for weight in weights], [weight.scale for weight in weights]
@@ -130,7 +140,9 @@ class _AdaptedLinears(torch.autograd.Function):
         )
 
         kept = weights = unflatten(given.weights)
-        if not group.frozen:
+        if group.storage:
+            weights = expand_rows(kept, group.storage)
+        elif not group.frozen:
             weights = [StoredWeight(*quantize([weight.data], group.recipe.forward.rhs)) for weight in kept]
             plain = [weight._replace(scale=cast.scale) for weight, cast in zip(kept, weights, strict=True)]
             kept = weights if _keeps_fp8_weights(group) else plain
@@ -198,17 +210,24 @@ def _adapted_linear(
     adapter_dtype: torch.dtype,
     checkpointed: bool,
     recipe: str,
+    format: str | None = None,
+    group_size: int = 0,
 ) -> list[Tensor]:
     """Return each linear's result. To that of linear `adapted[i]`, add `factors[i] * (x @ downs[i].T) @ ups[i].T`.
 
     With `inputs`, adapter i reads `inputs[i]` in place of x. `parts` holds the fields of a StoredWeight for each
-    linear. Only frozen weights have scales, and they are held as `frozen_linear` takes them.
+    linear. Only frozen weights have scales, and they are held as `frozen_linear` takes them. With a `format` they are
+    expanded to FP8, as in `expanded_linear`.
     """
     weights = unflatten(parts)
-    decoded, frozen, rows, width = decode_recipe(recipe), weights[0].scale is not None, count_rows(x), int(x.shape[-1])
-    outputs, rank = tuple(int(weight.data.shape[0]) for weight in weights), int(downs[0].shape[0])
+    decoded, rows, width, rank = decode_recipe(recipe), count_rows(x), int(x.shape[-1]), int(downs[0].shape[0])
+    storage = None if format is None else Storage(format, group_size, width)
+    if storage and dtype.itemsize < x.dtype.itemsize:  # one kernel then writes both this and its FP8 form
+        x = x.to(dtype)
+    frozen = storage is None and weights[0].scale is not None
+    outputs = tuple(storage.count_outputs(w.data) if storage else int(w.data.shape[0]) for w in weights)
     group = _Group(
-        decoded, frozen, checkpointed, dtype, adapter_dtype, width, outputs, tuple(adapted), tuple(factors), rank
+        decoded, frozen, storage, checkpointed, dtype, adapter_dtype, width, outputs, (*adapted,), (*factors,), rank
     )
     if frozen:
         stored = decoded.forward.rhs.format.dtype  # a module holds FP8 data as bytes
@@ -224,6 +243,6 @@ def _adapted_linear(
 ADAPTED_LINEAR = define(
     "adapted_linear(Tensor x, Tensor?[] parts, Tensor?[] biases, Tensor[] downs, "
     "Tensor[] ups, Tensor[] inputs, Tensor? calibration, int[] adapted, float[] factors, ScalarType dtype, "
-    "ScalarType adapter_dtype, bool checkpointed, str recipe) -> Tensor[]",
+    "ScalarType adapter_dtype, bool checkpointed, str recipe, str? format=None, int group_size=0) -> Tensor[]",
     _adapted_linear,
 )

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from fp8pass.formats import ALIGNMENT, E4M3, INT8, PER_TENSOR, Cast, Matmul
 from fp8pass.kernels.matmul.adapted import Weight
-from fp8pass.kernels.matmul.stored import StoredWeight
+from fp8pass.kernels.matmul.stored import Storage, StoredWeight
 from fp8pass.ops import support
 from fp8pass.ops.linear.gathered import transpose_gathered
 from fp8pass.ops.matmul.dispatch import matmul_each, multiply
+from fp8pass.ops.matmul.expand import expand_transposed
 from fp8pass.ops.matmul.low_rank import LowRank, add_low_rank
 from fp8pass.ops.matmul.packed import dequantize
 from fp8pass.ops.quantize import COMMON_SCALE, TRANSPOSE_CAST, Quantized, quantize, transpose
@@ -71,16 +72,34 @@ def _transposed(weights: Sequence[StoredWeight]) -> Tensor:
     return TRANSPOSE_CAST([weight.data for weight in weights], [], weights[0].data.dtype)
 
 
-def _folded(grads: Sequence[Tensor], weights: Sequence[StoredWeight]) -> list[Tensor]:
-    return [grad * weight.scale.reshape(1, -1) for grad, weight in zip(grads, weights, strict=True)]
+def _folded(grads: Sequence[Tensor], scales: Sequence[Tensor]) -> list[Tensor]:
+    return [grad * scale.reshape(1, -1) for grad, scale in zip(grads, scales, strict=True)]
+
+
+def _from_transposed(
+    grads: Sequence[Tensor], transposed: Tensor, scales: Sequence[Tensor], spec: Matmul, term: LowRank | None
+) -> Tensor:
+    g = quantize(_folded(grads, scales), spec.casts[0])
+    return matmul_each(g, [Weight(transposed, None, None)], spec, grads[0].dtype, term)[0]
 
 
 def fp8_grad_input(
     grads: Sequence[Tensor], weights: Sequence[StoredWeight], spec: Matmul, term: LowRank | None = None
 ) -> Tensor:
     """Return the sum from one matmul, for weights in e4m3 with a scale per row or per tensor."""
-    g = quantize(_folded(grads, weights), spec.casts[0])
-    return matmul_each(g, [Weight(_transposed(weights), None, None)], spec, grads[0].dtype, term)[0]
+    return _from_transposed(grads, _transposed(weights), [weight.scale for weight in weights], spec, term)
+
+
+def expanded_grad_input(
+    grads: Sequence[Tensor],
+    weights: Sequence[StoredWeight],
+    storage: Storage,
+    recipe: Recipe,
+    term: LowRank | None = None,
+) -> Tensor:
+    """Return the sum from one matmul, on the very FP8 values that the forward expanded the weights to."""
+    assert recipe.grad_input is not None
+    return _from_transposed(grads, *expand_transposed(weights, storage), recipe.grad_input, term)
 
 
 def frozen_grad_input(
@@ -96,5 +115,5 @@ def frozen_grad_input(
         parts = [multiply(grad, Quantized(_transposed([w]), w.scale.t()), spec, dtype) for grad, w in pairs]
     else:
         transposed = Quantized(_transposed(weights), weights[0].scale.new_ones(()))
-        parts = [multiply(torch.cat(_folded(grads, weights), 1), transposed, _INT8_MATMUL, dtype)]
+        parts = [multiply(torch.cat(_folded(grads, [w.scale for w in weights]), 1), transposed, _INT8_MATMUL, dtype)]
     return add_low_rank([functools.reduce(torch.add, parts)], term)[0]

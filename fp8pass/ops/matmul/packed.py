@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fp8pass._torch.tensors import Size
 from fp8pass.formats import Cast
 from fp8pass.kernels.matmul import configs, packed
+from fp8pass.kernels.matmul.codebooks import OUR_NF4, format_of
 from fp8pass.kernels.matmul.stored import StoredWeight
 from fp8pass.ops import support
 from fp8pass.ops.library import define
@@ -97,13 +98,14 @@ def as_stored(w: Quantized | StoredWeight, cast: Cast) -> packed.PackedWeight:
     factors = w.factors.contiguous() if isinstance(w, StoredWeight) and w.factors is not None else None
     block = [size or 0 for size in cast.block]
     data = w.data.view(torch.uint8) if cast.format.is_fp8 else w.data
-    return packed.PackedWeight(data.contiguous(), w.scale.contiguous(), offset, str(cast.format), block, factors)
+    return packed.PackedWeight(data.contiguous(), w.scale.contiguous(), offset, format_of(cast), block, factors)
 
 
 def dequantize(
     w: Quantized | StoredWeight, cast: Cast, width: Size, dtype: torch.dtype, stage: str = "forward"
 ) -> Tensor:
-    op = DEQUANTIZE_REFERENCE if support.describe(w.data.device).why_no_kernels else DEQUANTIZE
+    has_kernel = not support.describe(w.data.device).why_no_kernels and format_of(cast) != OUR_NF4
+    op = DEQUANTIZE if has_kernel else DEQUANTIZE_REFERENCE
     return op(*as_stored(w, cast), stage, width, dtype)
 
 

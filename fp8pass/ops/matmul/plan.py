@@ -15,6 +15,7 @@ from fp8pass._torch.tensors import Size, size_hint, static_size, statically_know
 from fp8pass.formats import ALIGNMENT, E4M3, INT8, PER_TENSOR, Cast, Matmul
 from fp8pass.kernels.launch import ceil_div, next_power_of_two
 from fp8pass.kernels.matmul import configs, packed, prologue
+from fp8pass.kernels.matmul.codebooks import OUR_NF4, format_of
 from fp8pass.ops import support
 from fp8pass.recipes import EXACT_ROW
 
@@ -105,7 +106,8 @@ def _packed(problem: Problem, operand: torch.dtype, splittable: bool = True) -> 
 
 
 def _weight_only(problem: Problem, input: Literal["plain", "rounded"]) -> MatmulPlan:
-    if not problem.device.why_no_kernels and at_most(problem.rows, FEW_TOKENS):
+    has_kernel = not problem.device.why_no_kernels and format_of(problem.spec.rhs) != OUR_NF4
+    if has_kernel and at_most(problem.rows, FEW_TOKENS):
         return _packed(problem, problem.dtype)._replace(input=input)
     return MatmulPlan("dense", problem.dtype, problem.dtype, input)
 
@@ -150,6 +152,8 @@ def for_eager_call(problem: Problem, input_dtype: torch.dtype) -> MatmulPlan | N
     Returns None unless the plan needs no more than our own launches and one matmul of torch's.
     """
     spec, device, rows, width, _, dtype = problem
+    if format_of(spec.rhs) == OUR_NF4:  # only the expansion to FP8 has a kernel for it
+        return None
     spec, short = runnable(spec, device), width <= packed.MOST_INT32_TERMS
     int8 = spec.kernel == "int8" and spec.lhs == Cast(INT8) and spec.outlier_threshold is None
     fp8 = spec.kernel == "fp8" and spec.lhs == EXACT_ROW and _fast_e4m3(spec)

@@ -13,3 +13,7 @@ def keep_thin_products(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=PROJECT):
         if inductor.is_checkpointed(node):
             inductor.forbid_recompute(node)
+    # When Inductor rewrites an adapter's dropout, it copies the checkpoint's mark onto the dynamic sizes of the mask.
+    # Those are inputs of the graph, which cannot be recomputed, and the partitioner of torch 2.11 then fails.
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta.pop("recompute", None)

@@ -9,13 +9,14 @@ from torch import Tensor, fx
 
 from fp8pass._torch.tensors import call, fake_value, size_hint
 from fp8pass.ops.batch import BATCH, encode_calls
+from fp8pass.ops.matmul.expand import ROW_SCALES
 from fp8pass.ops.matmul.low_rank import PACK_ADAPTERS
 from fp8pass.ops.quantize import COMMON_SCALE, FUSED_TRANSPOSE, QUANTIZE_ROWS, TRANSPOSE_CAST
 from fp8pass.passes import editing
 from fp8pass.report import log
 
 # Each entry's ops may share a launch. A later entry's often read an earlier one's results, which have moved up by then.
-_KINDS = ((PACK_ADAPTERS,), (QUANTIZE_ROWS,), (COMMON_SCALE,), (TRANSPOSE_CAST, FUSED_TRANSPOSE))
+_KINDS = ((PACK_ADAPTERS,), (QUANTIZE_ROWS, ROW_SCALES), (COMMON_SCALE,), (TRANSPOSE_CAST, FUSED_TRANSPOSE))
 # A cast that moves up holds its result for longer. These limits cover one block of an 8B model; for larger weights
 # the launch no longer counts.
 MOST_CALLS, MOST_EARLY_BYTES = 8, 256 << 20

@@ -36,7 +36,7 @@ class _Member(NamedTuple):
     @property
     def operands(self) -> list[fx.Node]:
         base, adapter = self
-        nodes = [base.x, *base.weight, base.bias, base.calibration]
+        nodes: list[Any] = [base.x, *base.weight, base.bias, base.calibration]
         nodes += [adapter.down, adapter.up, adapter.input, *adapter.multipliers] if adapter else []
         return [node for node in nodes if node is not None]
 
@@ -62,7 +62,10 @@ def _why_not_base(base: Base) -> str | None:
 
 def _feeds_training(node: fx.Node) -> bool:
     """Whether a reader needs gradients. A model's first adapted layer has none, but its sum with the adapter has."""
-    return any(getattr(fake_value(user), "requires_grad", False) for user in node.users)
+    return any(
+        getattr(fake_value(user), "requires_grad", False) or (user.target in ("to", "clone") and _feeds_training(user))
+        for user in node.users
+    )
 
 
 def _why_not_at(position: fx.Node, member: _Member, writes: Writes) -> str | None:
@@ -100,7 +103,9 @@ def _member(base: Base, writes: Writes) -> _Member:
 
 
 def _may_join(member: _Member, group: list[_Member], writes: Writes) -> bool:
-    ours, theirs = ((base.x, base.calibration, base.dtype, base.recipe) for base in (member.base, group[0].base))
+    ours, theirs = (
+        (base.x, base.calibration, base.dtype, base.recipe, base.storage) for base in (member.base, group[0].base)
+    )
     adapters = [adapter for _, adapter in (*group, member) if adapter]
     return (
         ours == theirs
@@ -147,7 +152,7 @@ def _replace(group: list[_Member], checkpointed: bool) -> None:
         if node > position:
             position.prepend(node)
     with graph.inserting_before(position):
-        values = [fake_value(member.result) for member in group]
+        values = [fake_value(member.result).to(first.dtype) for member in group]
         call = add(
             position,
             values,
@@ -165,9 +170,13 @@ def _replace(group: list[_Member], checkpointed: bool) -> None:
             next(iter(adapters.values())).dtype,
             checkpointed,
             first.recipe,
+            *(first.storage or ())[:2],
         )
         for index, member in enumerate(group):
-            member.result.replace_all_uses_with(add(member.result, values[index], operator.getitem, call, index))
+            result, wanted = add(member.result, values[index], operator.getitem, call, index), fake_value(member.result)
+            if wanted.dtype != first.dtype:
+                result = add(member.result, wanted, torch.ops.aten.to.dtype, result, wanted.dtype)
+            member.result.replace_all_uses_with(result)
     replaced = [node for adapter in adapters.values() for node in adapter.nodes]
     editing.erase_unused(graph, [*replaced, *(node for base in bases for node in (base.node, base.call))])
 

@@ -28,6 +28,14 @@ def _why_not(candidate: Candidate, device: Device) -> str | None:
     site = candidate.site
     if candidate.recipe is None or candidate.obstacle:
         return candidate.obstacle if candidate.recipe else candidate.choice.reason
+    if site.stored:
+        if not all(tensors.is_plain(fake_value(node)) for node in site.operands):
+            return "an operand of its stored weight's matmul is a tensor subclass, sparse, nested or under torch.func"
+        if not {fake_value(site.x).dtype, fake_value(site.node).dtype} <= {*MODEL_DTYPES}:
+            return "only bfloat16, float16 and float32 are converted"
+        if tensors.size_hint(site.tokens) == 0:
+            return "it has no tokens"
+        return site.stored.why_not_expanded(candidate.recipe) or device.why_not(candidate.recipe)
     for value in map(fake_value, site.operands):
         local = local_part(value)
         if isinstance(local, TaggedTensor):
@@ -49,23 +57,35 @@ def _why_not(candidate: Candidate, device: Device) -> str | None:
     return device.why_not(candidate.recipe)
 
 
+def _is_frozen(site: Site) -> bool:
+    """Whether `quantize_` froze the layer. It then runs quantized, and is reported so, even if it is not expanded."""
+    return site.stored is not None and site.stored.recipe is not None
+
+
 def _decision(candidate: Candidate, reason: str | None, estimate: Estimate | None = None) -> Decision:
     site = candidate.site
-    tokens, experts = tensors.static_size(site.tokens), f" ({site.experts} experts)" if site.experts else ""
-    return Decision(
+    tokens, remark = tensors.static_size(site.tokens), f" ({site.experts} experts)" if site.experts else ""
+    if site.stored and reason is None:
+        remark = f" (expanded from {site.stored.storage.format.partition('_')[0]})"
+    decision = Decision(
         name=candidate.layer.name,
         converted=reason is None,
         reason=reason or "",
         recipe=candidate.recipe,
-        shape=" x ".join(map(str, ("any" if tokens is None else tokens, *site.widths))) + experts,
+        shape=" x ".join(map(str, ("any" if tokens is None else tokens, *site.widths))) + remark,
         training=site.training,
         min_tokens=estimate.min_tokens if estimate else None,
         predicted_speedup=estimate.speedup if estimate else None,
     )
+    if reason is None or not _is_frozen(site):
+        return decision
+    assert site.stored is not None
+    reason = f"not expanded to FP8: {reason}"
+    return Decision(decision.name, True, reason, site.stored.recipe, decision.shape, site.training, frozen=True)
 
 
 def device_notices(candidates: Iterable[Candidate]) -> list[str]:
-    uses = {(fake_value(c.site.node).device, c.recipe): None for c in candidates if c.recipe is not None}
+    uses = {(fake_value(c.site.node).device, c.recipe): None for c in candidates if c.recipe and not _is_frozen(c.site)}
     return list(dict.fromkeys(notice for at, recipe in uses if (notice := support.describe(at).notice(recipe))))
 
 

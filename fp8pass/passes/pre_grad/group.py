@@ -76,6 +76,7 @@ def _traits(candidate: Candidate) -> dict[str, Any]:
     weight: Tensor = fake_value(site.weight)
     return {
         "recipes": (candidate.recipe, site.fixed_recipe),
+        "stored formats": site.stored and site.stored.storage,
         "plans": candidate.choice.pinned,
         "dtypes": (fake_value(site.node).dtype, weight.dtype),
         "needs for gradients": (site.training, weight.requires_grad),

@@ -139,7 +139,9 @@ def decide_heads(
     for candidate in candidates:
         site = candidate.site
         called = site.node.target is LINEAR_CROSS_ENTROPY
-        if not called and (site not in losses or site.fixed_recipe or site.stacked or candidate.gathered):
+        if not called and (
+            site not in losses or site.fixed_recipe or site.stacked or site.stored or candidate.gathered
+        ):
             continue
         candidate = candidate._replace(choice=selection.choose(candidate.layer, with_loss=True))
         if called:  # the model asked for it, whatever the filter says

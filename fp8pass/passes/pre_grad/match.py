@@ -17,6 +17,7 @@ from fp8pass.kernels.experts.gates import Gate
 from fp8pass.ops.library import decode_recipe
 from fp8pass.ops.linear.sharding import shard_shape
 from fp8pass.ops.linear.trained import LINEAR
+from fp8pass.passes.pre_grad.match_stored import StoredLinear, match_stored
 from fp8pass.recipes import Recipe
 
 aten = torch.ops.aten
@@ -65,6 +66,7 @@ class Site:
     fixed_recipe: Recipe | None = None  # set by convert_linears_to_fp8
     offsets: fx.Node | None = None
     expert_layer: ExpertLayer | None = None  # the layer that a stack is computed as a part of
+    stored: StoredLinear | None = None  # set if the weight is quantized already; `weight` is then its data
 
     @property
     def stacked(self) -> bool:
@@ -77,6 +79,8 @@ class Site:
     @property
     def widths(self) -> tuple[int, int]:
         """The input and output features in the call being compiled. Reading them specialises no dynamic size."""
+        if self.stored:
+            return self.stored.storage.width, self.stored.outputs
         rows, columns = map(size_hint, shard_shape(fake_value(self.weight))[-2:])
         return (rows, columns) if self.transposed else (columns, rows)
 
@@ -90,7 +94,8 @@ class Site:
 
     @property
     def operands(self) -> list[fx.Node]:
-        return [node for node in (self.x, self.weight, self.bias) if node is not None]
+        parts: Any = self.stored.weight if self.stored else [self.weight]
+        return [node for node in (self.x, *parts, self.bias) if node is not None]
 
 
 def stored_origin(node: fx.Node, value: Any, is_state: bool) -> Origin | None:
@@ -199,6 +204,8 @@ _LOOPED_GROUPED_MM = "transformers.grouped_mm_fallback"
 
 
 def match(node: fx.Node, origins: Origins) -> Site | None:
+    if stored := match_stored(node):
+        return Site(node, stored.x, stored.weight.data, stored.bias, stored=stored)  # type: ignore[arg-type]
     if node.op in ("call_function", "call_method") and node.target in MATCHERS:
         return MATCHERS[node.target](node, origins)
     if node.op == "call_function" and str(node.target).removesuffix(".default") == _LOOPED_GROUPED_MM:

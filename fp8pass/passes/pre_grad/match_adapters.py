@@ -13,7 +13,8 @@ from torch import Tensor, fx
 
 from fp8pass._torch.tensors import fake_value, is_plain, static_size
 from fp8pass.kernels.low_rank import HIGHEST_RANK
-from fp8pass.kernels.matmul.stored import StoredWeight
+from fp8pass.kernels.matmul.stored import PARTS, Storage, StoredWeight, unflatten
+from fp8pass.ops.linear.expanded import EXPANDED_LINEAR
 from fp8pass.ops.linear.frozen import FROZEN_LINEAR, FrozenLinearArgs
 from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.ops.support import MODEL_DTYPES
@@ -24,7 +25,7 @@ _CASTS = ("to", "type", "type_as", "float", "bfloat16", "half")
 
 
 class Base(NamedTuple):
-    """One linear of a call of LINEAR, or a call of FROZEN_LINEAR. Only a frozen one has a scale."""
+    """One linear of a call of LINEAR, EXPANDED_LINEAR or FROZEN_LINEAR. The weight of the first has no scale."""
 
     node: fx.Node
     call: fx.Node
@@ -34,10 +35,11 @@ class Base(NamedTuple):
     calibration: fx.Node | None
     dtype: torch.dtype
     recipe: str
+    storage: Storage | None = None  # of a weight that is expanded
 
 
 class Adapter(NamedTuple):
-    result: fx.Node  # the sum, in the base's dtype
+    result: fx.Node  # the sum, in the dtype in which the base's result enters it
     down: fx.Node
     up: fx.Node
     input: fx.Node | None  # what A reads, if that is not the base's input
@@ -66,7 +68,20 @@ def find_bases(graph: fx.Graph) -> Iterator[Base]:
         elif node.target is operator.getitem and getattr(node.args[0], "target", None) == LINEAR:
             call, index = node.args
             x, weights, biases, dtype, recipe = call.args
-            yield Base(node, call, x, StoredWeight(weights[index], None), biases[index], None, dtype, recipe)
+            yield Base(
+                node,
+                call,
+                x,
+                StoredWeight._make([weights[index], *[None] * (PARTS - 1)]),
+                biases[index],
+                None,
+                dtype,
+                recipe,
+            )
+        elif node.target is operator.getitem and getattr(node.args[0], "target", None) == EXPANDED_LINEAR:
+            call, index = node.args
+            x, parts, biases, dtype, recipe, *storage = call.args
+            yield Base(node, call, x, unflatten(parts)[index], biases[index], None, dtype, recipe, Storage(*storage))
 
 
 def _is_tensor(node: Any) -> bool:
@@ -123,17 +138,30 @@ def _path_to(x: fx.Node, node: Any, dtype: torch.dtype) -> tuple[list[fx.Node], 
     return path, changes
 
 
+def _copies(base: Base) -> list[fx.Node]:
+    """Return the base's node and those that pass its result on: bitsandbytes casts it, and PEFT then clones it."""
+    chain = [base.node]
+    while base.storage and len(chain[-1].users) == 1:
+        (user,) = chain[-1].users
+        if not (user.target == "clone" or _is_cast(user)) or user.args[0] is not chain[-1]:
+            break
+        chain.append(user)
+    return chain
+
+
 def match_adapter(base: Base) -> Adapter | None:
     """Return the adapter that is added to a linear's result, or None if there is no such sum.
 
     Raises Mismatch for a sum that is something else, such as a residual connection or DoRA.
     """
-    total: Any = next(iter(base.node.users), None)
-    if len(base.node.users) != 1 or not _is_binary(total, _ADDS) or not all(map(_is_tensor, total.args)):
+    copies = _copies(base)
+    term, term_dtype = copies[-1], fake_value(copies[-1]).dtype
+    total: Any = next(iter(term.users), None)
+    if len(term.users) != 1 or not _is_binary(total, _ADDS) or not all(map(_is_tensor, total.args)):
         return None
-    nodes, factor, multipliers = [total], 1.0, []
-    node = total.args[total.args[0] is base.node]
-    if total.target in (operator.iadd, "add_") and total.args[0] is not base.node:
+    nodes, factor, multipliers = [total, *copies[1:]], 1.0, []
+    node = total.args[total.args[0] is term]
+    if total.target in (operator.iadd, "add_") and total.args[0] is not term:
         raise Mismatch("the sum overwrites the other term")
     while len(node.users) == 1 and (_is_cast(node) or _is_binary(node, _MULTIPLICATIONS)):
         nodes.append(node)
@@ -158,9 +186,9 @@ def match_adapter(base: Base) -> Adapter | None:
         raise Mismatch(f"its rank is above {HIGHEST_RANK}")
     if dtype not in MODEL_DTYPES or fake_value(node).dtype != dtype or fake_value(up).dtype != fake_value(down).dtype:
         raise Mismatch("its two matmuls differ in dtype")
-    if fake_value(total).dtype != base.dtype:  # fp32 adapters on a 16-bit model, without autocast
+    if fake_value(total).dtype != term_dtype:  # fp32 adapters on a 16-bit model, without autocast
         total = next(iter(total.users), total) if len(total.users) == 1 else total
-        if not _is_cast(total) or fake_value(total).dtype != base.dtype:
+        if not _is_cast(total) or fake_value(total).dtype != term_dtype:
             raise Mismatch("the sum does not have the base's dtype")
     adapter_input = source if changes else None
     return Adapter(

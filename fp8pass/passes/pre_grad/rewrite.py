@@ -16,6 +16,7 @@ from fp8pass.layers.selection import Selection
 from fp8pass.layers.structure import Layer, Owner
 from fp8pass.ops.head.returned_logits import ReturnedLogits
 from fp8pass.ops.library import encode_recipe
+from fp8pass.ops.linear.expanded import EXPANDED_LINEAR
 from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.ops.matmul.dispatch import plain_calls
 from fp8pass.passes.editing import ancestors, copy_graph
@@ -33,6 +34,7 @@ from fp8pass.passes.pre_grad.group import Candidate, SharedInput, rule_out_overw
 from fp8pass.passes.pre_grad.head import OnReturn, decide_heads, replace_head
 from fp8pass.passes.pre_grad.match import Origin, Origins, match, propagate
 from fp8pass.passes.pre_grad.match_head import loss_trails, match_called_op
+from fp8pass.passes.pre_grad.match_stored import erase_stored, gemm_in_function
 from fp8pass.passes.pre_grad.writes import copy_overwritten_operands
 from fp8pass.report import Decision
 
@@ -87,7 +89,7 @@ class _Survey:
                 for inner in expansion.nodes:
                     self._consider(inner, outer, origins, obstacle)
             self._consider(node, outer, origins, obstacle)
-            if name := dynamo.region_name(node):
+            if (name := dynamo.region_name(node)) and not gemm_in_function(node):
                 self._enter(gm, node, name, outer, origins, obstacle)
 
     def _consider(self, node: fx.Node, outer: dict[fx.Node, fx.Node], origins: Origins, obstacle: str | None) -> None:
@@ -192,21 +194,17 @@ def _replace(group: SharedInput) -> None:
             for site in sites
         ]
         values = [fake_value(site.node) for site in sites]
-        call = add(
-            leader,
-            values,
-            LINEAR,
-            sites[0].x,
-            weights,
-            [site.bias for site in sites],
-            values[0].dtype,
-            encode_recipe(recipe),
-        )
+        rest = ([site.bias for site in sites], values[0].dtype, encode_recipe(recipe))
+        if stored := [site.stored for site in sites if site.stored]:
+            parts = [part for linear in stored for part in linear.weight]
+            call = add(leader, values, EXPANDED_LINEAR, sites[0].x, parts, *rest, *stored[0].storage)
+        else:
+            call = add(leader, values, LINEAR, sites[0].x, weights, *rest)
         results = [add(site.node, values[index], operator.getitem, call, index) for index, site in enumerate(sites)]
     for site, result in zip(sites, results, strict=True):
         earlier_call: Any = site.node.args[0] if site.fixed_recipe else None
         site.node.replace_all_uses_with(result)
-        graph.erase_node(site.node)
+        (erase_stored if site.stored else graph.erase_node)(site.node)
         if earlier_call:
             graph.erase_node(earlier_call)
 

@@ -17,6 +17,7 @@ from fp8pass._torch import tensors
 from fp8pass._torch.tensors import fake_value
 from fp8pass.cost import cards, linears
 from fp8pass.ops import support
+from fp8pass.ops.matmul.plan import FEW_TOKENS
 from fp8pass.ops.support import Device
 from fp8pass.passes.pre_grad.group import SharedInput
 from fp8pass.passes.pre_grad.match import Site
@@ -51,6 +52,10 @@ class Estimate:
         self.group, self.tokens = group, site.tokens
         chosen = site.expert_layer.chosen * site.expert_layer.routed if site.expert_layer else None
         self.work = linears.Work(site.widths[0], widths, True, True, leader.recipe, site.experts, chosen)
+        if site.stored:
+            self.work = self.work._replace(
+                grad_weight=False, stored_bits=8 if site.stored.storage.format == "int8" else 4
+            )
         self.rates = None if leader.recipe.simulated else cards.rates_of(policy.device_of(site))
         self.keys = [(m.layer.name, m.site.widths, m.recipe, self.rates, policy.cuda_graphs) for m in group]
 
@@ -121,6 +126,9 @@ def estimate_all(groups: Sequence[SharedInput], policy: Policy) -> list[Estimate
             _allow_for_host(peers, policy.step_share)
     for peers in _by_count(estimates, lambda estimate: estimate.tokens):
         _round_to_shared(peers)
+    for estimate in estimates:  # for few tokens, a kernel that reads the stored weight as it is moves the fewest bytes
+        if estimate.work.stored_bits and estimate.min_tokens is not None and not (policy.always or estimate.planned):
+            estimate.min_tokens = max(estimate.min_tokens, FEW_TOKENS + 1)
     earlier = {} if policy.earlier is None else policy.earlier
     for estimate in estimates:
         if estimate.min_tokens != 0 and not estimate.planned:
