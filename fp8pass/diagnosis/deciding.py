@@ -33,6 +33,7 @@ from fp8pass.passes.pre_grad.attention import (
 from fp8pass.passes.pre_grad.match import Origin, Origins, Site, match, propagate, stored_origin
 from fp8pass.passes.pre_grad.rewrite import rewrite_graph
 from fp8pass.passes.pre_grad.thresholds import Policy
+from fp8pass.ptq.columns import transform_of
 from fp8pass.recipes import AttentionRecipe, Recipe, get_recipe
 from fp8pass.report import Decision
 
@@ -138,8 +139,10 @@ def _freeze(site: Site, layer: Layer, recipe: Recipe, fake_mode: Any) -> None:
         stored[field].meta = {"layer": layer, "example_value": value, "keeps_dtype": True}
     calibration = stored.get("input_scale", stored.get("input_amax"))
     operands = (site.x, stored["data"], stored["scale"], stored.get("offset"), site.bias, calibration)
+    factors = None if transform_of(recipe.forward) else stored.get("columns")
     with graph.inserting_before(site.node):
-        call = graph.call_function(FROZEN_LINEAR, (*operands, fake_value(site.node).dtype, encode_recipe(recipe)))
+        dtype = fake_value(site.node).dtype
+        call = graph.call_function(FROZEN_LINEAR, (*operands, dtype, encode_recipe(recipe), factors))
     call.meta = site.node.meta
     site.node.replace_all_uses_with(call)
     graph.erase_node(site.node)

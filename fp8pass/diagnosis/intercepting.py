@@ -26,6 +26,7 @@ from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.ops.support import MODEL_DTYPES
 from fp8pass.passes.pre_grad.expand import SPELLINGS
 from fp8pass.passes.pre_grad.match import Origin, Origins, match
+from fp8pass.ptq.columns import for_matmul, transform_of
 from fp8pass.recipes import Recipe
 
 
@@ -71,7 +72,8 @@ class LinearCall(NamedTuple):
             amax = self.x.detach().reshape(-1, self.x.shape[-1]).abs().amax(0).float()
             calibration = amax if spec.fixed_outliers else reference.scale_for(amax.amax(), spec.lhs)
         weight = (stored["data"], stored["scale"], stored.get("offset"))
-        return FROZEN_LINEAR(self.x, *weight, self.bias, calibration, self.dtype, encoded)
+        x, factors = for_matmul(self.x, transform_of(spec), stored.get("columns"))
+        return FROZEN_LINEAR(x, *weight, self.bias, calibration, self.dtype, encoded, factors)
 
 
 class InterceptedAttention(NamedTuple):

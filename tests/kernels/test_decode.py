@@ -11,7 +11,7 @@ from tests.kernels.cases import BF16, F32, stored_weight
 
 
 def operands(name, rows, width, device):
-    step, dtype = FROZEN[name].forward, F32 if device == "cpu" else BF16  # the interpreter cannot compute in bf16
+    step, dtype = get_recipe(name).forward, F32 if device == "cpu" else BF16  # the interpreter cannot compute in bf16
     x = (torch.randn(rows, width, device=device) * torch.rand(rows, 1, device=device) + 0.2).to(dtype)
     x[0, 7] = 9
     calibration = None
@@ -24,7 +24,7 @@ def in_one_launch(weight, x, *rest, **runtime):
     return decode.decode_linear(weight, x, *rest, choose_decode_config(len(x), x.itemsize, weight.format), **runtime)
 
 
-@pytest.mark.parametrize("name", FROZEN)
+@pytest.mark.parametrize("name", [name.replace("w4a4_dq", "w4a4_v1") for name in FROZEN])
 @pytest.mark.parametrize(("rows", "width"), [(1, 1024), (19, 301)])
 def test_one_launch_computes_every_frozen_recipe(kernel_device, name, rows, width):
     arguments = operands(name, rows, width, kernel_device)
@@ -42,7 +42,7 @@ def test_a_zero_row_gives_the_bias_and_a_poisoned_row_spoils_only_itself(kernel_
 
 def test_casts_that_the_kernel_lacks_are_declined():
     others = [get_recipe("float8", input_format=E5M2).forward, Matmul(Cast(E4M3), Cast(E4M3), fast_accumulation=True)]
-    assert [prologue.input_scaling(step) for step in others] == [None, None]
+    assert [prologue.input_scaling(step) for step in (*others, get_recipe("int4_w4a4").forward)] == [None] * 3
 
 
 def test_splits_add_up(kernel_device):

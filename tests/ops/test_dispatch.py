@@ -17,6 +17,7 @@ from fp8pass.frozen import weights
 from fp8pass.kernels import reference
 from fp8pass.ops import support
 from fp8pass.ops.matmul import plan
+from fp8pass.ptq.columns import to_stored, transform_input
 from fp8pass.recipes import FROZEN, SIMULATED, TRAINING
 from tests.harness import Module, assert_close, compile_and_run, eager_fp8, error, fp8_warnings, results
 
@@ -25,7 +26,7 @@ def levels(cast):
     """Every value of a format, written out."""
     e, m = cast.format.exponent_bits, cast.format.mantissa_bits
     if e == 0:
-        return torch.arange(-(2**m) + (cast.levels != "asymmetric"), 2**m).double()
+        return torch.arange(-(2**m) + (cast.levels not in ("asymmetric", "zero_point")), 2**m).double()
     least = 2 - 2 ** (e - 1)
     values = [k * 2.0 ** (least - m) for k in range(2**m)]
     values += [(1 + k / 2**m) * 2.0 ** (least + power) for power in range(2**e - 1) for k in range(2**m)]
@@ -47,6 +48,13 @@ def rounded(x, cast):
         if cast.levels == "asymmetric":
             scale = (piece.max() - piece.min()) / (len(table) - 1)
             offset = piece.min() - table[0] * scale
+        elif cast.levels == "zero_point":
+            low, high = piece.min().clamp(max=0), piece.max().clamp(min=0)
+            scale = (high - low) / (len(table) - 1)
+            offset = ((low / scale).round() - table[0]) * scale
+        elif cast.scale_dtype == torch.bfloat16:  # rounded up to eight significant bits
+            fraction, exponent = math.frexp(scale)
+            scale = math.ldexp(math.ceil(fraction * 256), exponent - 8)
         elif cast.scaling == "unit":
             scale = 1
         elif cast.format.exponent_bits and not cast.exact_scale:
@@ -81,9 +89,10 @@ def frozen_layer(recipe, device, dtype=torch.float32, inputs=384, outputs=160):
 KERNELS = {
     **dict.fromkeys(["float8", "float8_tensorwise", "float8_static", "float8_cast"], ("packed_matmul", "_scaled_mm")),
     **dict.fromkeys(
-        ["float8_weight_only", "int8_w8a16_wo", "int4_w4a16_wo", "int4_w4a8_dq"], ("packed_matmul", "widen")
+        ["float8_weight_only", "int8_w8a16_wo", "int4_w4a16_wo", "int4_w4a16_zp", "int4_w4a8_dq", "int4_w4a4_dq"],
+        ("packed_matmul", "widen"),
     ),
-    **dict.fromkeys(["int8_w8a8_dq", "int4_w4a4_dq", "llm_int8", "llm_int8_static"], ("packed_matmul",) * 2),
+    **dict.fromkeys(["int8_w8a8_dq", "llm_int8", "llm_int8_static"], ("packed_matmul",) * 2),
     "float8_blockwise": ("packed_matmul", "block_matmul"),
 }
 
@@ -97,14 +106,16 @@ def test_a_frozen_layer_computes_what_its_recipe_says(device, name, tokens):
     with Ops() as ran:
         y = layer(x)
     y.backward(grad)
-    stored = layer.weight.clone().double()
-    if step.rhs.scale_dtype == torch.float32:
+    transform = step.rhs.columns, layer.frozen_weight().tensors.get("columns")
+    values = layer.weight.clone().double()
+    stored, weight = to_stored(values, *transform), to_stored(weight, *transform)
+    if step.rhs.scale_dtype == torch.float32 and step.rhs.levels != "zero_point":
         assert error(stored, rounded(weight, step.rhs)) < 1e-3
     else:  # scales in bf16 move the grid a little, and must cost no accuracy
         assert 0.97 < error(stored, weight) / error(rounded(weight, step.rhs), weight) < 1.02
     assert KERNELS[name][tokens > plan.FEW_TOKENS] in ran
-    assert error(y, rounded(x, step.lhs) @ stored.t() + layer.bias) < 2e-3
-    assert error(x.grad, grad.double() @ stored) < 1e-3 and torch.allclose(layer.bias.grad, grad.sum(0), atol=1e-4)
+    assert error(y, rounded(transform_input(x, *transform), step.lhs) @ stored.t() + layer.bias) < 2e-3
+    assert error(x.grad, grad.double() @ values) < 1e-3 and torch.allclose(layer.bias.grad, grad.sum(0), atol=1e-4)
 
 
 def test_fp8_scales_follow_a_matmul_of_some_dozen_tokens(device):

@@ -10,15 +10,11 @@ from torch import Tensor
 
 from fp8pass.formats import Cast
 from fp8pass.kernels._triton import jit, tl
+from fp8pass.kernels.reference import NF4
 
 _FP4 = [twelfths / 12 for twelfths in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
-_NF4 = (
-    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
-    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
-    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
-)
 OUR_NF4 = "nf4_low_first"  # bitsandbytes puts a byte's first code in its high half, and we put it in the low one
-CODEBOOKS = {"nf4": _NF4, OUR_NF4: _NF4, "fp4": (*_FP4, *(-value for value in _FP4))}
+CODEBOOKS = {"nf4": NF4, OUR_NF4: NF4, "fp4": (*_FP4, *(-value for value in _FP4))}
 
 
 def format_of(cast: Cast) -> str:

@@ -40,7 +40,8 @@ _TILE, _TRANSPOSED_TILE, _TRANSPOSED_CODEBOOK_TILE = (16, 256, 4), (64, 128, 8),
 
 def _group_scales_reference(weight: StoredWeight, storage: Storage) -> Tensor:
     scale = weight.scale.flatten()
-    if weight.nested_table is not None and weight.nested_scale is not None:
+    if weight.nested_table is not None:
+        assert weight.nested_scale is not None and weight.nested_offset is not None
         nested_scale = weight.nested_scale.repeat_interleave(NESTED_GROUP)[: len(scale)]
         scale = weight.nested_table[scale.int()] * nested_scale + weight.nested_offset
     return scale.float().view(-1, storage.groups)

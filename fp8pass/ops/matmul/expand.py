@@ -37,11 +37,15 @@ def _fake_expand(weights: Any, scales: Sequence[Tensor], storage: Storage, trans
 # The scales are an op of their own, so that a backward that needs only them does not repeat the forward's expansion.
 ROW_SCALES = define(
     f"row_scales(Tensor?[] parts, {STORAGE}) -> Tensor",
-    *map(_for_one, (expand.row_scales_reference, expand.row_scales, _fake_row_scales)),
+    _for_one(expand.row_scales_reference),
+    _for_one(expand.row_scales),
+    _for_one(_fake_row_scales),
 )
 EXPAND = define(
     f"expand(Tensor?[] parts, Tensor[] scales, {STORAGE}, bool transposed) -> Tensor[]",
-    *map(_for_each, (expand.expand_reference, expand.expand, _fake_expand)),
+    _for_each(expand.expand_reference),
+    _for_each(expand.expand),
+    _for_each(_fake_expand),
 )
 
 
