@@ -1,4 +1,4 @@
-"""Replay a function's kernels as a CUDA graph whenever the GPU would otherwise wait for their launches.
+"""Replay a function's kernels as a CUDA graph if launching them one by one would keep the GPU waiting.
 
 The wrapper sits below everything that gives a call its meaning. Dynamo's guards, the modules' hooks and autograd run
 as always, and then call a function from tensors to new tensors. A replay copies that function's activations in and its
@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,7 +27,10 @@ from fp8pass._torch.graph_capture import Generated
 from fp8pass._torch.tensors import fake_value, is_plain
 from fp8pass.report import first_line, log
 
-_STARVED_CALLS = 4  # so many calls in a row must find the GPU idle. One after each wait for it is usual.
+# Replaying pays if launching takes the host this share of the time that the kernels take the GPU. The host needs as
+# much again for guards and autograd, and a trainer's own Python must fit in the rest.
+_HOST_SHARE = 0.25
+_TIMED_EVERY = 8  # calls, until replaying pays
 _MOST_SIZES, _MOST_GRAPHS_OF_A_SIZE = 48, 256  # for one function, whose graphs differ in their blocks' weights
 _POOL_SHARE = 0.05  # of the card's memory, beyond which nothing more is captured
 _COPY_BYTES_PER_SECOND = 3e11  # copies may take about a quarter of the launch time that a replay saves
@@ -140,7 +144,6 @@ class _Graph:
             raise NotImplementedError("a result is on the CPU or overlaps itself")
         self._layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in self._outputs]
         self._in_groups, self._out_groups = _by_dtype(self._inputs), _by_dtype(self._outputs)
-        self.copied_bytes = sum(x.nbytes for x in (*self._inputs, *self._outputs))
 
     def __call__(self, args: list[Any]) -> list[Any]:
         for positions, spaces in self._in_groups:
@@ -176,17 +179,28 @@ def _by_dtype(tensors: Sequence[Tensor]) -> list[tuple[list[int], list[Tensor]]]
 
 @dataclass
 class _Size:
-    """What is known of the calls with one set of sizes."""
+    """What is known of the calls with one set of sizes. Times are the least so far, in seconds."""
 
-    starved: int = 0  # calls in a row that found the GPU idle; it stops counting once replaying pays
-    seconds: float = float("inf")  # the host's time for the quickest launch
+    calls: int = 0
+    host: float = math.inf
+    gpu: float = math.inf
+    events: tuple[torch.cuda.Event, ...] = ()  # around a call whose time has not been read yet
+    copied_bytes: int = 0
     declined: bool = False
-    graphs: dict[tuple[int, ...], _Graph] = field(default_factory=dict)  # by the weights' addresses
-    seen: set[tuple[int, ...]] = field(default_factory=set)
+    graphs: dict[Hashable, _Graph] = field(default_factory=dict)  # by the weights' addresses and the inputs' layouts
+    seen: set[Hashable] = field(default_factory=set)
+
+    @property
+    def pays(self) -> bool:
+        if self.events and self.events[1].query():
+            self.gpu, self.events = min(self.gpu, self.events[0].elapsed_time(self.events[1]) / 1e3), ()
+        is_timed = self.calls > 1  # the first call may have compiled or tuned a kernel
+        cheap = self.copied_bytes <= self.host * _COPY_BYTES_PER_SECOND
+        return is_timed and cheap and (not _HOST_SHARE or self.host >= _HOST_SHARE * self.gpu)
 
 
 class Replayed:
-    """Stands for generated code, and replays it for the sizes and weights that come again while the GPU is waiting."""
+    """Stands for generated code, and replays it for the sizes at which launching it is a burden for the host."""
 
     def __init__(self, function: Generated, state: Callable[[], Collection[int]], overwrites_inputs: bool) -> None:
         """`state` returns the addresses of the storages that outlive a call, which are read in place."""
@@ -198,7 +212,7 @@ class Replayed:
         self._stream = 0
         self._sizes: OrderedDict[tuple[Any, ...], _Size] = OrderedDict()  # the latest last
         self._enabled = True
-        self.replays = 0
+        self.replays = self._captures = 0
 
     def _sort_inputs(self, args: list[Any]) -> None:
         state = self._state()
@@ -218,26 +232,22 @@ class Replayed:
     def __call__(self, args: list[Any]) -> Any:
         if not self._enabled or torch.cuda.is_current_stream_capturing():
             return self._function(args)
-        if (pool := self._pool) is None:
+        if self._pool is None:
             self._sort_inputs(args)
+            return self(args)
+        pool, size = self._pool, self._size(tuple([args[n] for n in self._numbers]))
+        if size.declined or not graph_capture.is_current(pool.device, self._stream):
             return self._function(args)
-        if torch.cuda.current_device() != pool.device or graph_capture.current_stream(pool.device) != self._stream:
-            return self._function(args)
-        layouts = [(args[n].shape, args[n].stride()) for n in self._copied]
-        size = self._size((*[args[n] for n in self._numbers], *layouts))
-        if size.declined:
-            return self._function(args)
-        addresses = tuple([args[n].data_ptr() for n in self._in_place])
-        with pool.lock:
-            if (graph := size.graphs.get(addresses) or self._capture(pool, size, addresses, args)) is not None:
-                self.replays += 1
-                return graph(args)
-        if size.starved < _STARVED_CALLS:
-            size.starved = size.starved + 1 if pool.stream.query() else 0
-        began = time.perf_counter()
-        results = self._function(args)
-        size.seconds = min(size.seconds, time.perf_counter() - began)
-        return results
+        if size.graphs or size.pays:
+            layouts = [(args[n].shape, args[n].stride()) for n in self._copied]
+            key = (*[args[n].data_ptr() for n in self._in_place], *layouts)
+            with pool.lock:
+                if (graph := size.graphs.get(key) or self._capture(pool, size, key, args)) is not None:
+                    self.replays += 1
+                    return graph(args)
+        size.calls += 1
+        is_timed = (size.calls <= 2 or size.calls % _TIMED_EVERY == 0) and not size.graphs
+        return self._timed(size, args) if is_timed else self._function(args)
 
     def _size(self, key: tuple[Any, ...]) -> _Size:
         if key in self._sizes:
@@ -246,24 +256,33 @@ class Replayed:
             self._sizes.popitem(last=False)
         return self._sizes.get(key) or self._sizes.setdefault(key, _Size())
 
-    def _capture(self, pool: Pool, size: _Size, addresses: tuple[int, ...], args: list[Any]) -> _Graph | None:
-        """Capture a call that has come before. Its first time has compiled and tuned all that it needs."""
-        if len(size.seen) >= _MOST_GRAPHS_OF_A_SIZE and addresses not in size.seen:  # the weights keep moving
-            size.declined, size.graphs = True, {}
-        is_new = addresses not in size.seen
-        size.seen.add(addresses)
-        if is_new or size.declined or size.starved < _STARVED_CALLS or pool.is_full:
-            return None
-        size.declined = True  # unless all goes well
-        if not all(_can_copy(args[position]) for position in self._copied):
+    def _timed(self, size: _Size, args: list[Any]) -> Any:
+        """Launch a call, and measure it without waiting for it."""
+        given, events = set(map(id, args)), tuple(torch.cuda.Event(enable_timing=True) for _ in range(2))
+        size.copied_bytes = sum(args[position].nbytes for position in self._copied)
+        events[0].record()
+        began = time.perf_counter()
+        results = self._function(args)
+        size.host = min(size.host, time.perf_counter() - began)
+        events[1].record()
+        size.events = size.events if size.calls > 2 and size.events else events
+        made = [x for x in results if isinstance(x, Tensor) and (self._overwrites_inputs or id(x) not in given)]
+        size.copied_bytes += sum(x.nbytes for x in made)
+        return results
+
+    def _capture(self, pool: Pool, size: _Size, key: Hashable, args: list[Any]) -> _Graph | None:
+        """Capture a call if it has come before, or at once if earlier captures have been worth their time."""
+        is_new = key not in size.seen
+        size.seen.add(key)
+        if len(size.seen) > _MOST_GRAPHS_OF_A_SIZE or not all(_can_copy(args[n]) for n in self._copied):
+            size.declined, size.graphs, size.seen = True, {}, set()  # in the first case, the weights keep moving
+        if size.declined or pool.is_full or (is_new and self.replays <= 2 * self._captures):
             return None
         try:
-            graph = _Graph(self._function, args, self._copied, pool, self._overwrites_inputs)
+            size.graphs[key] = _Graph(self._function, args, self._copied, pool, self._overwrites_inputs)
         except RuntimeError as error:  # such as too little memory. Nothing has run, so the call can be launched.
             log.debug("not replayed: %s", first_line(error))
             self._enabled = False
             return None
-        if not size.graphs and graph.copied_bytes > size.seconds * _COPY_BYTES_PER_SECOND:
-            return None
-        size.declined, size.graphs[addresses] = False, graph
-        return graph
+        self._captures += 1
+        return size.graphs[key]

@@ -27,6 +27,10 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def is_current(device: int, stream: int) -> bool:
+    return torch._C._cuda_getDevice() == device and torch._C._cuda_getCurrentRawStream(device) == stream
+
+
 def storage_addresses(tensor: Tensor) -> list[int]:
     """Return where a tensor's storage begins, or for a subclass, those of the tensors inside it."""
     if hasattr(tensor, "__tensor_flatten__"):

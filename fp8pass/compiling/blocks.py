@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fp8pass._torch import calls, thread_state
 from fp8pass.backend import Fp8Backend
-from fp8pass.compiling import kv_cache
+from fp8pass.compiling import drop_path, kv_cache
 from fp8pass.compiling.forward import Forward
 from fp8pass.compiling.recompiles import Recompiles
 from fp8pass.ops.disabling import is_disabled
@@ -29,9 +29,9 @@ def _forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 class _Code:
     """The functions of one kind of block. Each takes the block and then its arguments."""
 
-    def __init__(self, name: str, compiler: Compiler) -> None:
+    def __init__(self, name: str, blocks: Collection[nn.Module], compiler: Compiler) -> None:
         self.name, self.recompiles = name, Recompiles()
-        forward = calls.with_own_code(_forward, name)
+        forward = calls.with_own_code(drop_path.forward if drop_path.have_own_probabilities(blocks) else _forward, name)
         self._may_compile = True
 
         def under_checkpoint(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +152,10 @@ def block_calls(
 ) -> dict[nn.Module, BlockCall]:
     """Blocks are of one kind if their classes and their parameters' shapes agree."""
     kinds = {block: (type(block).__name__, *_shapes(block)) for block in blocks}
-    codes = {kind: _Code(f"{kind[0]}_{n}", compiler) for n, kind in enumerate(dict.fromkeys(kinds.values()))}
+    members: dict[tuple[Any, ...], list[nn.Module]] = {}
+    for block, kind in kinds.items():
+        members.setdefault(kind, []).append(block)
+    codes = {kind: _Code(f"{kind[0]}_{n}", members[kind], compiler) for n, kind in enumerate(members)}
     depths = dict.fromkeys(codes, 0)
     for block, kind in kinds.items():
         if (index := kv_cache.layer_index(block)) is not None:

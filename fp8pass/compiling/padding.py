@@ -87,8 +87,8 @@ class Padding:
         if labels is None and not self._skip:
             return batch
         kept = _kept(mask, labels)
-        packing = Packing(*kept.shape, kept.device, kept) if kept.any() else None
-        if packing is None or not packing.skips:
+        packing = Packing(*kept.shape, kept.device, kept)
+        if not 0 < packing.count < kept.numel():
             return batch
         if not self._blocks:
             self.coverage.note(reasons.PADDING.format(reasons.NO_BLOCKS))

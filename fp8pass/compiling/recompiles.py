@@ -45,7 +45,7 @@ class Recompiles:
         """Record one block's call. The blocks of one `call` of the model count once, since they may differ for good."""
         seen = self._modes.get(mode) or self._modes.setdefault(mode, _Mode(shape))
         self._versions += compiled
-        if call is self._counted_call or not (compiled or shape not in seen.shapes):
+        if call is self._counted_call or self.has_stopped(mode) or not (compiled or shape not in seen.shapes):
             return
         varied = {dim for dim, sizes in enumerate(zip(shape, seen.first_shape, strict=True)) if sizes[0] != sizes[1]}
         needless = compiled and bool(seen.shapes) and varied <= seen.varied and not new_verdicts

@@ -98,10 +98,6 @@ class Packing:
         self._recent: dict[tuple[int, Axes], tuple[Tensor, int, Tensor]] = {}
         self.obstacle: str | None = None  # why the latest block ran on the padded batch
 
-    @property
-    def skips(self) -> bool:
-        return self._kept is not None
-
     @functools.cached_property
     def _rank(self) -> Tensor:
         """For each padded position and one past the last, how many kept positions come before it."""

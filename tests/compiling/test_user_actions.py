@@ -228,7 +228,7 @@ def follow(build, steps, padded, device, budget):
             assert_copy_is_its_own(ours.model, batch)
         for user in (ours, twin) if name in ACTIONS else ():
             getattr(user, name)(*values)
-        for _ in range(3 if device == "cuda" else 1):  # a call is replayed once it has come before
+        for _ in range(4 if device == "cuda" else 1):  # a call is replayed once it has come before
             assert_agree(ours, twin, batch, budget)
     assert len(backend.report().converted) == DEPTH
 
@@ -255,7 +255,7 @@ def test_they_do_so_with_every_call_replayed(monkeypatch, turn):
     """Most actions cost a compile, so each model gets a few, and between them they get all."""
     build = (Plain, llama, adapted)[turn % 3]
     replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(cuda_graphs, "_STARVED_CALLS", 0)
+    monkeypatch.setattr(cuda_graphs, "_HOST_SHARE", 0)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
     generator = torch.Generator().manual_seed(SEED + turn)
     order = torch.randperm(len(ACTIONS), generator=torch.Generator().manual_seed(SEED))[turn::9]
