@@ -63,7 +63,7 @@ class Fp8Backend:
         self.coverage = Coverage(selection, self._names)
         self.replays = False  # `compile_` sets this if it compiles blocks one by one
         self.graphs = 0
-        self.verdict_patterns: set[tuple[bool, ...]] = set()  # which linears each graph has converted
+        self.verdict_patterns: set[frozenset[object]] = set()  # which shapes of linears each graph has converted
         self.recomputes_on: set[torch.device] = set()
 
     def report(self) -> Report:
@@ -112,7 +112,8 @@ class Fp8Backend:
             thread_state.guard_on_function_forward()
         if outcome.changed:
             thread_state.guard_on_flag()
-        self.verdict_patterns.add(tuple(decision.converted for _, decision in [*outcome.verdicts, *outcome.attention]))
+        by_widths = {(candidate.site.widths, decision.converted) for candidate, decision in outcome.verdicts}
+        self.verdict_patterns.add(frozenset([*by_widths, *(decision.converted for _, decision in outcome.attention)]))
         opaque = stored.keys() - {decision.name for _, decision in outcome.verdicts}
         unbroken = dynamo.captured_whole_frame(gm)
         self.coverage.saw_graph(roots, namer.traced, unbroken, opaque, dynamo.exhausted_function())

@@ -112,10 +112,11 @@ def test_code_cached_by_another_version_is_not_served(monkeypatch, tmp_path):
 
     from fp8pass._torch import patches
     from fp8pass.ops import library
+    from fp8pass.ops.quantize import QUANTIZE_ROWS
 
     library.register_with_inductor()
     graph = torch.fx.Graph()
-    graph.output(graph.call_function(library.QUANTIZE_ROWS, ([graph.placeholder("x")], torch.float8_e4m3fn)))
+    graph.output(graph.call_function(QUANTIZE_ROWS, ([graph.placeholder("x")], torch.float8_e4m3fn)))
     gm = torch.fx.GraphModule({}, graph)
     assert FxGraphHashDetails(gm, [], {}, []).fp8pass_source == library.source_hash()
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))

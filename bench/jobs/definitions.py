@@ -161,6 +161,12 @@ JOBS: dict[str, Job] = {
         contenders=_WITH_ATTENTION,
         passes=6,
     ),
+    "prefill-int4-8b": Inference(
+        title="Llama-3-8B in four bits reading a prompt of 8,192 tokens",
+        architecture=models.LLAMA_8B,
+        sizes=((1, 8192),),
+        contenders=("tuned-bf16", "fp8pass-int4_wo"),
+    ),
     "prefill-8b": Inference(
         title="Llama-3-8B reading a prompt of 32,768 tokens",
         architecture=models.LLAMA_8B,

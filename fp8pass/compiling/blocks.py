@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fp8pass._torch import calls, thread_state
 from fp8pass.backend import Fp8Backend
-from fp8pass.compiling import drop_path, kv_cache
+from fp8pass.compiling import collected, drop_path, kv_cache
 from fp8pass.compiling.forward import Forward
 from fp8pass.compiling.recompiles import Recompiles
 from fp8pass.ops.disabling import is_disabled
@@ -124,10 +124,9 @@ class BlockCall:
             backend.coverage.note(reasons.KEEPS_RECOMPILING.format(type(block).__name__))
         function = code.function(checkpointed, hints is not None, may_compile=not self.stopped_compiling)
         graphs, verdicts = backend.graphs, len(backend.verdict_patterns)
-        if hints is None:
-            result = function(block, *args, **kwargs)
-        else:
-            result = forward.run_block(hints, functools.partial(function, hints, block, *args, **kwargs), code)
+        run = functools.partial(function, *(() if hints is None else (hints,)), block, *args, **kwargs)
+        run = functools.partial(collected.with_own_lists, run)
+        result = run() if hints is None else forward.run_block(hints, run, code)
         new_verdicts = len(backend.verdict_patterns) > verdicts
         code.recompiles.record(mode, shape, backend.graphs > graphs, new_verdicts, forward.key)
         return result

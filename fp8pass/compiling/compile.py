@@ -14,6 +14,7 @@ from fp8pass.compiling import routes, trainers
 from fp8pass.compiling.installing import Options, install
 from fp8pass.compiling.memory import check_budget, suggest_budget
 from fp8pass.conversion import reset_compile_caches
+from fp8pass.layers.bitsandbytes import cast_biases_
 from fp8pass.layers.selection import Filter, check_option
 from fp8pass.layers.structure import Structure
 
@@ -62,6 +63,7 @@ def compile_(
     call_options = Options(compiler, settings, dynamic, strict, skip_padding, memory_budget)
     one_graph = fullgraph or inductor.uses_cuda_graphs(settings)
     for root, route in [(root, _route(root, backend, regional, one_graph)) for root in models]:
+        cast_biases_(root)
         install(root, route, backend, call_options)
         backend.replays |= bool(route.blocks) and "triton.cudagraphs" not in settings
     if backend.replays and memory_budget is None:

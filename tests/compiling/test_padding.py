@@ -281,7 +281,9 @@ def hooked():
 
 
 def mixture(balanced):
-    config = hf.MixtralConfig(**SIZES, num_local_experts=4, output_router_logits=balanced, router_aux_loss_coef=1.0)
+    config = hf.MixtralConfig(
+        **SIZES | {"num_hidden_layers": 4}, num_local_experts=4, output_router_logits=balanced, router_aux_loss_coef=1.0
+    )
     return hf.AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm")
 
 
@@ -316,8 +318,8 @@ def test_experts_skip_padding_and_a_routers_balancing_loss_stays_the_same(captur
     backend = fp8pass.compile_(model, "experts", when="always")
     for _ in range(2):
         assert_close(step(model, batch), step(whole, batch), 0.05)
-    # transformers collects the routers' logits in a context variable, at which Dynamo breaks the graph.
-    assert (backend.report().padding_skipped > 0.1) == (not balanced) == (not padding_notes(backend))
+    # transformers collects the routers' logits in a context variable, at which torch 2.11 breaks the graph.
+    assert backend.report().padding_skipped > 0.1 or (balanced and "one graph" in padding_notes(backend)[0])
     assert count_ops(*captured)["fp8pass.experts"] == 2  # one graph for each of the models
     assert not balanced or error(model(**batch).aux_loss, whole(**batch).aux_loss) < 1e-3
 

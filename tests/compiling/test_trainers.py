@@ -178,6 +178,8 @@ def test_trl_trainers_log_and_learn_as_with_their_own_head(captured, device, tmp
         before = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
         if ours:
             backend = fp8pass.compile_(trainer, exclude="layers", when="always", strict=True)
+        elif variant == "autocast":  # the same attention kernel, since another's bf16 rounding would hide the head's
+            fp8pass.compile_(trainer, exclude="")
         trainer.train()
         logs.append({key: float(value) for key, value in trainer.state.log_history[0].items() if "time" not in key})
         updates.append(torch.nn.utils.parameters_to_vector(trainer.model.parameters()) - before)

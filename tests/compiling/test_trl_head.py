@@ -212,8 +212,8 @@ def test_labels_of_another_length_are_named():
 
 
 @pytest.mark.slow
-def test_two_ranks_with_unequal_numbers_of_labels(tmp_path):
-    command = [sys.executable, "-m", "tests.compiling.trl_ranks", tmp_path / "store"]
+def test_two_ranks_with_unequal_numbers_of_labels_and_tokens(tmp_path):
+    command = [sys.executable, "-m", "tests.compiling.ranks", tmp_path / "store"]
     options = {"cwd": Path(__file__).parents[2], "stderr": subprocess.STDOUT, "text": True}
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 

@@ -140,7 +140,7 @@ class User:
 
     def freeze(self, index, part, factor):
         if not hasattr(self.block(index).mlp.down_proj, "frozen_slots"):
-            fp8pass.quantize_(self.block(index), "int8_wo", filter=CONVERTED, progress=False)
+            fp8pass.quantize_(self.block(index), "float8_weight_only", filter=CONVERTED, progress=False)
 
     def train_or_eval(self, index, part, factor):
         target = self.model if part else self.block(index)

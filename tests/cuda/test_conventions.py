@@ -124,7 +124,12 @@ def test_the_bodies_of_plain_regions_are_where_we_look_for_them():
 
     x = torch.ones(2, 2, requires_grad=True)
     (traced,) = ask(lambda x: region(region(checkpoint(torch.tanh, x, use_reentrant=False))), regions, x)
-    assert traced | regions(torch.export.export(Contexts(), (x,)).graph_module) == dynamo.PLAIN_REGIONS.keys()
+    (kept,) = ask(
+        lambda x: checkpoint(torch.tanh, x, use_reentrant=False),
+        lambda gm: dynamo.drop_checkpoints(gm) or regions(gm),
+        x,
+    )
+    assert traced | kept | regions(torch.export.export(Contexts(), (x,)).graph_module) == dynamo.PLAIN_REGIONS.keys()
 
 
 def test_a_joint_graph_marks_gradients_checkpoints_and_origins():

@@ -117,9 +117,12 @@ def test_a_block_pays_its_share_of_the_step(graphs, slow_card, monkeypatch):
     shares = []
     monkeypatch.setattr(linears, "keeps_gpu_busy", lambda card, works, share: shares.append(share) or 1)
     model = Module(lambda m, x: [x := block(x) for block in m.blocks][-1], blocks=Net(8, width=256).blocks)
-    fp8pass.compile_(model, regional=True)
+    fp8pass.compile_(model, regional=True, options={"triton.cudagraphs": False})
     model(torch.randn(4, 256, requires_grad=True))
     assert shares == [pytest.approx(1 / 8, rel=0.05)]
+    fp8pass.compile_(model, regional=True)  # blocks that can be replayed launch FP8 as quickly as bf16
+    model(torch.randn(4, 256, requires_grad=True))
+    assert len(shares) == 1
 
 
 def test_experts_keep_the_gpu_busy_for_the_attention_beside_them():

@@ -19,12 +19,13 @@ from fp8pass._torch.tensors import fake_value, is_plain, is_view_of, static_size
 from fp8pass.ops.experts.frozen import FROZEN_EXPERTS
 from fp8pass.ops.experts.trained import EXPERTS
 from fp8pass.ops.linear.adapted import ADAPTED_LINEAR
+from fp8pass.ops.linear.expanded import EXPANDED_LINEAR
 from fp8pass.ops.linear.frozen import FROZEN_LINEAR
 from fp8pass.ops.linear.trained import LINEAR
 from fp8pass.ops.packing import Axes
 
 # These act on the last dimension. Their insides reshape and pad the tokens, so they are judged as a whole.
-_BY_ROW = {LINEAR, FROZEN_LINEAR, ADAPTED_LINEAR, EXPERTS, FROZEN_EXPERTS, torch.nn.functional.linear}
+_BY_ROW = {LINEAR, FROZEN_LINEAR, ADAPTED_LINEAR, EXPANDED_LINEAR, EXPERTS, FROZEN_EXPERTS, torch.nn.functional.linear}
 _RESHAPES = {"view", "_unsafe_view", "reshape", "_reshape_alias"}
 # Besides torch's pointwise ops, those that are right whenever their operands and results all have plain token axes.
 _ANY_AXIS = set(
@@ -142,6 +143,8 @@ def _check_node(tokens: Tokens, node: fx.Node, inputs: Collection[Tensor]) -> bo
     if node.target in _BY_ROW:
         ends = [args[0], *_tensors(fake_value(node))]
         others = list(_tensors([args[1:], kwargs]))
+        if node.target == ADAPTED_LINEAR:  # with dropout, each adapter has an input of its own
+            ends, others = [*ends, *args[5]], list(_tensors([args[1:5], args[6:]]))
         routed = node.target in (EXPERTS, FROZEN_EXPERTS)  # these also take each token's choices and their weights
         has_rows = all(tokens.axes(x.shape) and not tokens.occur_in(x.shape[-1]) for x in ends)
         return has_rows and (routed or not tokens.occur_in(others))
