@@ -73,14 +73,20 @@ def _before_repeat(node: fx.Node) -> fx.Node | None:
     return source if fits else None
 
 
+def unrepeated_operands(call: fx.Node) -> list[fx.Node]:
+    """Return attention's queries, and its keys and values before any repeat of their heads. This may insert nodes."""
+    operands: list[Any] = list(Arguments(*call.args, **call.kwargs)[:3])
+    sources = [_before_repeat(node) for node in operands[1:]]
+    if all(sources) and symbols.are_same(*(fake_value(source).shape[1] for source in sources)):
+        operands[1:] = [call.graph.call_method("squeeze", (source, 2)) for source in sources]
+    return operands
+
+
 def _use_ranges(call: fx.Node, ranges: fx.Node) -> None:
-    graph, nodes, values = call.graph, Arguments(*call.args, **call.kwargs), arguments_of(call)
+    graph, values = call.graph, arguments_of(call)
     scale = static_size(values.query.shape[-1]) ** -0.5 if values.scale is None else values.scale  # type: ignore[operator]
-    operands, sources = list(nodes[:3]), [_before_repeat(node) for node in nodes[1:3]]
     with graph.inserting_before(call):
-        if all(sources) and symbols.are_same(*(fake_value(source).shape[1] for source in sources)):
-            operands[1:] = [graph.call_method("squeeze", (source, 2)) for source in sources]
-        operands = [graph.call_method("to", (operand, fake_value(call).dtype)) for operand in operands]
+        operands = [graph.call_method("to", (each, fake_value(call).dtype)) for each in unrepeated_operands(call)]
     call.target, call.kwargs = range_attention.RANGE_ATTENTION, {}
     call.args = (*operands, ranges, float(scale), float(values.dropout_p))
     graph.owning_module.recompile()  # type: ignore[union-attr]
