@@ -83,7 +83,7 @@ class Pool:
                 try:
                     yield graph
                 finally:
-                    graph.capture_end()
+                    graph_capture.end_capture(graph, self.device, self._id)
         finally:
             self.bytes += max(self._reserved() - before, 0)
             if collecting:

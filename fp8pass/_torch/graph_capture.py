@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -15,6 +15,7 @@ Generated = Callable[[list[Any]], Any]  # it takes its inputs in a list, which i
 empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # takes a shape, strides and a dtype
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # takes a tensor, a shape, strides and a further offset
 copy_all = torch._foreach_copy_
+_ABORTED: list[torch.cuda.CUDAGraph] = []  # torch's allocator of pinned memory still points to these
 
 
 def op_name(target: Any) -> str | None:
@@ -29,6 +30,26 @@ def current_stream(device: int) -> int:
 
 def is_current(device: int, stream: int) -> bool:
     return torch._C._cuda_getDevice() == device and torch._C._cuda_getCurrentRawStream(device) == stream
+
+
+def end_capture(graph: torch.cuda.CUDAGraph, device: int, pool: tuple[int, int]) -> None:
+    """End a capture, and raise if CUDA has aborted it.
+
+    torch then skips its own clean-up, so the allocator would never release memory again, and the random generator
+    would refuse to work until another capture has ended.
+    """
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _ABORTED.append(graph)
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device, pool)
+        with suppress(RuntimeError), torch.inference_mode(False):
+            spare = torch.cuda.CUDAGraph()
+            spare.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=device)
+            spare.capture_end()
+        raise
 
 
 def storage_addresses(tensor: Tensor) -> list[int]:
