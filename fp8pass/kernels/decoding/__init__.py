@@ -1,0 +1,1 @@
+"""The kernels of a decoding step, in which each row has one new token."""
