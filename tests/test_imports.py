@@ -13,8 +13,9 @@ import fp8pass
 PACKAGE = Path(fp8pass.__file__).parent
 FILES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
 ORDER = """
-_version _torch formats recipes report progress embedding cuda_graphs kernels ops layers cost passes tracking backend
-conversion compiling exported ptq frozen huggingface merging distributed checkpoint diagnosis __init__ demo cli __main__
+_version _torch formats recipes report progress embedding cuda_graphs kernels ops layers cost passes tracking
+generation backend conversion compiling exported ptq frozen huggingface merging distributed checkpoint diagnosis
+__init__ demo cli __main__
 """
 
 

@@ -17,6 +17,8 @@ JOINT = "joint_custom_post_pass"
 POST_GRAD = "post_grad_custom_post_pass"
 EMULATE_CASTS = "emulate_precision_casts"
 STATIC_LAUNCH = patches.STATIC_LAUNCH
+# Pointwise kernels of one size are fused although they share no data, such as the writes of new keys and values.
+FEWER_KERNELS = {"aggressive_fusion": True, "score_fusion_memory_threshold": 0}
 
 
 def settings_for(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:

@@ -96,7 +96,7 @@ def _for_frozen_inference(graph: fx.Graph) -> None:
 def extend_plain_compiles() -> None:
     """From now on plain torch.compile shares and fuses for frozen layers too, in graphs that need no gradient.
 
-    transformers compiles a decoding step by itself, with no way for a model to name a backend. Any graph without a
+    This serves a frozen model that someone else's code compiles, with no way to name a backend. Any graph without a
     frozen layer is left as it is.
     """
     inductor.add_to_plain_compiles(_for_frozen_inference, source_hash())
