@@ -12,6 +12,7 @@ from torch import fx, nn
 from fp8pass import progress
 from fp8pass._torch import dynamo, graph_capture, inductor, require_supported_version, thread_state
 from fp8pass.cuda_graphs import Replayed, is_replayable
+from fp8pass.generation import traces
 from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_option
 from fp8pass.layers.structure import Layer
 from fp8pass.ops.disabling import is_disabled
@@ -24,6 +25,7 @@ from fp8pass.passes.pipeline import Features, with_passes
 from fp8pass.passes.pre_grad import packing
 from fp8pass.passes.pre_grad.adapters import fuse_adapters
 from fp8pass.passes.pre_grad.decide import Policy, device_notices
+from fp8pass.passes.pre_grad.decoding import use_decoding_attention
 from fp8pass.passes.pre_grad.rewrite import Outcome, rewrite_graph
 from fp8pass.passes.pre_grad.thresholds import share_of_step
 from fp8pass.recipes import AttentionRecipe
@@ -86,11 +88,13 @@ class Fp8Backend:
         self.graphs += 1
         hints = packing.take_hints(gm)
         dynamo.specialize_layer_indices(gm)
+        obstacle = traces.obstacle_in_frame(gm, example_inputs)
         with progress.status(f"fp8pass: compiling {dynamo.describe_frame()}"):
             if not is_disabled():
-                return self._convert(gm, example_inputs, settings, hints)
+                return traces.recorded(self._convert(gm, example_inputs, settings, hints), obstacle)
             thread_state.guard_on_flag()
-            return self._compile(gm, example_inputs, settings, Outcome([], changed=False, checkpointed=False), None)
+            unchanged = Outcome([], changed=False, checkpointed=False)
+            return traces.recorded(self._compile(gm, example_inputs, settings, unchanged, None), obstacle)
 
     def _convert(
         self, gm: fx.GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any], hints: Hints | None
@@ -149,6 +153,8 @@ class Fp8Backend:
             if features.fuse:
                 fuse_adapters(gm, features.share)
             settings = with_passes(inductor.with_multi_kernel(gm, settings, self._multi_kernel), features)
+        if traces.is_recording() and use_decoding_attention(gm):
+            settings = inductor.FEWER_KERNELS | settings
         if hints is not None and hints.keep:
             dynamo.drop_checkpoints(gm)
         self.recomputes_on |= dynamo.checkpointed_devices(gm)
