@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> tuple[fp8pass.Report, str]:
 
     # torch.compile(model).generate() would bypass the compiled wrapper. Decoding a few tokens is faster in bf16,
     # so without when="always" these layers are left alone.
-    backend = fp8pass.compile_(model, strict=True, when="always", dynamic=True)
+    backend = fp8pass.compile_(model, strict=True, when="always")
 
     prompt = tokenizer(args.prompt, return_tensors="pt").to(device)
     text = tokenizer.decode(model.generate(**prompt, max_new_tokens=args.tokens, do_sample=False)[0])

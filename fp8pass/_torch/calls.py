@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import itertools
 import sys
 import threading
 import types
@@ -22,7 +21,6 @@ _DEFAULT_RECOMPILE_LIMIT = 8
 # A block has a version for each of training, evaluation, prefill and decoding, with and without a mask, and first
 # with static sizes and then dynamic ones.
 _RECOMPILE_LIMIT_OF_BLOCKS = 64
-_steps = itertools.count(-(2**40), -1)  # torch counts its own steps from zero
 _NO_HOOK = -1  # the ids of real hooks count up from zero
 
 
@@ -146,37 +144,6 @@ def _innermost(backend: Any) -> Any:
         if (inner := getattr(holder, name, None)) is not None and inner is not backend:
             return _innermost(inner)
     return backend
-
-
-# Returns what an enclosing torch.compile would compile a new frame with. It is written in C, so it makes no frame.
-enclosing_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
-
-
-def asks_for_cuda_graphs(compiler: Any) -> bool:
-    """Whether a result of `enclosing_compiler` is Inductor in a mode with CUDA graphs."""
-    backend = _innermost(compiler)
-    return isinstance(backend, torch._TorchCompileInductorWrapper) and bool(backend.config.get("triton.cudagraphs"))
-
-
-def mark_static_address(tensor: torch.Tensor) -> None:
-    """Let CUDA graphs update a tensor in place. Without a guard on its identity, blocks still share their code."""
-    torch._dynamo.mark_static_address(tensor, guard=False)
-
-
-@contextmanager
-def one_cuda_graph_step() -> Iterator[None]:
-    """Make all the CUDA graphs that run inside part of one step, so that none overwrites the outputs of another.
-
-    Without gradients, each compiled call would start a step. `cudagraph_mark_step_begin` prevents that too, but from
-    then on no step in the process starts by itself.
-    """
-    from torch._inductor.cudagraph_trees import MarkStepBox
-
-    before, MarkStepBox.mark_step_counter = MarkStepBox.mark_step_counter, next(_steps)
-    try:
-        yield
-    finally:
-        MarkStepBox.mark_step_counter = before
 
 
 class Setting:

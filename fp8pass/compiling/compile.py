@@ -31,6 +31,7 @@ def compile_(
     fullgraph: bool = False,
     skip_padding: bool | None = None,
     memory_budget: float | None = None,
+    generation: bool = True,
     **backend_options: Any,
 ) -> Fp8Backend:
     """Compile a model in place with `fp8_backend(filter, **backend_options)`, and return that backend.
@@ -51,16 +52,18 @@ def compile_(
             calls, and False in none.
         memory_budget: A share of the card's memory. Checkpointed blocks keep their activations, rather than recompute
             them, for as long as the step fits in it.
+        generation: transformers' `generate()` replays one CUDA graph for a token. False leaves it eager and uncompiled.
     """
     check_option("regional", regional, (None, True, False))
     check_option("skip_padding", skip_padding, (None, True, False))
+    check_option("generation", generation, (True, False))
     check_budget(memory_budget)
     models = trainers.models_of(model)
     settings = inductor.settings_for(mode, options)  # a bad mode or option raises here rather than at the first call
     settings = trainers.inductor_settings(model) | settings
     backend = fp8_backend(filter, model=models[0], **backend_options)
     compiler = functools.partial(torch.compile, backend=backend, fullgraph=fullgraph)
-    call_options = Options(compiler, settings, dynamic, strict, skip_padding, memory_budget)
+    call_options = Options(compiler, settings, dynamic, strict, skip_padding, memory_budget, generation)
     one_graph = fullgraph or inductor.uses_cuda_graphs(settings)
     for root, route in [(root, _route(root, backend, regional, one_graph)) for root in models]:
         cast_biases_(root)
@@ -68,7 +71,7 @@ def compile_(
         backend.replays |= bool(route.blocks) and "triton.cudagraphs" not in settings
     if backend.replays and memory_budget is None:
         backend.coverage.last_notes.append(functools.partial(suggest_budget, backend.recomputes_on))
-    trainers.cover_(model, backend, functools.partial(call_options.compile_with({}), fullgraph=False))
+    trainers.cover_(model, backend, functools.partial(call_options.make_compiler(), fullgraph=False))
     reset_compile_caches()  # Dynamo remembers the frames that it once gave up on
     return backend
 

@@ -6,13 +6,13 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from fp8pass._torch import calls
+from fp8pass._torch import calls, inductor
 from fp8pass.backend import Fp8Backend
 from fp8pass.compiling import routes, trainers
 from fp8pass.compiling.blocks import BlockCall, Compiler, block_calls
@@ -20,6 +20,7 @@ from fp8pass.compiling.forward import Forward
 from fp8pass.compiling.memory import MemoryBudget
 from fp8pass.compiling.padding import Padding, PaddingWasNeeded
 from fp8pass.compiling.usage import Usage
+from fp8pass.generation import entry
 from fp8pass.ops.disabling import is_disabled
 
 _TAKEN_IN = (
@@ -41,10 +42,10 @@ class Options(NamedTuple):
     strict: bool
     skip_padding: bool | None
     memory_budget: float | None
+    generation: bool
 
-    def compile_with(self, settings: dict[str, Any], dynamic: bool | None = None) -> Compiler:
-        options = {**self.settings, **settings} or None
-        return functools.partial(self.compiler, options=options, dynamic=dynamic or self.dynamic)
+    def make_compiler(self, dynamic: bool | None = None) -> Compiler:
+        return functools.partial(self.compiler, options=self.settings or None, dynamic=dynamic or self.dynamic)
 
 
 def _eagerly(module: nn.Module) -> Run:
@@ -88,7 +89,8 @@ class _Running(threading.local):
     """The outermost call in this thread."""
 
     forward: Forward | None = None
-    runs: dict[nn.Module, Run]
+    varying: tuple[int, int] | None = None
+    is_eager = False
 
 
 class _Calls:
@@ -102,13 +104,33 @@ class _Calls:
         self._padding = Padding(options.skip_padding, holders, route.blocks, backend.coverage)
         self._callers: dict[nn.Module, list[BlockCall]] = {}  # the compiled calls above each module inside a block
         self._children = {child for block in route.blocks for child in route.children_with_layers(block)}
-        self.runs, self._running = self._make_runs({}), _Running()
+        self.runs, self._running = self._make_runs(), _Running()
         self._usage, self._audited = Usage(model, route), set[type]()
         self._entered_alone: set[nn.Module] = set()
         backend.coverage.manage(model, self._usage)
+        self.blocks, self.note = set(route.blocks), backend.coverage.note
+        has_graph_option = "triton.cudagraphs" in options.settings or inductor.uses_cuda_graphs(options.settings)
+        self.without_replay = "compile_ was told how to use CUDA graphs" if has_graph_option else None
+        generations = (entry.install_(module, self, options.generation) for module in routes.generators(model))
+        self._generations = [generation for generation in generations if generation is not None]
 
-    def _make_runs(self, settings: dict[str, Any]) -> dict[nn.Module, Run]:
-        route, compiler = self._route, self._options.compile_with(settings)
+    @contextlib.contextmanager
+    def _in_this_thread(self, name: str, value: object) -> Iterator[None]:
+        before = getattr(self._running, name)
+        setattr(self._running, name, value)
+        try:
+            yield
+        finally:
+            setattr(self._running, name, before)
+
+    def varying(self, rows: int, length: int) -> contextlib.AbstractContextManager[None]:
+        return self._in_this_thread("varying", (rows, length) if length > 1 else None)
+
+    def eagerly(self) -> contextlib.AbstractContextManager[None]:
+        return self._in_this_thread("is_eager", True)
+
+    def _make_runs(self) -> dict[nn.Module, Run]:
+        route, compiler = self._route, self._options.make_compiler()
         runs = {module: _eagerly(module) for module in [*routes.generators(self._model), *route.eager]}
         runs |= {module: _compiled(module, compiler) for module in [*route.outside_blocks, *route.if_called_alone]}
         runs |= {m: (_around_blocks if route.blocks else _compiled)(m, compiler) for m in route.around_blocks}
@@ -118,12 +140,8 @@ class _Calls:
             for module in [*route.layers_in(caller), *(route.children_with_layers(caller) if caller in blocks else ())]:
                 self._callers.setdefault(module, []).append(call)
         layers = [module for module in self._callers if module in route.layers]
-        for_layers = self._options.compile_with(settings, dynamic=self._options.dynamic is None)
+        for_layers = self._options.make_compiler(dynamic=self._options.dynamic is None)
         return runs | blocks | children | block_calls(layers, for_layers, self._backend, are_children=True)
-
-    @functools.cached_property
-    def _runs_with_cuda_graphs(self) -> dict[nn.Module, Run]:
-        return self._make_runs({"triton.cudagraphs": True})
 
     def condition_for(self, module: nn.Module) -> Condition | None:
         """Return what says at each call whether a module runs compiled by itself, or None if it always does."""
@@ -159,11 +177,11 @@ class _Calls:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
-                return plain(*args, **kwargs) if is_inlined() else untraced(module, None, args, kwargs)
+                return plain(*args, **kwargs) if is_inlined() else untraced(module, args, kwargs)
             called = calls.calling_module()
             if called is not module or (applies is not None and not applies(module)):
                 return calls.plain_call(called)(*args, **kwargs)
-            return untraced(module, calls.enclosing_compiler(), args, kwargs)
+            return untraced(module, args, kwargs)
 
         calls.never_trace_frame(call)
         calls.replace_call(module, call, seen_by_dynamo=applies is None)
@@ -178,24 +196,23 @@ class _Calls:
             self._backend.coverage.notify(_TAKEN_IN)
         return True
 
-    def _run(self, module: nn.Module, enclosing: Any, args: Any, kwargs: Any) -> Any:
+    def _run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self._running.is_eager:
+            return calls.plain_call(module)(*args, **kwargs)
         checkpointed = calls.is_called_by_checkpoint()
         if not is_disabled():
             self._usage.called.add(module)
         if (forward := self._running.forward) is not None:
-            return self._running.runs[module](forward, checkpointed, args, kwargs)
+            return self.runs[module](forward, checkpointed, args, kwargs)
         trainers.notice_trainer_(self._model, self._backend)
-        # transformers compiles each decoding step with CUDA graphs if the cache is static. Our code runs in its place.
-        replays = bool(enclosing) and not torch.is_grad_enabled() and calls.asks_for_cuda_graphs(enclosing)
-        self._running.runs = self._runs_with_cuda_graphs if replays else self.runs
+        for generation in self._generations if torch.is_grad_enabled() else ():
+            generation.release()
         for setting in self._settings:
             setting.enter()
         try:
-            with calls.one_cuda_graph_step() if replays else contextlib.nullcontext():
-                try:
-                    result = self._run_outermost(module, checkpointed, args, kwargs)
-                except PaddingWasNeeded:
-                    result = self._run_outermost(module, checkpointed, args, kwargs)
+            result = self._run_outermost(module, checkpointed, args, kwargs)
+        except PaddingWasNeeded:
+            result = self._run_outermost(module, checkpointed, args, kwargs)
         finally:
             self._running.forward = None
             for setting in self._settings:
@@ -209,8 +226,9 @@ class _Calls:
 
     def _run_outermost(self, module: nn.Module, checkpointed: bool, args: Any, kwargs: Any) -> Any:
         batch = self._padding.begin(module, args, kwargs, dynamic=self._options.dynamic is not False)
+        batch.varying = self._running.varying
         forward = self._running.forward = Forward(batch, self._memory)
-        result = self._running.runs[module](forward, checkpointed, args, kwargs)
+        result = self.runs[module](forward, checkpointed, args, kwargs)
         batch.end()
         return result
 

@@ -11,9 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
-
-from fp8pass._torch import calls
+from torch import nn
 
 _INNER_CACHES = ("self_attention_cache", "cross_attention_cache")
 _TABLES = {"layers": list, "is_updated": dict}
@@ -24,7 +22,6 @@ class Window:
 
     def __init__(self, table: Any, layer_idx: int) -> None:
         self.table, self.layer_idx, self.entry = table, layer_idx, table[layer_idx]
-        self.was_empty = getattr(self.entry, "is_initialized", None) is False
 
     def __getitem__(self, index: Any) -> Any:
         return self.entry if index == self.layer_idx else self._current()[index]
@@ -97,11 +94,6 @@ def open_windows(arguments: Iterable[Any], layer_idx: int, depth: int) -> list[t
 
 def close_windows(opened: list[tuple[Any, str, Window]]) -> None:
     for cache, name, window in opened:
-        if window.was_empty and getattr(window.entry, "is_compileable", False):
-            # A static layer pins the tensors that it allocates, but not when that is traced. CUDA graphs need it.
-            for tensor in vars(window.entry).values():
-                if isinstance(tensor, Tensor):
-                    calls.mark_static_address(tensor)
         window.table[window.layer_idx] = window.entry
         if getattr(cache, name) is window:
             setattr(cache, name, window.table)

@@ -153,6 +153,7 @@ class Batch:
         self._last: Tensor | None = None  # what the latest packed block returned
         self._obstacle: str | None = None
         self._positions = self._skipped = 0
+        self.varying: tuple[int, int] | None = None  # rows and a length that the caller knows will vary
 
     def expect_padding(self, packing: Packing, kept: Tensor, conditions: Hashable, skip: bool) -> None:
         self._shape, self._positions = tuple(kept.shape), kept.numel()
@@ -199,8 +200,8 @@ class Batch:
 
     def mark_dynamic(self, values: Iterable[Any]) -> None:
         """A padded batch's length will vary, so compiling for this one first would only waste a graph."""
-        if self._shape is not None and self._dynamic:
-            _mark_dynamic(values, *self._shape)
+        if (shape := self._shape or self.varying) is not None and self._dynamic:
+            _mark_dynamic(values, *shape)
 
     def after_block(self, hidden: Tensor, handle: Tensor, result: Any) -> None:
         packing: Packing = handle.packing  # type: ignore[attr-defined]

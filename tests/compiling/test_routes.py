@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8pass
-from fp8pass._torch import inductor
 from fp8pass.compiling import routes
 from tests import zoo
 from tests.harness import Block, Net, assert_close, block_layers, calls, count_ops, eager_fp8, op_name, results
@@ -172,35 +171,6 @@ def test_a_pickle_is_the_plain_model_and_a_second_call_replaces_the_first(graphs
     backend = fp8pass.compile_(model, r"blocks\.1", regional=False)
     model(x)
     assert backend.report().converted == block_layers(1) and graphs.count == 1
-
-
-def test_a_static_cache_that_compiled_code_allocates_is_pinned_for_cuda_graphs(captured, monkeypatch):
-    model, settings, compile_graph = llama().eval(), [], inductor.compile_graph
-    monkeypatch.setattr(inductor, "compile_graph", lambda *args: settings.append(args[2]) or compile_graph(*args))
-    fp8pass.compile_(model, strict=True)
-    config = hf.CompileConfig()
-    config._compile_all_devices = True
-    model.generate(
-        zoo.tokens(), max_new_tokens=3, min_new_tokens=3, cache_implementation="static", compile_config=config
-    )
-    prefill, decode = block_graphs(captured)
-    assert [bool(settings[captured.index(gm)].get("triton.cudagraphs")) for gm in (prefill, decode)] == [False, True]
-    marks = [node.meta.get("tensor_dict", {}) for node in decode.graph.nodes if "entry" in node.name]
-    assert len(marks) >= 2 and all(mark.get("_dynamo_static_input_type") == "unguarded" for mark in marks)
-
-
-@pytest.mark.gpu
-def test_transformers_own_compile_replays_shared_blocks_as_cuda_graphs():
-    model = llama(initializer_range=0.2).cuda().eval()
-    options = {"max_new_tokens": 8, "min_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
-    want = model.generate(zoo.tokens("cuda"), **options)
-    fp8pass.compile_(model, strict=True)
-    torch._dynamo.utils.counters.clear()
-    for _ in range(3):
-        got = model.generate(zoo.tokens("cuda"), cache_implementation="static", **options)
-        assert_close(dict(enumerate(got.logits)), dict(enumerate(want.logits)), 1e-3)
-    manager = torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False)
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] and any(manager.roots.values())
 
 
 def test_a_bare_backend_on_the_whole_model_says_what_it_misses(captured):
