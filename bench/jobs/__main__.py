@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,8 +19,8 @@ from bench.harness.turns import Task, Turns, cores
 from bench.jobs import tables
 from bench.jobs.contenders import CONTENDERS, Contender, Fp8pass, Unsloth
 from bench.jobs.definitions import JOBS
-from bench.jobs.entrant import Entrant, Settings, StepEntrant, enter
-from bench.jobs.finetuning import TrainerEntrant
+from bench.jobs.entrant import Settings, enter
+from bench.jobs.finetuning import entrant_for
 from bench.jobs.kinds import Finetuning
 
 SPARE_GB = 7  # of the card, for the processes that have not entered yet and for the allocators' caches
@@ -78,11 +77,10 @@ def _with_twins(listed: Sequence[Entry], other: Path | None) -> Iterator[Entry]:
 def _task(entry: Entry, settings: Settings, args: argparse.Namespace) -> Task:
     job = JOBS[entry.job].tiny() if args.tiny else JOBS[entry.job]
     settings = replace(settings, profile=not {entry.label, f"{entry.job}:{entry.label}"}.isdisjoint(args.profile))
-    entrant: type[Entrant[Any]] = TrainerEntrant if isinstance(job, Finetuning) else StepEntrant
     packages = args.unsloth if isinstance(entry.contender, Unsloth) else entry.checkout
     return Task(
         f"{entry.job} {entry.label}",
-        partial(enter, entrant, job, entry.contender, settings),
+        partial(enter, entrant_for(job), job, entry.contender, settings),
         *entry.contender.gigabytes(job),
         packages=(packages.resolve(),) if packages else (),
         caches=args.caches and args.caches.resolve() / f"{entry.job}-{entry.name}{'-other' * bool(entry.checkout)}",

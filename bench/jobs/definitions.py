@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from bench.jobs import layers, models
-from bench.jobs.kinds import Backward, Finetuning, Generation, Inference, Job, Training
+from bench.jobs.kinds import Backward, Finetuning, Generation, Inference, Job, Rollouts, Training
 
 _PAIR = ("tuned-bf16", "fp8pass")
 _ON_BOTH_BASES = (*_PAIR, "fp8pass-float8")
@@ -69,6 +69,17 @@ JOBS: dict[str, Job] = {
         compiling_gb=9,
         running_gb=17,
         activations_gb=24,
+    ),
+    "grpo-1b": Rollouts(
+        title="GRPO on Llama-3.2-1B in TRL",
+        architecture=models.LLAMA_1B,
+        rows=8,
+        micro_batches=8,
+        median=96,
+        longest=256,
+        contenders=("bf16", "fp8pass"),
+        compiling_gb=18,
+        running_gb=20,
     ),
     "sft-1b": _full_rows(
         title="All weights of Llama-3.2-1B",

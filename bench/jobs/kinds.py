@@ -77,6 +77,27 @@ class Finetuning(Job):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rollouts(Finetuning):
+    """TRL's `GRPOTrainer` with its defaults, so without vLLM. The conversations are its prompts."""
+
+    new_tokens: int = 256
+    group: int = 8  # completions of one prompt
+    rank: int | None = None
+    timed_steps: int = 1
+
+    @property
+    def imports(self) -> tuple[str, ...]:
+        return (*super().imports, "trl.trainer.grpo_trainer")
+
+    @property
+    def step(self) -> str:
+        return f"{self.micro_batches * self.rows} completions of {self.new_tokens} tokens"
+
+    def tiny(self) -> "Rollouts":
+        return replace(super().tiny(), new_tokens=4, group=2)  # type: ignore[call-arg, return-value]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Steps(Job):
     """A job whose loop is written by hand. A pass takes one step on a batch of each size."""
 

@@ -10,9 +10,11 @@ from bench.jobs import blocks, tables
 from bench.jobs.__main__ import entries, main
 from bench.jobs.contenders import CONTENDERS
 from bench.jobs.definitions import JOBS
-from bench.jobs.entrant import Settings, StepEntrant
-from bench.jobs.finetuning import TrainerEntrant
-from bench.jobs.kinds import Finetuning
+from bench.jobs.entrant import Settings
+from bench.jobs.finetuning import entrant_for
+from bench.jobs.kinds import Finetuning, Rollouts
+from tests.compiling.conftest import captured  # noqa: F401
+from tests.generation.conftest import replays  # noqa: F401
 
 for library in ("transformers", "peft", "diffusers", "trl"):
     pytest.importorskip(library)
@@ -26,10 +28,9 @@ def measure(monkeypatch, tmp_path):
     def measure(name, contender, **settings):
         row, job = {}, JOBS[name].tiny()
         seat = mock.Mock(clock=time.monotonic, report=row.update)
-        kind = TrainerEntrant if isinstance(job, Finetuning) else StepEntrant
         torch._dynamo.utils.counters.clear()
         (entry,) = entries(f"{name}:{contender}")
-        kind(job, entry.contender, Settings("cpu", tmp_path, **{"first_steps": 6} | settings), seat).run()
+        entrant_for(job)(job, entry.contender, Settings("cpu", tmp_path, **{"first_steps": 6} | settings), seat).run()
         return row
 
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False):  # Tuned sets it
@@ -43,6 +44,8 @@ def test_every_job_runs_and_either_trains_or_measures_its_error(measure, job):
     assert set(JOBS[job].contenders) <= set(CONTENDERS)
     if not JOBS[job].trains:
         assert row["error"] == 0
+    elif isinstance(JOBS[job], Rollouts):
+        assert row["grad_norm"] > 0
     elif isinstance(JOBS[job], Finetuning):
         new, *seen = row["losses"][-4:]
         assert seen == pytest.approx([new] * 3, abs=0.03) and seen[-1] < new  # The same batches come again.
@@ -95,6 +98,13 @@ def test_keywords_reach_compile_and_profiles_are_written(graphs, measure, job, l
     row = measure(job, "fp8pass+when=always", profile=True)
     assert row["converted"] >= layers
     assert "tottime" in row["host_profile"] and "Calls in a step" in row["kernel_profile"]
+
+
+@pytest.mark.parametrize("job", ["generate-8b", "generate-8b-64", "generate-8b-sampled", "generate-4b", "grpo-1b"])
+def test_the_generating_jobs_replay_their_tokens(replays, measure, capsys, job):  # noqa: F811
+    row = measure(job, JOBS[job].contenders[-1])
+    assert replays.replays >= 10 and "generate()" not in capsys.readouterr().out
+    assert JOBS[job].trains or (replays.captures <= 2 and row["graphs_while_timed"] == 0 and row["error"] < 0.4)
 
 
 def test_sharing_a_frozen_bases_weights_changes_no_loss(measure):
