@@ -165,6 +165,7 @@ class Packing:
         """The tensor must have rows of its own, or the batch only one."""
         x, leading = axes.to_front(x), (self.rows * self.length,) if axes.row is None else (self.rows, self.length)
         if self.is_reshape:
-            return axes.from_front(x.reshape(*leading, *x.shape[len(leading) :]))
+            x = axes.from_front(x.reshape(*leading, *x.shape[len(leading) :]))
+            return x if x.requires_grad else x.detach()  # Dynamo would guard on the base of a view
         _, exact, inverse = self._indices
         return axes.from_front(_Move.apply(x, inverse, exact, leading))
