@@ -71,7 +71,7 @@ def compile_(
         backend.replays |= bool(route.blocks) and "triton.cudagraphs" not in settings
     if backend.replays and memory_budget is None:
         backend.coverage.last_notes.append(functools.partial(suggest_budget, backend.recomputes_on))
-    trainers.cover_(model, backend, functools.partial(call_options.make_compiler(), fullgraph=False))
+    trainers.cover_(model, backend, call_options.make_compiler(fullgraph=False))
     reset_compile_caches()  # Dynamo remembers the frames that it once gave up on
     return backend
 

@@ -44,8 +44,9 @@ class Options(NamedTuple):
     memory_budget: float | None
     generation: bool
 
-    def make_compiler(self, dynamic: bool | None = None) -> Compiler:
-        return functools.partial(self.compiler, options=self.settings or None, dynamic=dynamic or self.dynamic)
+    def make_compiler(self, dynamic: bool | None = None, **others: Any) -> Compiler:
+        others |= {"options": self.settings or None, "dynamic": dynamic or self.dynamic}
+        return functools.partial(self.compiler, **others)
 
 
 def _eagerly(module: nn.Module) -> Run:

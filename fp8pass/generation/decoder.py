@@ -84,7 +84,7 @@ class Decoder:
         self._mask.zero_()
         first = 0 if self._window is None else max(self._length - self._window, 0)
         self._mask[:, first : self._length] = step.mask[:, first : self._length]
-        if self._positions is not None:
+        if self._positions is not None and step.positions is not None:
             self._positions.copy_(step.positions - 1)
 
     def _grow(self) -> None:

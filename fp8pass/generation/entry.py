@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -24,7 +24,7 @@ _ATTRIBUTES = ("generate", "__getstate__")
 class Calls(Protocol):
     """What generation needs of the calls that `compile_` installs."""
 
-    blocks: Collection[nn.Module]
+    blocks: set[nn.Module]
     without_replay: str | None  # why the options of `compile_` rule our loop out
 
     def note(self, message: str) -> None: ...

@@ -74,7 +74,7 @@ def decode(
                 name: transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
             }
         prompt = ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
-        if (decoder := owner.decoder) is not None and not decoder.suits(*prompt.shape[:2], end):
+        if (decoder := owner.decoder) is not None and not decoder.suits(len(ids), prompt.shape[1], end):
             decoder = owner.decoder = None  # before the prompt needs the memory
         with owner.calls.varying(*prompt.shape[:2]):
             outputs = model._prefill(ids, config, prompt_kwargs)

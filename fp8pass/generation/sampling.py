@@ -31,7 +31,7 @@ def _cheaper(processor: Any, like: Tensor) -> Processor:
     return processor
 
 
-def _pop(processors: list[Any], kind: type) -> Any:
+def _pop(processors: list[Any], kind: type[Any]) -> Any:
     fits = processors and type(processors[-1]) is kind and processors[-1].filter_value == -torch.inf
     return processors.pop() if fits else None
 

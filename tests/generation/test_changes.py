@@ -119,6 +119,16 @@ def test_transformers_loop_runs_what_ours_does_not_cover(replays, kind, settings
     assert not replays.captures and "transformers' own loop" in notes(backend) and reason in notes(backend)
 
 
+def test_transformers_own_compile_still_runs_the_shared_blocks(captured):
+    plain, model, backend = pair(build(num_hidden_layers=4))
+    model.lm_head.register_forward_hook(lambda *args: None)
+    config = hf.CompileConfig(backend="eager", mode=None)
+    config._compile_all_devices = True
+    got = model.generate(**prompts(), max_new_tokens=4, cache_implementation="static", compile_config=config)
+    assert torch.equal(got, plain.generate(**prompts(), max_new_tokens=4)) and "hook" in notes(backend)
+    assert 2 <= backend.graphs <= 6
+
+
 def test_copies_are_plain_models_with_their_own_weights(replays):
     plain, model, _ = pair(build())
     compare(plain, model)

@@ -43,6 +43,17 @@ def test_a_step_updates_its_cache_in_place_and_launches_our_attention(fake_cuda)
         assert len(re.findall(r"^ *\w+\.run\(", code, re.MULTILINE)) <= 13
 
 
+@pytest.mark.slow
+def test_other_prompt_lengths_compile_no_further_cuda_code(fake_cuda):
+    fake_cuda.build = False
+    fp8pass.quantize_(model := build(**WIDE).bfloat16(), "float8", progress=False)
+    backend, counts = fp8pass.compile_(model), set()
+    for length in (256, 77, 33, 300):
+        model.generate(**prompts(length, rows=8), max_new_tokens=2)
+        counts.add(backend.graphs)
+    assert len(counts) == 1
+
+
 @pytest.fixture
 def replayed(monkeypatch):
     graphs, replay = [], torch.cuda.CUDAGraph.replay
