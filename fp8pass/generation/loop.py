@@ -17,16 +17,16 @@ from fp8pass.generation.sampling import Sampler
 
 
 class _Prefilled:
-    """A model as transformers' loop sees it, whose prompt has already run."""
+    """A model as transformers' loop sees it, whose prompt may have run already."""
 
-    def __init__(self, model: nn.Module, outputs: Any) -> None:
-        self._model, self._outputs = model, [outputs]
+    def __init__(self, model: Any) -> None:
+        self._model, self.outputs = model, list[Any]()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
     def _prefill(self, *args: Any, **kwargs: Any) -> Any:
-        return self._outputs.pop()
+        return self.outputs.pop() if self.outputs else self._model._prefill(*args, **kwargs)
 
 
 class _Delivery:
@@ -62,33 +62,20 @@ def decode(
     kwargs: dict[str, Any],
 ) -> Any:
     """Run the prompt as transformers does, and then our steps. `rules` are the other arguments of its loop."""
-    model, config = owner.model, rules["generation_config"]
-    end, outputs, prompt_kwargs = rules["stopping_criteria"].max_length, None, kwargs
+    model, config, end = owner.model, rules["generation_config"], rules["stopping_criteria"].max_length
+    prefilled = _Prefilled(model)
     try:
-        if end is None:
-            raise support.NotCovered("the call sets no maximum length")
-        name = support.check_cache(kwargs)
-        target = kwargs[name]
-        if isinstance(target, transformers.StaticCache):  # the prompt's code would depend on this cache's size
-            prompt_kwargs = kwargs | {
-                name: transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
-            }
-        prompt = ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
-        if (decoder := owner.decoder) is not None and not decoder.suits(len(ids), prompt.shape[1], end):
-            decoder = owner.decoder = None  # before the prompt needs the memory
-        with owner.calls.varying(*prompt.shape[:2]):
-            outputs = model._prefill(ids, config, prompt_kwargs)
-        step = support.first_step(model, outputs, ids, prompt_kwargs, name, end - ids.shape[1])
+        step = _run_prompt(owner, prefilled, ids, end, config, kwargs)
     except support.NotCovered as reason:
+        step = None
         owner.stand_down(reason)
-        runner = model if outputs is None or prompt_kwargs is not kwargs else _Prefilled(model, outputs)
-        outputs = prompt_kwargs = decoder = None  # type: ignore[assignment]
-        return type(model)._sample(runner, ids, **rules, streamer=streamer, **kwargs)
+    if step is None:
+        return type(model)._sample(prefilled, ids, **rules, streamer=streamer, **kwargs)
 
+    name, target = step.cache_name, kwargs[step.cache_name]
     returns_cache = config.return_dict_in_generate or getattr(target, "_is_user_defined", False)
-    logits, longest = outputs.logits[:, -1:].clone(), step.length + max(end - ids.shape[1] - 1, 1)
-    del outputs
-    if decoder is None or decoder.layout != layout_of(step):
+    logits, longest = prefilled.outputs.pop().logits[:, -1:].clone(), step.length + max(end - ids.shape[1] - 1, 1)
+    if (decoder := owner.decoder) is None or decoder.layout != layout_of(step):
         decoder = owner.decoder = Decoder(owner, step, longest)
     decoder.begin(step, longest, modules, keeps_source=returns_cache and step.cache is target)
     # transformers 5.17 switches a mixture of experts to other matmuls for its steps.
@@ -101,6 +88,29 @@ def decode(
     if config.return_dict_in_generate:
         return GenerateDecoderOnlyOutput(sequences=sequences, **records, **{name: target})
     return sequences
+
+
+def _run_prompt(
+    owner: Generation, prefilled: _Prefilled, ids: Tensor, end: int | None, config: Any, kwargs: dict[str, Any]
+) -> support.Step:
+    """Return the first step's inputs, and leave the prompt's outputs in `prefilled`, or raise `NotCovered`."""
+    if end is None:
+        raise support.NotCovered("the call sets no maximum length")
+    model, name = owner.model, support.check_cache(kwargs)
+    is_static = isinstance(kwargs[name], transformers.StaticCache)
+    if is_static:  # the prompt's code would depend on this cache's size
+        kwargs = kwargs | {name: transformers.DynamicCache(config=model.config.get_text_config(decoder=True))}
+    rows, length = (ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[:2]
+    if (decoder := owner.decoder) is not None and not decoder.suits(rows, length, end):
+        decoder = owner.decoder = None  # before the prompt needs the memory
+    with owner.calls.varying(rows, length):
+        prefilled.outputs.append(model._prefill(ids, config, kwargs))
+    try:
+        return support.first_step(model, prefilled.outputs[0], ids, kwargs, name, end - ids.shape[1])
+    except support.NotCovered:
+        if is_static:  # transformers' loop must fill its own cache
+            prefilled.outputs.clear()
+        raise
 
 
 def _tokens(

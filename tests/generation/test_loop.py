@@ -40,6 +40,13 @@ def test_each_family_gets_its_own_tokens_and_cache(replays, captured, family):
     assert any(gm.graph.find_nodes(op="call_function", target=DECODING_ATTENTION) for gm in captured)
 
 
+@pytest.mark.parametrize("regional", [True, False])
+def test_the_other_routes_are_replayed_too(replays, regional):
+    plain, model, backend = pair(build(), regional=regional)
+    compare(plain, model)
+    assert (replays.captures, replays.replays, notes(backend)) == (1, 6, "")
+
+
 class Collector:
     def __init__(self):
         self.seen = []
