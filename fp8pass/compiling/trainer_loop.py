@@ -70,7 +70,8 @@ def _counting_once_a_step(trainer: Any, count: Callable[[Mapping[str, Any]], int
 
     @functools.wraps(count)
     def floating_point_ops(inputs: Mapping[str, Any]) -> int:
-        tokens, step = inputs.get(getattr(trainer.model, "main_input_name", "input_ids")), trainer.state.global_step
+        name, step = getattr(trainer.model, "main_input_name", "input_ids"), trainer.state.global_step
+        tokens = inputs.get(name) if isinstance(inputs, Mapping) else None  # GRPO's batch is a list of prompts
         if not isinstance(tokens, Tensor) or not tokens.numel():
             return count(inputs)
         if step not in per_token:
