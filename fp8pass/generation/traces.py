@@ -13,7 +13,6 @@ import sysconfig
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -135,9 +134,8 @@ def obstacle_in_frame(gm: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
         return _NOT_ONLY_KERNELS.format(dynamo.describe_frame())
     if all(map(is_library_code, watching.traced_code())):
         return None
-    # Our cache marks its layers as written, and transformers' attention sets a context variable and resets it.
-    changed = [each for each in watching.changed_objects() if not isinstance(each, ContextVar)]
-    changes = any(not type(each).__module__.startswith("fp8pass.") for each in changed)
+    # Our cache marks its layers as written, and `kernels` sets a variable around attention and resets it.
+    changes = any(not type(each).__module__.startswith(("fp8pass.", "kernels.")) for each in watching.changed_objects())
     return _SIDE_EFFECTS.format(dynamo.describe_frame()) if changes or not dynamo.captured_whole_frame(gm) else None
 
 
