@@ -75,8 +75,10 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def has_own_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 def hooks_of(module: nn.Module) -> list[tuple[int, Callable[..., Any]]]:
@@ -85,11 +87,10 @@ def hooks_of(module: nn.Module) -> list[tuple[int, Callable[..., Any]]]:
 
 
 def has_other_hooks(module: nn.Module) -> bool:
-    """Whether a module has backward hooks, or any hook is registered for all modules."""
+    """Whether a module has a backward hook of the deprecated kind, or any hook is registered for all modules."""
     everywhere = nn.modules.module
     return bool(
-        module._backward_hooks
-        or module._backward_pre_hooks
+        (module._backward_hooks and not module._is_full_backward_hook)
         or everywhere._global_forward_hooks
         or everywhere._global_forward_pre_hooks
         or everywhere._global_backward_hooks
@@ -110,6 +111,10 @@ def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]
     """Copy a function. Dynamo keeps compiled versions, their limit and the sizes seen so far by code object."""
     code = function.__code__.replace(co_name=name)
     return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
+
+
+# Returns None unless Dynamo is watching for frames to compile. It is written in C, so it makes no frame itself.
+frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -264,11 +269,17 @@ class _WithForward:
             return {key: functools.partial(_call_hook, hook, self._module) for key, hook in found.items()}
         return found
 
+    def _get_backward_pre_hooks(self) -> list[Callable[..., Any]]:
+        return [functools.partial(_call_hook, hook, self._module) for hook in self._module._backward_pre_hooks.values()]
+
+    def _get_backward_hooks(self) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+        return [functools.partial(_call_hook, hook, self._module) for hook in self._module._backward_hooks.values()], []
+
 
 def _call_hook(hook: Callable[..., Any], module: nn.Module, stand_in: _WithForward, *args: Any) -> Any:
     return hook(module, *args)
 
 
 def call_with_forward(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call a module with its forward hooks, but with another function in place of its `forward`."""
+    """Call a module with its own hooks, but with another function in place of its `forward`."""
     return nn.Module._call_impl(_WithForward(module, forward), *args, **kwargs)  # type: ignore[arg-type]

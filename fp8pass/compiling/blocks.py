@@ -94,7 +94,7 @@ class BlockCall:
 
     def _with_hooks(self, forward: Forward, checkpointed: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the block's own hooks eagerly, since FSDP2's must, and others often differ from block to block."""
-        if calls.has_forward_hooks(self._block):
+        if calls.has_own_hooks(self._block):
             run = functools.partial(self._with_cache, forward, checkpointed)
             return calls.call_with_forward(self._block, run, args, kwargs)
         return self._with_cache(forward, checkpointed, *args, **kwargs)

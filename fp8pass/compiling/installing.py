@@ -30,7 +30,7 @@ _TAKEN_IN = (
 
 # It takes the model's call, whether the caller is an eager checkpoint, and the module's arguments and keywords.
 Run = Callable[[Forward, bool, tuple[Any, ...], dict[str, Any]], Any]
-Condition = Callable[[nn.Module], bool]
+Condition = Callable[[nn.Module, bool], bool]  # it also learns whether the call follows a graph break
 
 
 class Options(NamedTuple):
@@ -150,16 +150,19 @@ class _Calls:
             return self._is_in_eager_block
         return self._is_entered_alone if module in self._route.if_called_alone else None
 
-    def _is_in_eager_block(self, module: nn.Module) -> bool:
-        """A block runs eagerly if it has stopped compiling, or if the graph breaks inside its own checkpoint.
+    def _is_in_eager_block(self, module: nn.Module, follows_break: bool) -> bool:
+        """Whether a module inside a block, which eager code is calling, compiles by itself.
 
-        In the first case only its layers compile by themselves, and in the second its children.
+        If the graph breaks inside the block's own checkpoint, the whole block is eager, and its children do. Its layers
+        do if it has stopped compiling, or if the graph breaks at their hooks, as Dynamo starts no frame in nn.Linear.
         """
         if any(call.stopped_compiling for call in self._callers[module]):
             return module in self._route.layers
+        if follows_break and module in self._route.layers and calls.has_own_hooks(module):
+            return True
         return module in self._children and calls.is_under_checkpoint()
 
-    def _is_entered_alone(self, module: nn.Module) -> bool:
+    def _is_entered_alone(self, module: nn.Module, follows_break: bool) -> bool:
         """Whether a module is called from outside the model. A checkpoint's recomputation does as its forward did."""
         if self._running.forward is not None:
             self._entered_alone.discard(module)
@@ -180,7 +183,9 @@ class _Calls:
             if torch.compiler.is_dynamo_compiling():
                 return plain(*args, **kwargs) if is_inlined() else untraced(module, args, kwargs)
             called = calls.calling_module()
-            if called is not module or (applies is not None and not applies(module)):
+            if called is not module or (
+                applies is not None and not applies(module, calls.frame_callback() is not None)
+            ):
                 return calls.plain_call(called)(*args, **kwargs)
             return untraced(module, args, kwargs)
 

@@ -40,7 +40,7 @@ NO_BLOCKS = "that needs a model whose repeated blocks are compiled one by one"
 NO_MASK = "a block gets no boolean attention mask; in transformers, pass attn_implementation='sdpa'"
 MASK = "a query of the attention mask reaches padding, or keys that are not next to each other"
 BROKEN_BLOCK = "a block does not run as one graph; find the break with TORCH_LOGS=graph_breaks"
-HOOKED = "a block has a backward hook, or a hook is registered for all modules"
+HOOKED = "a block has a hook from register_backward_hook, or a hook is registered for all modules"
 EAGER_CHECKPOINT = "a reentrant or selective checkpoint recomputes a block from outside; pass use_reentrant=False"
 LOSS_READS_PADDING = "the loss has a gradient at padded positions"
 LOSS_READ_SKIPPED = (

@@ -280,6 +280,16 @@ def test_a_change_inside_one_block_takes_effect(captured, action, when):
         assert_agree(ours, twin, batch, 1e-3)
 
 
+@pytest.mark.parametrize("part", [0, 3], ids=["block", "linear"])
+def test_a_backward_hook_gets_its_module_and_costs_no_layer_its_precision(captured, part):
+    ours, batch, seen = User(Plain()), make_batch(False, "cpu"), []
+    twin = User(fp8pass.convert_linears_to_fp8(copy.deepcopy(ours.model), filter=CONVERTED, multi_kernel=False))
+    fp8pass.compile_(ours.model, CONVERTED, when="always")
+    ours.module(1, part).register_full_backward_hook(lambda module, *gradients: seen.append(module))
+    assert_agree(ours, twin, batch, 1e-3)
+    assert seen == [ours.module(1, part)]
+
+
 def test_each_row_gets_its_own_adapter(captured):
     steps = [("train_or_eval", 0, 1, 0), ("change_grad_mode", 0, 1, 0), ("change_adapters", 0, 0, 0)]
     follow(adapted, steps, False, "cpu", 0.01)
