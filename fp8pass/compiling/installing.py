@@ -154,11 +154,11 @@ class _Calls:
         """Whether a module inside a block, which eager code is calling, compiles by itself.
 
         If the graph breaks inside the block's own checkpoint, the whole block is eager, and its children do. Its layers
-        do if it has stopped compiling, or if the graph breaks at their hooks, as Dynamo starts no frame in nn.Linear.
+        do if it has stopped compiling, or if the graph has broken at their call, as Dynamo starts no frame in nn.Linear.
         """
         if any(call.stopped_compiling for call in self._callers[module]):
             return module in self._route.layers
-        if follows_break and module in self._route.layers and calls.has_own_hooks(module):
+        if follows_break and module in self._route.layers:
             return True
         return module in self._children and calls.is_under_checkpoint()
 
