@@ -200,6 +200,14 @@ def test_text_calibrates_and_the_loss_is_printed(source, tmp_path, capsys):
     assert bits(written(tmp_path / "out")) != without
 
 
+def test_a_model_that_needs_more_than_text_is_quantized_without_a_measurement(source, tmp_path, capsys):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = hf.CLIPConfig(text_config=sizes, vision_config=sizes | {"image_size": 32})
+    hf.CLIPModel(config).save_pretrained(source)
+    assert run("quantize", source, tmp_path / "out", "--device", "cpu") == 0
+    assert "was not measured" in capsys.readouterr().out
+
+
 def test_text_is_utf_8_or_an_error(source, tmp_path, capsys):
     def scale(data):
         (tmp_path / "text").write_bytes(data)

@@ -80,7 +80,12 @@ def _quantize(loaded: Loaded, recipe: Recipe, args: argparse.Namespace) -> tuple
     """Freeze the model, and return the report and what the model lost, if there is an input to measure that on."""
     model, device, batches = loaded.model, choose_device(args.device), calibration_batches(args, loaded)
     inputs = held_out(args, loaded, required=recipe.forward.calibrated)
-    before = None if inputs is None else first_output(model, inputs, device)
+    try:
+        before = None if inputs is None else first_output(model, inputs, device)
+    except Exception:  # a model such as CLIP needs more than text, and can be quantized all the same
+        if batches or recipe.forward.calibrated:
+            raise
+        before = None
     options = {"filter": args.filter, "exclude": args.exclude, "data": batches, "device": device, "offload": True}
     report = quantize_(model, recipe, **options)
     if not report.converted:
@@ -104,7 +109,7 @@ def run(args: argparse.Namespace) -> None:
         report, lost = _quantize(loaded, recipe, args)
     report.notes += loaded.notes
     if recipe != asked:
-        advice = "" if args.text or args.inputs else " Calibrating with --text would remove over half of their error."
+        advice = "" if args.text or args.inputs else " Calibrating with --text can remove over half of their error."
         report.notes += (f"The weights are {recipe.name!r}, since the export cannot hold {asked.name!r}.{advice}",)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", Fp8Warning)

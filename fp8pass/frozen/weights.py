@@ -110,7 +110,7 @@ def freeze(
     """Quantize a matrix of (outputs, inputs) on `device`, a few rows at a time, so that it never has to fit there.
 
     Args:
-        moment: The sum of `x.T @ x` over typical inputs, on `device`. With it the matrix is rounded whole, for the
+        moment: The sum of `x.T @ x` over typical inputs. With it the matrix is rounded whole, for the
             least error on those inputs. It is overwritten.
         given_columns: The field `columns`, if it is not to be chosen here.
     """
@@ -127,7 +127,9 @@ def freeze(
         return FrozenWeight(recipe, (outputs, inputs), tensors)
     rows_per_scale = cast.block[0]
     height = math.lcm(rows_per_scale or 1, 16) * max(1, _CHUNK // (inputs * math.lcm(rows_per_scale or 1, 16)))
-    matrix, height = matrix.detach(), height if moment is None else outputs
+    matrix = matrix.detach()
+    if moment is not None:
+        moment, height = moment.to(device), outputs
     if "columns" in tensors:
         chosen = columns.choose(matrix, cast.columns, device, moment) if given_columns is None else given_columns
         tensors["columns"].copy_(chosen)

@@ -98,9 +98,10 @@ class _Runner:
             if block in known:  # a copy, since the model may change it in place
                 return tree_map_only(Tensor, lambda t: t if 0 in t.stride() else t.clone(), known[block])
             result = self._compute(block, own, args, kwargs)
-            results.setdefault(block, tree_map_only(Tensor, Tensor.clone, result))
             if block is last:
+                results[block] = result
                 raise _Reached
+            results.setdefault(block, tree_map_only(Tensor, Tensor.clone, result))
             return result
 
         args, kwargs = _moved(batch, next(self._model.parameters()).device)
