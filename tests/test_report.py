@@ -1,7 +1,9 @@
 """A report's table, page and JSON."""
 
+import graphlib
 import io
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 from rich.console import Console
@@ -10,6 +12,7 @@ import fp8pass
 from fp8pass import Decision, Report
 from fp8pass.recipes import ROWWISE
 from fp8pass.report import Finding, Totals
+from tests.test_imports import imported
 
 HOSTILE = '<img src=x onerror="alert(1)">[red]'
 
@@ -116,3 +119,10 @@ def test_a_layer_that_is_in_fp8_for_only_some_token_counts_is_called_that():
     both = Report([large, small, Decision("b", True, recipe=recipe, min_tokens=0)])
     assert both.partly_converted == {"a": 4096}
     assert "2 of 2 linear layers in FP8, 1 of them for only some token counts" in str(both)
+
+
+def test_the_reports_modules_import_each_other_in_no_circle_even_for_types():
+    files = [path for path in Path(fp8pass.report.__file__).parent.glob("*.py") if path.stem != "__init__"]
+    needs = {f.stem: {name.split(".")[2] for name in imported(f) if name.startswith("fp8pass.report.")} for f in files}
+    order = list(graphlib.TopologicalSorter(needs).static_order())
+    assert order[-1] == "reports" and set(order) == set(needs)

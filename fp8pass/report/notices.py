@@ -8,7 +8,7 @@ log = logging.getLogger("fp8pass")  # at debug level: what each pass did, and wh
 
 
 class Fp8Warning(UserWarning):
-    """Something that the user may expect to run in FP8, or faster, does not."""
+    """The category of all our warnings. Most say that something does not run in FP8, or runs slower than it could."""
 
 
 def warn(message: str) -> None:
@@ -16,10 +16,10 @@ def warn(message: str) -> None:
 
 
 def abbreviate(names: Sequence[str]) -> str:
-    """The first few names, for a message."""
+    """Join the first few names for a message, and end with an ellipsis if there are more."""
     return ", ".join([*names[:4], "..."] if len(names) > 4 else names)
 
 
 def first_line(error: Exception) -> str:
-    """Of another library's error, for a message."""
+    """Return the first line of another library's error, or its class's name if it has no text."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,17 +1,14 @@
-"""A report as HTML: heat maps of layers by blocks, and tables. There is no script, and every name is text."""
+"""A report as HTML: heat maps of layers by blocks, and tables. It has no script, and escapes every name."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 from fp8pass.report import prose
+from fp8pass.report.contents import Contents
 from fp8pass.report.rows import METRICS, LayerRow, Metric, entries, rows
-
-if TYPE_CHECKING:
-    from fp8pass.report.reports import Report
 
 _SHADES = ("#fff8e6", "#feeab9", "#fdd38a", "#fcb365", "#f68d4c", "#e56239", "#bf3430", "#85172c")
 _MOST_COLUMNS = 24  # more blocks than this continue below, so that each cell has room for its number
@@ -42,10 +39,9 @@ _RULES = {
 }
 _STYLE = "<style>" + "".join(f".fp8pass {selector}{{{rule}}}" for selector, rule in _RULES.items()) + "</style>"
 
-Stacks = dict[
-    str, dict[str, dict[str, LayerRow]]
-]  # by the name of a list of blocks, the name inside a block, the index
-Paint = Callable[[LayerRow], tuple[str, str]]  # a cell's text and class
+# The keys are the name of a list of blocks, a layer's name inside a block, and the block's index.
+Stacks = dict[str, dict[str, dict[str, LayerRow]]]
+Paint = Callable[[LayerRow], tuple[str, str]]  # returns a cell's text and CSS class
 
 
 def _stacks(layers: Iterable[LayerRow]) -> Stacks:
@@ -122,7 +118,7 @@ def _section(title: str, meaning: str, body: str, shown: bool) -> str:
     return f"<details{' open' if shown else ''}>{summary}\n{body}</details>"
 
 
-def fragment(report: Report) -> str:
+def fragment(report: Contents) -> str:
     facts = "".join(f"<dt>{escape(title)}</dt><dd>{escape(text)}</dd>" for title, text in prose.facts(report).items())
     parts = [f"<h1>{escape(prose.headline(report))}</h1>", f"<dl>{facts}</dl>"]
     parts += [f"<p>{escape(note)}</p>" for note in report.notes]
@@ -139,6 +135,6 @@ def fragment(report: Report) -> str:
     return f'{_STYLE}\n<div class="fp8pass">\n' + "\n".join(parts) + "\n</div>\n"
 
 
-def document(report: Report) -> str:
+def document(report: Contents) -> str:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>fp8pass report</title>'
     return f'<!doctype html>\n<html lang="en">{head}\n{fragment(report)}</html>\n'

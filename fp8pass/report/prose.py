@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from fp8pass.report.reports import Report
+from fp8pass.report.contents import Contents
 
 
 def percent(share: float) -> str:
@@ -22,7 +19,7 @@ def _change(before: int, after: int) -> str:
     return f"{_size(before)} before, {_size(after)} after"
 
 
-def headline(report: Report) -> str:
+def headline(report: Contents) -> str:
     recipes = [decision.recipe for decision in report.decisions if decision.recipe is not None]
     state = "in FP8" if all(r.forward.rhs.format.is_fp8 and not r.simulated for r in recipes) else "quantized"
     calls = {decision.name for decision in report.decisions if decision.is_attention}
@@ -38,8 +35,8 @@ def headline(report: Report) -> str:
     return text
 
 
-def facts(report: Report) -> dict[str, str]:
-    """What `explain` found out about the whole model, by heading."""
+def facts(report: Contents) -> dict[str, str]:
+    """Return what `explain` found out about the whole model, as text under headings."""
     totals, found = report.totals, {}
     if totals is None:
         return {}

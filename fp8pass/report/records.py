@@ -9,7 +9,7 @@ from fp8pass.recipes import AttentionRecipe, Recipe
 
 @dataclass(frozen=True)
 class Decision:
-    """The fate of one layer in one compiled graph."""
+    """Records whether one layer was converted in one compiled graph, and if not, why."""
 
     name: str
     converted: bool

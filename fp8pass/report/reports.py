@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fp8pass.recipes import AttentionRecipe, Recipe
 from fp8pass.report import page, prose, table
+from fp8pass.report.contents import Contents
 from fp8pass.report.records import Decision, Finding, Totals
 
 if TYPE_CHECKING:
@@ -24,10 +25,8 @@ def _read_decision(entry: dict[str, Any]) -> Decision:
     return Decision(**{**entry, "recipe": recipe, "attention": attention})
 
 
-class Report:
-    """A layer that was compiled for several shapes has a Decision for each, and counts as converted if any says so."""
-
-    padding_skipped = 0.0  # the share of all positions that were left out; older pickles have no such attribute
+class Report(Contents):
+    """Says what happened to each layer and why. Stored pickles name this class, so it must stay in this module."""
 
     def __init__(
         self,
@@ -41,41 +40,14 @@ class Report:
         adviser: Callable[[float, float], list[str]] | None = None,
         padding_skipped: float = 0.0,
     ) -> None:
-        """The byte counts are those of the model's parameters and buffers. The keywords come from `explain`."""
+        """`adviser` answers `suggest`. It comes from `explain`, which has a model to run."""
         self.bytes_before, self.bytes_after = bytes_before, bytes_after
         self.decisions = tuple(dict.fromkeys(decisions))
         self.notes, self.padding_skipped = tuple(notes), padding_skipped
         self.findings, self.totals, self._adviser = dict(findings or {}), totals, adviser
 
-    @property
-    def converted(self) -> list[str]:
-        return list(dict.fromkeys(decision.name for decision in self.decisions if decision.converted))
-
-    @property
-    def partly_converted(self) -> dict[str, int]:
-        """The converted layers that have also run with too few tokens for FP8, and the count that each needs."""
-        converted = set(self.converted)
-        return {
-            d.name: d.min_tokens for d in self.decisions if d.name in converted and not d.converted and d.min_tokens
-        }
-
-    @property
-    def skipped(self) -> dict[str, str]:
-        converted = set(self.converted)
-        return {decision.name: decision.reason for decision in self.decisions if decision.name not in converted}
-
-    @property
-    def total(self) -> int:
-        return len({decision.name for decision in self.decisions})
-
-    @property
-    def sensitive(self) -> list[str]:
-        """The layers that `explain` measured, the one that does the model's output most harm first."""
-        measured = {name: found for name, found in self.findings.items() if found.output_snr is not None}
-        return sorted(measured, key=lambda name: (-(measured[name].error_share or 0), measured[name].output_snr))
-
     def suggest(self, max_error: float, *, margin: float = 0.5) -> list[str]:
-        """An `exclude` list that keeps the relative error of the model's output within a budget, for little speed.
+        """Return an `exclude` list that keeps the output's relative error within a budget and gives up little speed.
 
         It runs the model again on the batch that `explain` was given, and raises ValueError if no list will do.
 
@@ -126,7 +98,7 @@ class Report:
             ) from error
 
     def to_html(self) -> str:
-        """One page with no script and no other file."""
+        """Return a whole HTML page, which has no script and needs no other file."""
         return page.document(self)
 
     def _repr_html_(self) -> str:

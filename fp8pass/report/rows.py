@@ -5,13 +5,11 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from fp8pass.report.contents import Contents
 from fp8pass.report.prose import percent
 from fp8pass.report.records import Decision, Finding
-
-if TYPE_CHECKING:
-    from fp8pass.report.reports import Report
 
 
 class LayerRow(NamedTuple):
@@ -102,8 +100,8 @@ METRICS = (
 )
 
 
-def entries(report: Report) -> list[LayerRow]:
-    """In natural order."""
+def entries(report: Contents) -> list[LayerRow]:
+    """Pair each decision with its finding, sorted by name so that block 2 comes before block 10."""
 
     def natural(decision: Decision) -> list[str]:
         return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", decision.name)]
@@ -112,7 +110,7 @@ def entries(report: Report) -> list[LayerRow]:
 
 
 def _spans(indices: Iterable[str]) -> str:
-    """0, 1, 2, 5 as {0-2,5}."""
+    """Write a set of indices briefly, so that 0, 1, 2 and 5 become {0-2,5}."""
     numbers = sorted(set(map(int, indices)))
     if len(numbers) == 1:
         return str(numbers[0])
@@ -143,10 +141,10 @@ def _cells(group: Sequence[LayerRow]) -> dict[str, str]:
     return cells | {"Fusions": "; ".join(finding.fusions), "Reason": _remark(decision)}
 
 
-def rows(report: Report, fold: bool) -> list[dict[str, str]]:
-    """Each row's cells by heading, less the columns that are empty throughout.
+def rows(report: Contents, fold: bool) -> list[dict[str, str]]:
+    """Return each row's cells by heading, leaving out the columns that are empty throughout.
 
-    Layers fold if their names differ only in indices and they have the same verdict.
+    With `fold`, layers share a row if their names differ only in indices and they have the same verdict.
     """
     groups: dict[object, list[LayerRow]] = {}
     for entry in entries(report):

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fp8pass.report import prose
+from fp8pass.report.contents import Contents
 from fp8pass.report.rows import METRICS, rows
 
 if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions, RenderableType
-
-    from fp8pass.report.reports import Report
 
 _NUMBERS = {metric.title for metric in METRICS}
 _REMARKS = ("Fusions", "Reason")
@@ -19,7 +18,7 @@ _LEAST_NEEDED = ("Tokens x in x out", "Saturated", "Underflow")  # a narrow term
 
 
 def _width(table: list[dict[str, str]]) -> int:
-    """With headings wrapped at their spaces."""
+    """Return how many characters wide the table is if each heading is wrapped at its spaces."""
     return sum(1 + max(*map(len, title.split()), *(len(row[title]) for row in table)) for title in table[0])
 
 
@@ -33,7 +32,7 @@ def _footnoted(table: list[dict[str, str]]) -> list[str]:
 
 
 class Terminal:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Contents) -> None:
         self._report = report
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
