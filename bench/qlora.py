@@ -40,8 +40,9 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
         backend = None if base == NF4 else fp8pass.compile_(model.train(), when="always", regional=True)
         row = {"untuned_bf16": untuned, "before": held_out_loss(model.train(), windows)}
         train(model, batches)
-        row |= {"after": held_out_loss(model, windows), "converted": len(backend.report().converted) if backend else 0}
+        row["after"] = held_out_loss(model, windows)
         if backend:
+            row["expanded"] = len({each.name for each in backend.report().decisions if "expanded" in each.shape})
             with tempfile.TemporaryDirectory() as folder:
                 model.save_pretrained(adapter := Path(folder, "adapter"))
                 model = fp8pass.merge_(peft.PeftModel.from_pretrained(load(args.model), adapter), progress=False)

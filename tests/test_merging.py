@@ -10,6 +10,7 @@ from fp8pass.recipes import FROZEN
 from tests.harness import Module, error
 
 peft = pytest.importorskip("peft")
+NF4 = fp8pass.Recipe(fp8pass.Matmul(None, fp8pass.Cast(fp8pass.INT4, (1, 64), levels="nf4")))
 
 
 def with_adapter(recipe, size, device="cpu", **options):
@@ -33,6 +34,13 @@ def test_a_small_update_keeps_its_strength(device, recipe):
     assert error(weight + change, weight + update) < (0.06 if recipe == "int4_wo" else 0.03)
     assert isinstance(merged, Module) and not any("lora" in key or "base_layer" in key for key in merged.state_dict())
     assert getattr(merged.a, "recipe", None) == (recipe and fp8pass.get_recipe(recipe))
+
+
+@pytest.mark.parametrize("recipe", ["int4_w4a4", "w4a16", NF4], ids=lambda recipe: getattr(recipe, "name", recipe))
+def test_so_it_does_with_a_rotation_zero_points_or_uneven_levels(recipe):
+    model, weight, update = with_adapter(recipe, 0.01)
+    change = merge_(model).a.weight.clone() - weight
+    assert 0.93 < (change * update).sum() / update.square().sum() < 1.07 and error(weight + change, weight) < 0.07
 
 
 def test_a_large_update_is_rounded_to_the_nearest_and_none_changes_nothing():

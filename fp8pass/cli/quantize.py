@@ -120,7 +120,9 @@ def run(args: argparse.Namespace) -> None:
         return
     Console(highlight=False).print(report)
     if lost:
-        print(loss.in_words(lost, str(args.inputs or "a built-in passage")))
+        print(
+            loss.in_words(lost, f"{args.inputs}, which it was calibrated on" if args.inputs else "a built-in passage")
+        )
     else:
         print("What the model lost was not measured, since it does not run on text alone; pass --inputs for that.")
     if args.format == "compressed-tensors":
