@@ -154,7 +154,7 @@ class _Calls:
         """Whether a module inside a block, which eager code is calling, compiles by itself.
 
         If the graph breaks inside the block's own checkpoint, the whole block is eager, and its children do. Its layers
-        do if it has stopped compiling, or if the graph has broken at their call, as Dynamo starts no frame in nn.Linear.
+        do if it has stopped compiling, or if the graph has broken at their call: Dynamo starts no frame in nn.Linear.
         """
         if any(call.stopped_compiling for call in self._callers[module]):
             return module in self._route.layers
@@ -210,15 +210,15 @@ class _Calls:
             self._usage.called.add(module)
         if (forward := self._running.forward) is not None:
             return self.runs[module](forward, checkpointed, args, kwargs)
-        trainers.notice_trainer_(self._model, self._backend)
+        losses = trainers.losses_of(trainers.notice_trainer_(self._model, self._backend))
         for generation in self._generations if torch.is_grad_enabled() else ():
             generation.release()
         for setting in self._settings:
             setting.enter()
         try:
-            result = self._run_outermost(module, checkpointed, args, kwargs)
+            result = self._run_outermost(module, checkpointed, args, kwargs, losses)
         except PaddingWasNeeded:
-            result = self._run_outermost(module, checkpointed, args, kwargs)
+            result = self._run_outermost(module, checkpointed, args, kwargs, losses)
         finally:
             self._running.forward = None
             for setting in self._settings:
@@ -230,8 +230,8 @@ class _Calls:
             self._audited.add(type(module))
         return result
 
-    def _run_outermost(self, module: nn.Module, checkpointed: bool, args: Any, kwargs: Any) -> Any:
-        batch = self._padding.begin(module, args, kwargs, dynamic=self._options.dynamic is not False)
+    def _run_outermost(self, module: nn.Module, checkpointed: bool, args: Any, kwargs: Any, losses: list[Any]) -> Any:
+        batch = self._padding.begin(module, args, kwargs, losses, dynamic=self._options.dynamic is not False)
         batch.varying = self._running.varying
         forward = self._running.forward = Forward(batch, self._memory)
         result = self.runs[module](forward, checkpointed, args, kwargs)

@@ -71,8 +71,10 @@ class Padding:
         self.obstacle: str | None = None  # why a block of the previous call needed what earlier ones could skip
         self.has_run_whole = False
 
-    def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic: bool) -> Batch:
-        """Start an outermost call. `dynamic` allows sizes to be traced as symbols."""
+    def begin(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], losses: list[Any], dynamic: bool
+    ) -> Batch:
+        """Start an outermost call. `losses` are a trainer's, and `dynamic` allows sizes to be traced as symbols."""
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         batch = Batch(self, dynamic, may_wait=not capturing)
         if self._skip is False or capturing or is_disabled() or calls.is_in_backward():
@@ -93,16 +95,22 @@ class Padding:
         if not self._blocks:
             self.coverage.note(reasons.PADDING.format(reasons.NO_BLOCKS))
             return batch
-        conditions = None if self._skip or labels is None else self._conditions(given, labels.shape == mask.shape)
+        token_labels = labels is not None and labels.shape == mask.shape
+        conditions = None if self._skip else self._conditions(given, token_labels, losses)
         batch.expect_padding(packing, kept, conditions, self._may_skip(conditions))
         return batch
 
-    def _conditions(self, given: Mapping[str, Any], token_labels: bool) -> tuple[Any, ...]:
+    def _conditions(self, given: Mapping[str, Any], token_labels: bool, losses: list[Any]) -> tuple[Any, ...]:
         """Return what could make the loss read other positions. All entries are false for a library's token loss."""
         hooks = [key for m in self._around for key, hook in calls.hooks_of(m) if not _is_from_library(hook)]
         configs = (getattr(holder, "config", None) for holder in self._holders)
         routers = given.get(_NAMES[-1]) or any(getattr(config, _NAMES[-1], False) for config in configs)
-        return not self._is_library, not token_labels, bool(routers), frozenset(hooks)
+        return (
+            not (self._is_library and all(map(_is_from_library, losses))),
+            not token_labels,
+            bool(routers),
+            frozenset(hooks),
+        )
 
     def _may_skip(self, conditions: tuple[Any, ...] | None) -> bool:
         self._read_gradients()

@@ -74,15 +74,15 @@ def cover_(target: Any, backend: Fp8Backend, compiler: Compiler) -> None:
             setattr(target, name, _CompiledLoss(getattr(loss, "uncompiled", loss), compiler))
 
 
-def notice_trainer_(model: nn.Module, backend: Fp8Backend) -> None:
+def notice_trainer_(model: nn.Module, backend: Fp8Backend) -> Any:
     """Deal with a trainer that `compile_` was not given. This runs at the start of each outermost call into a model.
 
     A trainer that compares the model with a reference is stopped, since the difference between their roundings would
-    be taken for a change of policy. Any other trainer gets our head.
+    be taken for a change of policy. Any other trainer gets our head. Return the trainer that is running, if any.
     """
     trainer = _running_trainer()
     if trainer is None or backend in _backends.get(trainer, ()):
-        return
+        return trainer
     compared = [each for each in (trainer.model, getattr(trainer, "ref_model", None)) if isinstance(each, nn.Module)]
     if _has_reference(trainer) and any(model in each.modules() for each in compared):
         precomputes = getattr(trainer.args, "precompute_ref_log_probs", False)
@@ -92,6 +92,15 @@ def notice_trainer_(model: nn.Module, backend: Fp8Backend) -> None:
             f"{' with precompute_ref_log_probs=False' if precomputes else ''}, then call fp8pass.compile_(trainer)"
         )
     _adopt_(trainer, [model], backend)
+    return trainer
+
+
+def losses_of(trainer: Any) -> list[Any]:
+    """Return the functions of a trainer that get the model's outputs, and so may read any position of them."""
+    if trainer is None:
+        return []
+    given = [getattr(trainer.compute_loss_func, "uncompiled", trainer.compute_loss_func)]
+    return [trainer.compute_loss, trainer.training_step, *filter(callable, given)]
 
 
 def _running_trainer() -> Any:

@@ -341,6 +341,20 @@ def test_labels_are_seen_through_adapters_that_were_added_later(captured):
     assert backend.report().padding_skipped > 0.3
 
 
+def test_a_trainers_own_loss_is_observed_too(captured, tmp_path):
+    class Regularized(hf.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            output = model(**inputs)
+            return output.loss + output.logits.square().mean()
+
+    def train(model):
+        args = hf.TrainingArguments(tmp_path, max_steps=2, use_cpu=True, save_strategy="no", report_to=[])
+        return Regularized(model, args, lambda rows: padded(), [{"input_ids": [0]}]).train().training_loss
+
+    plain, backend = unconverted(model := MODELS["Llama"]())
+    assert train(model) == pytest.approx(train(plain), rel=1e-4) and "has a gradient" in padding_notes(backend)[0]
+
+
 def test_a_loss_outside_the_model_that_reads_skipped_positions_ends_the_skipping(captured):
     model, batch = MODELS["Llama"](), padded()
     plain, _ = unconverted(model)

@@ -161,7 +161,7 @@ def test_this_machines_card_decides_as_the_backend_does(compiled):
         Stack(Shape(1024, 4096, 8, 2, 2, 8, 1024)).cuda().bfloat16(),
         torch.randn(8, 1024, 1024).cuda().bfloat16(),
     )
-    report = explain(model, x, backward=True)
+    report = explain(model, x, backward=True, cuda_graphs=False)
     assert set(report.decisions) == set(compiled(model, x, backward=True)[1].decisions)
     assert (
         report.totals.gpu == torch.cuda.get_device_name() and 24 < report.findings["blocks.0.up_proj"].output_snr < 32

@@ -215,4 +215,4 @@ def test_the_real_card_converts_a_wide_block_and_spares_a_small_one():
         got = results(model, x, call=torch.compile(model, backend=backend, dynamic=False))
         assert backend.report().converted == expected
         if expected:
-            assert_fp8(got, results(model, x))
+            assert_fp8(got, results(model, x), layers=expected)

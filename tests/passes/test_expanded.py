@@ -17,6 +17,7 @@ from fp8pass.tracking.names import Names
 from tests import zoo
 from tests.compiling.test_padding import padded, step
 from tests.harness import Module, assert_close, assert_fp8, calls, compile_and_run, error, fp8_warnings, results
+from tests.test_zoo import compare
 
 BF16 = torch.bfloat16
 
@@ -133,7 +134,8 @@ def test_a_qlora_block_is_one_replayable_graph_without_padding(graphs, monkeypat
         want, kinds = step(model, batch), [type(module) for module in model.modules()]
         backend = fp8pass.compile_(model, when="always")
         got = step(model, batch)
-    assert_fp8(got, want, 0.4)  # with these random adapters, a bf16 base that is converted errs by up to 0.25
+    # One adapter's gradient of rank 4 can all but cancel, so the error is taken over all of them, as in the zoo.
+    compare(*({"output": found.pop("logits"), **found} for found in (got, want)))
     report = backend.report()
     assert not warnings and report.padding_skipped > 0 and kinds == [type(module) for module in model.modules()]
     assert sum("expanded" in decision.shape for decision in report.decisions) == 7 * model.config.num_hidden_layers

@@ -105,9 +105,19 @@ def test_on_the_gpu_with_several_chunks(mode, return_logits, monkeypatch):
     call = torch.compile(model, backend=fp8pass.fp8_backend(when="always", return_logits=return_logits), mode=mode)
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
-        inputs = batch(300 if return_logits else 4000, "cuda")  # Inductor splits a long cumsum over programs
+        inputs = batch(300, "cuda")
         want, got = (step(model, run, inputs, lambda output: output[0])[2] for run in (model, call))
         assert all(error(got[name], want[name]) < 0.03 for name in want)
+
+
+@pytest.mark.gpu
+def test_skipping_ignored_tokens_changes_no_gradient_in_a_long_batch():
+    """Inductor splits a long cumsum over programs."""
+    model, inputs, found = language_model(returning).cuda().bfloat16(), batch(4000, "cuda"), []
+    for return_logits in (True, False):
+        call = torch.compile(model, backend=fp8pass.fp8_backend(when="always", return_logits=return_logits))
+        found.append(step(model, call, inputs, lambda output: output[0])[2])
+    assert all(error(found[1][name], want) < 0.01 for name, want in found[0].items())
 
 
 def test_large_heads_gain_from_a_few_thousand_tokens_and_small_ones_never():
