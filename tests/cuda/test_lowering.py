@@ -61,6 +61,16 @@ def test_a_frozen_graph_launches_our_kernels_from_the_wrapper(fake_cuda, recipe,
     assert ("packed_matmul" in fake_cuda.launches("forward")) == (recipe == "int4_wo")
 
 
+@torch.no_grad()
+def test_one_token_of_int4_shares_launches_of_the_vector_kernel(fake_cuda):
+    model, x = swiglu(), tokens(1)
+    fp8pass.quantize_(model, "int4_wo", filter="", progress=False)
+    with fp8_warnings() as messages:
+        got = torch.compile(model, backend=fp8pass.fp8_backend())(x)
+    assert error(got, model(x)) < 0.02 and not messages
+    assert fake_cuda.launches("forward") == {"vector_matmul": 2} and not fake_cuda.python_calls("forward")
+
+
 def chain(recipes):
     """A layer named for each recipe, and the dict that gives it that recipe."""
     layers = {name: nn.Linear(WIDTH, WIDTH) for name in recipes}

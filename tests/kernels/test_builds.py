@@ -76,6 +76,8 @@ def launch_packed_kernels(device, *runtime):
     for name, tokens in (("int4 groups", 32), ("int4 groups", 64), ("int4 groups", 128), ("int8 rows", 64)):
         weight = stored_weight(WEIGHT_CASTS[name], 150, 512, device)._replace(factors=x.new_ones(512))
         packed.packed_matmul(weight, x.new_ones(37, 512).to(BF16), None, None, [], BF16, tokens, 1, *runtime)
+    weight = stored_weight(WEIGHT_CASTS["int4 groups"], 150, 1056, device)._replace(factors=x.new_ones(1056))
+    packed.packed_matmul(weight, x.new_ones(1, 1056).to(BF16), None, x.new_ones(150), [], BF16, 1, 1, *runtime)
     weight, outliers = stored_weight(WEIGHT_CASTS["int8 rows"], 150, 304, device), outliers_of(37, 304, 3, device)
     packed.packed_matmul(weight, *int8_input(37, 304, device), None, outliers, BF16, 128, 1, *runtime)
 
@@ -128,7 +130,7 @@ def test_the_packed_kernels_compile_and_fit(capability, kilobytes, monkeypatch):
     monkeypatch.setattr(packed, "has_e4m3", lambda device: capability >= 89)
     runtime = AheadOfTime(capability)
     launch_packed_kernels("cpu", runtime)
-    assert len(runtime.cubins) == 4 and runtime.shared_memory <= kilobytes * 1024
+    assert len(runtime.cubins) == 5 and runtime.shared_memory <= kilobytes * 1024
 
 
 @pytest.mark.parametrize(("capability", "name"), [(80, "llm_int8"), (89, "float8_blockwise"), (90, "float8")])
@@ -137,6 +139,15 @@ def test_the_matmul_compiles_with_its_prologue(capability, name, monkeypatch):
     runtime, (weight, x, bias, calibration, spec, _) = AheadOfTime(capability), operands(name, 8, 1024, "cpu")
     in_one_launch(weight, x.to(BF16), bias, calibration, spec, BF16, runtime=runtime)
     assert list(runtime.cubins) == ["fp8pass_packed_matmul"] and runtime.shared_memory <= 99 * 1024
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_one_token_reads_whole_vectors_and_keeps_them_in_registers(capability):
+    runtime, x = AheadOfTime(capability), torch.ones(1, 4096, dtype=BF16)
+    weight = stored_weight(WEIGHT_CASTS["int4 groups"], 64, 4096, "cpu")._replace(factors=x[0])
+    packed.packed_matmul(weight, x, None, None, [], BF16, 1, 1, runtime, [(weight, None)])
+    assert re.search(r"ld\.global\S*evict_first\S*\.v4\.b32", runtime.compiled.asm["ptx"])
+    assert runtime.shared_memory <= 256 and runtime.compiled.asm["ptx"].count("st.shared") < 20  # the final sum's
 
 
 def test_the_experts_matmuls_compile_and_fit_on_hopper():

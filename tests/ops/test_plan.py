@@ -28,6 +28,8 @@ def summary(plan):
         ("float8", 512, "H100", ("scaled", "quantized", 1), ("scaled", "quantized", 1)),
         ("float8", 512, "A100", ("dense", "plain", 1), ("dense", "plain", 1)),
         ("int8", 512, "A100", ("packed", "quantized", 1), ("packed", "quantized", 1)),
+        ("int4_wo", 1, "H100", ("packed", "plain", 1), ("packed", "prologue", 1)),
+        ("int4_wo", 2, "H100", ("packed", "plain", 8), ("packed", "prologue", 1)),
         ("int4_wo", 24, "H100", ("packed", "plain", 8), ("packed", "plain", 8)),
         ("float8_blockwise", 24, "H100", ("packed", "rounded", 8), ("packed", "prologue", 1)),
         ("float8_blockwise", 512, "H100", ("blocks", "quantized", 1), None),

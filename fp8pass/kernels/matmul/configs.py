@@ -42,6 +42,8 @@ _INT4_TILES = (
     MatmulConfig(64, 64, 64, 2, 4, 4),
     MatmulConfig(128, 128, 64, 4, 4, 2),
 )
+# For `vector`: the outputs and warps of a program for a small weight, for many outputs, and for long rows.
+_VECTOR_TILES = ((8, 4), (8, 2), (8, 4))
 
 
 # For `adapted`, which runs only on Hopper.
@@ -60,12 +62,24 @@ def choose_adapted_config(rows: int, widths: Sequence[int], processors: int) -> 
 
 
 def choose_config(tokens: int, dtype: torch.dtype, format: str) -> MatmulConfig:
-    """Return the tile for `tokens`, a power of two from 8 to 128. For an 8-bit input, 128 stands for any number."""
+    """Return the tile for `tokens`, a power of two from 8 to 128. For an 8-bit input, 128 stands for any number.
+
+    One token means the `vector` kernel, which is never split. Each of its tiles divides the one returned here.
+    """
+    if tokens == 1:
+        return choose_config(8, dtype, format)._replace(tokens=1, resident=0)
     if dtype.itemsize == 1:
         # Two of the large tile fit a multiprocessor, which is 15% faster than one of 128 x 256.
         return MatmulConfig(128, 128, 128, 4, 3) if tokens == 128 else MatmulConfig(max(tokens, 16), 64, 256, 4, 3, 2)
     tile = next(tile for tile in (_INT4_TILES if format == "int4" else _BYTE_TILES) if tile.tokens >= tokens)
     return tile._replace(block_k=tile.block_k * 2 // dtype.itemsize)
+
+
+def choose_vector_config(outputs: int, width: int) -> MatmulConfig:
+    """Return the tile for one token. A warp takes 1024 columns in a step, so short rows get fewer warps."""
+    rows, warps = _VECTOR_TILES[2 if width > 8192 else 1 if outputs > 8192 else 0]
+    warps = min(warps, next_power_of_two(ceil_div(width, 1024)))
+    return MatmulConfig(1, rows, 1024 * warps, warps, 1)
 
 
 def count_splits(tile: MatmulConfig, outputs: int, width: int) -> int:

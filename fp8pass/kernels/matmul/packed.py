@@ -16,9 +16,10 @@ from fp8pass.kernels import reference
 from fp8pass.kernels._triton import jit, tl
 from fp8pass.kernels.launch import EAGER, Runtime, ceil_div
 from fp8pass.kernels.matmul.codebooks import OUR_NF4, look_up_reference
-from fp8pass.kernels.matmul.configs import MatmulConfig, choose_config
+from fp8pass.kernels.matmul.configs import MatmulConfig, choose_config, choose_vector_config
 from fp8pass.kernels.matmul.prologue import cast_input, constants, find_scales, load_input
 from fp8pass.kernels.matmul.unpack import load_weights, times_factors
+from fp8pass.kernels.matmul.vector import STRIP, choose, fp8pass_vector_matmul
 
 _FORMATS = {str(format): format for format in (E4M3, E5M2, INT8, INT4)}
 MOST_INT32_TERMS = 1 << 17  # of int8 products, before their sum can overflow
@@ -73,11 +74,6 @@ def packed_matmul_reference(
     parts = result.new_zeros(splits, *result.shape, dtype=dtype)
     parts[0] = result if bias is None else result + bias
     return parts
-
-
-@jit
-def _choose(which: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
-    return tl.where(which == 0, first, tl.where(which == 1, second, third))
 
 
 @jit
@@ -154,11 +150,11 @@ def fp8pass_packed_matmul(
     m, n = tl.minimum(token, rows - 1), tl.minimum(output, outputs - 1)[:, None]
     if EXTRA_WEIGHTS:
         which = (leftmost >= start1).to(tl.int32) + (leftmost >= start2).to(tl.int32)
-        data, scale = _choose(which, data, data1, data2), _choose(which, scale, scale1, scale2)
-        offset, bias = _choose(which, offset, offset1, offset2), _choose(which, bias, bias1, bias2)
+        data, scale = choose(which, data, data1, data2), choose(which, scale, scale1, scale2)
+        offset, bias = choose(which, offset, offset1, offset2), choose(which, bias, bias1, bias2)
         if FACTORS:
-            factors = _choose(which, factors, factors1, factors2)
-        n -= _choose(which, start1 * 0, start1, start2)
+            factors = choose(which, factors, factors1, factors2)
+        n -= choose(which, start1 * 0, start1, start2)
     first_scale = n * 0 if BLOCK_ROWS == 0 else n // BLOCK_ROWS * row_scales
 
     # The result is computed transposed: only a tensor core's left operand can come from registers.
@@ -277,6 +273,22 @@ def _weight_arguments(weight: PackedWeight, width: Any) -> dict[str, Any]:
     }
 
 
+def _extra_arguments(
+    weight: PackedWeight, x: Tensor, bias: Tensor | None, extra_weights: Sequence[ExtraWeight]
+) -> dict[str, Any]:
+    """Return the bias, the weights that follow the first, and the number of outputs of them all."""
+    outputs = weight.data.shape[0]
+    others: dict[str, Any] = {"bias": x if bias is None else bias, "BIAS": bias is not None}
+    # The kernel chooses among the three weights' pointers only if there are extra ones. Their types must then agree.
+    unread = weight if extra_weights else weight._replace(scale=weight.data, offset=None, factors=None)
+    for index in range(MOST_EXTRA_WEIGHTS):
+        other, other_bias = extra_weights[index] if index < len(extra_weights) else (unread, bias)
+        pointers = {**_pointers(other), "bias": x if other_bias is None else other_bias, "start": outputs}
+        others |= {f"{name}{index + 1}": value for name, value in pointers.items()}
+        outputs += other.data.shape[0] if index < len(extra_weights) else 0
+    return {**others, "outputs": outputs, "EXTRA_WEIGHTS": bool(extra_weights)}
+
+
 def dequantize(weight: PackedWeight, width: int, dtype: torch.dtype, runtime: Runtime = EAGER) -> Tensor:
     outputs, rows, block_k = weight.data.shape[0], 8, 512
     out = runtime.empty((outputs, width), dtype, weight.data.device)
@@ -301,22 +313,45 @@ def packed_matmul(
 
     `outliers` is empty, or holds the unquantized x, the indices of the columns left out of x, and their count.
     The results of `extra_weights` follow on the right. Every weight but the last must then fill its tiles.
+    With `tokens` of 1, x is one row of floats, there is one sum, and the weight is one that `vector.covers`.
     """
     outputs = weight.data.shape[0] + sum(other.data.shape[0] for other, _ in extra_weights)
     out = runtime.empty((splits, x.shape[0], outputs), dtype, x.device)
-    launch(
-        runtime,
-        choose_config(tokens, x.dtype, weight.format),
-        out,
-        weight,
-        x,
-        x_scale,
-        bias,
-        outliers,
-        splits,
-        extra_weights,
-    )
+    stored = [weight.data, *(other.data for other, _ in extra_weights)]
+    if tokens == 1 and not any(isinstance(data, Tensor) and data.storage_offset() % 4 for data in stored):
+        launch_vector(runtime, choose_vector_config(int(outputs), int(x.shape[1])), out, weight, x, bias, extra_weights)
+    else:
+        tile = choose_config(max(tokens, 8), x.dtype, weight.format)
+        launch(runtime, tile, out, weight, x, x_scale, bias, outliers, splits, extra_weights)
     return out
+
+
+def launch_vector(
+    runtime: Runtime,
+    tile: MatmulConfig,
+    out: Tensor,
+    weight: PackedWeight,
+    x: Tensor,
+    bias: Tensor | None,
+    extra_weights: Sequence[ExtraWeight] = (),
+) -> None:
+    """Fill `out` for one token. The kernel reads the weights in words, so they must start on a multiple of 4 bytes."""
+    width, others = int(x.shape[1]), _extra_arguments(weight, x, bias, extra_weights)
+    outputs = int(others["outputs"])
+    arguments = {
+        "out": out,
+        "x": x,
+        **_pointers(weight),
+        **others,
+        "WIDTH": width,
+        "GROUP": weight.block[1] or width,
+        "OFFSET": weight.offset is not None,
+        "FACTORS": weight.factors is not None,
+        "RAGGED": outputs % tile.outputs != 0,
+        "OUTPUTS": tile.outputs,
+        "THREADS": tile.block_k // STRIP,
+    }
+    runtime.launch(fp8pass_vector_matmul, ceil_div(outputs, tile.outputs), tile.warps, arguments)
 
 
 def launch(
@@ -333,35 +368,24 @@ def launch(
     quantizing: Matmul | None = None,
 ) -> None:
     """Fill `out` as `packed_matmul` describes. With `quantizing`, the kernel casts `x` for that matmul itself."""
-    (rows, width), outputs = x.shape, weight.data.shape[0]
-    others: dict[str, Any] = {}
-    # The kernel chooses among the three weights' pointers only if there are extra ones. Their types must then agree.
-    unread = weight if extra_weights else weight._replace(scale=weight.data, offset=None, factors=None)
-    for index in range(MOST_EXTRA_WEIGHTS):
-        other, other_bias = extra_weights[index] if index < len(extra_weights) else (unread, bias)
-        pointers = {**_pointers(other), "bias": x if other_bias is None else other_bias, "start": outputs}
-        others |= {f"{name}{index + 1}": value for name, value in pointers.items()}
-        outputs += other.data.shape[0] if index < len(extra_weights) else 0
+    rows, width = x.shape
+    others = _extra_arguments(weight, x, bias, extra_weights)
     arguments = {
         "out": out,
         "x": x,
         "x_scale": x if x_scale is None else x_scale,
-        "bias": x if bias is None else bias,
         **dict(zip(("unquantized", "columns", "count"), outliers or (x, x, x), strict=True)),
         "splits": splits,
         "rows": rows,
         **_weight_arguments(weight, width),
         **others,
-        "outputs": outputs,
         "X_SCALE": x_scale is not None,
-        "BIAS": bias is not None,
         "OUTLIERS": bool(outliers),
-        "EXTRA_WEIGHTS": bool(extra_weights),
         **constants(quantizing, 1 if quantizing and rows == 1 else tile.tokens),
         "TOKENS": tile.tokens,
         "OUTPUTS": tile.outputs,
         "BLOCK_K": tile.block_k,
         "STAGES": tile.stages,
     }
-    grid = splits * ceil_div(rows, tile.tokens) * ceil_div(outputs, tile.outputs)
+    grid = splits * ceil_div(rows, tile.tokens) * ceil_div(others["outputs"], tile.outputs)
     runtime.launch(fp8pass_packed_matmul, grid, tile.warps, arguments)

@@ -14,7 +14,7 @@ from fp8pass._torch import dynamo
 from fp8pass._torch.tensors import Size, size_hint, static_size, statically_known_true
 from fp8pass.formats import ALIGNMENT, E4M3, INT8, PER_TENSOR, Cast, Matmul
 from fp8pass.kernels.launch import ceil_div, next_power_of_two
-from fp8pass.kernels.matmul import configs, packed, prologue
+from fp8pass.kernels.matmul import configs, packed, prologue, vector
 from fp8pass.kernels.matmul.codebooks import OUR_NF4, format_of
 from fp8pass.ops import support
 from fp8pass.recipes import EXACT_ROW
@@ -45,7 +45,7 @@ class MatmulPlan(NamedTuple):
     | scaled | torch's FP8 matmul, with a scale per row or per tensor |
     | blocks | cuBLAS's FP8 matmul, with a scale per block |
     | adapted | our FP8 matmul, which adds LoRA's term in its epilogue |
-    | packed | our matmul on a weight as it is stored |
+    | packed | our matmul on a weight as it is stored, or with a tile of one token the `vector` kernel |
     | dense | torch's ordinary matmul, on a weight that is dequantized for the call |
 
     The `input` is quantized by a kernel of its own, or in the matmul's prologue. It may instead stay plain, or be
@@ -98,6 +98,8 @@ def _packed(problem: Problem, operand: torch.dtype, splittable: bool = True) -> 
     few, tokens = at_most(rows, FEW_TOKENS), 128
     if few:
         tokens = min(64 if operand.itemsize == 1 else 128, max(8, next_power_of_two(static_size(rows) or 32)))
+    if static_size(rows) == 1 and operand.itemsize > 1 and vector.covers(spec.rhs, static_size(width)):
+        tokens = 1
     tile = configs.choose_config(tokens, operand, str(spec.rhs.format))
     splits = configs.count_splits(tile, int(outputs), size_hint(width)) if few and splittable else 1
     if operand == torch.int8:
