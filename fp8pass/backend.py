@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
+from types import CodeType
 from typing import Any, Literal
 
 import torch
 from torch import fx, nn
 
 from fp8pass import progress
-from fp8pass._torch import dynamo, graph_capture, inductor, require_supported_version, thread_state
+from fp8pass._torch import calls, dynamo, graph_capture, inductor, require_supported_version, thread_state
+from fp8pass._torch.tensors import fake_value
 from fp8pass.cuda_graphs import Replayed, is_replayable
 from fp8pass.generation import traces
 from fp8pass.layers.selection import Choice, Filter, Recipes, Selection, check_option
@@ -42,6 +44,23 @@ def _has_frozen_layers(module: nn.Module) -> bool:
     )
 
 
+class MustRunEagerly(Exception):
+    """Raised by a block's graph in place of running."""
+
+
+def _refuse(*args: Any) -> None:
+    raise MustRunEagerly
+
+
+def _hook_keeps_activation(gm: fx.GraphModule) -> bool:
+    """Whether a user's hook may hold on to a tensor inside the graph, whose own gradient the graph would hide."""
+    outputs = [fake_value(node) for node in gm.graph.output_node().all_input_nodes]
+    block = (frame := dynamo.frame_module()) and frame.value  # its own hooks run outside the graph
+    hooks = (hook for module in dynamo.traced_modules() if module is not block for _, hook in calls.hooks_of(module))
+    has_several = sum(getattr(output, "requires_grad", False) for output in outputs) > 1
+    return has_several and dynamo.captured_whole_frame(gm) and not all(map(calls.is_from_library, hooks))
+
+
 class Fp8Backend:
     """A torch.compile backend; build it with `fp8_backend`. Share one among the blocks of a model."""
 
@@ -64,6 +83,7 @@ class Fp8Backend:
         self._names = Names(model)
         self.coverage = Coverage(selection, self._names)
         self.replays = False  # `compile_` sets this if it compiles blocks one by one
+        self.block_codes: set[CodeType] = set()  # the functions whose callers can run a block eagerly instead
         self.graphs = 0
         self.verdict_patterns: set[frozenset[object]] = set()  # which shapes of linears each graph has converted
         self.recomputes_on: set[torch.device] = set()
@@ -86,6 +106,8 @@ class Fp8Backend:
             )
         settings = inductor.settings_for(mode, options)
         self.graphs += 1
+        if dynamo.frame_code() in self.block_codes and _hook_keeps_activation(gm):
+            return _refuse
         hints = packing.take_hints(gm)
         dynamo.specialize_layer_indices(gm)
         obstacle = traces.obstacle_in_frame(gm, example_inputs)
@@ -161,7 +183,11 @@ class Fp8Backend:
         replays = self.replays and not inductor.uses_cuda_graphs(settings) and is_replayable(gm)
 
         def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            with graph_capture.wrapping_generated_code(self._replayed) if replays else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                if self.block_codes:  # a backward that has dynamic sizes or is replayed compiles with its forward
+                    stack.enter_context(graph_capture.without_donated_buffers())
+                if replays:
+                    stack.enter_context(graph_capture.wrapping_generated_code(self._replayed))
                 return inductor.compile_graph(graph, inputs, settings)
 
         if hints is None or hints.handle is None or outcome.returned_logits:

@@ -282,7 +282,7 @@ class Replayed:
             size.graphs[key] = _Graph(self._function, args, self._copied, pool, self._overwrites_inputs)
         except RuntimeError as error:  # such as too little memory. Nothing has run, so the call can be launched.
             log.debug("not replayed: %s", first_line(error))
-            self._enabled = False
+            size.declined, self._enabled = True, isinstance(error, torch.OutOfMemoryError)
             return None
         self._captures += 1
         return size.graphs[key]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import inspect
 import sys
 import threading
 import types
@@ -21,6 +22,7 @@ _DEFAULT_RECOMPILE_LIMIT = 8
 # A block has a version for each of training, evaluation, prefill and decoding, with and without a mask, and first
 # with static sizes and then dynamic ones.
 _RECOMPILE_LIMIT_OF_BLOCKS = 64
+_LIBRARIES = ("torch.", "transformers.", "peft.", "trl.", "accelerate.", "bitsandbytes.", "fp8pass.")
 _NO_HOOK = -1  # the ids of real hooks count up from zero
 
 
@@ -84,6 +86,12 @@ def has_own_hooks(module: nn.Module) -> bool:
 def hooks_of(module: nn.Module) -> list[tuple[int, Callable[..., Any]]]:
     """Return the forward hooks and pre-hooks of a module, each with its id."""
     return [*module._forward_pre_hooks.items(), *module._forward_hooks.items()]
+
+
+def is_from_library(function: Callable[..., Any]) -> bool:
+    """Whether a hook or a `forward` belongs to a library whose ways are known, rather than to the user."""
+    function = inspect.unwrap(function)
+    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(_LIBRARIES)
 
 
 def has_other_hooks(module: nn.Module) -> bool:
@@ -197,6 +205,7 @@ def call_settings(strict: bool, by_blocks: bool) -> list[Setting]:
         "skip_nnmodule_hook_guards": False,
         "skip_tensor_guards_with_matching_dict_tags": False,
         "use_recursive_dict_tags_for_guards": False,
+        "skip_guards_on_constant_func_defaults": False,  # as in a hook for each block: `lambda *args, index=index: ...`
     }
     if strict:
         wanted["fail_on_recompile_limit_hit"] = True

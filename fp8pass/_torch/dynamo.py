@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -199,7 +199,11 @@ def drop_checkpoints(gm: fx.GraphModule) -> None:
     """Turn each checkpoint into a plain call of its body."""
     for node in _checkpoints(gm):
         node.target, node.kwargs = torch.ops.higher_order.wrap, {}
-        node.graph.owning_module.recompile()
+        node.graph.owning_module.recompile()  # type: ignore[union-attr]
+
+
+def frame_code() -> CodeType:
+    return current_output().root_tx.f_code
 
 
 def describe_frame() -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -12,8 +12,9 @@ from torch import Tensor
 
 Generated = Callable[[list[Any]], Any]  # it takes its inputs in a list, which it empties
 
-empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # takes a shape, strides and a dtype
-reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # takes a tensor, a shape, strides and a further offset
+_GUARDS: Any = torch._C._dynamo.guards
+empty_on_current_gpu = _GUARDS._empty_strided_cuda  # takes a shape, strides and a dtype
+reinterpret = _GUARDS._reinterpret_tensor  # takes a tensor, a shape, strides and a further offset
 copy_all = torch._foreach_copy_
 _ABORTED: list[torch.cuda.CUDAGraph] = []  # torch's allocator of pinned memory still points to these
 
@@ -67,6 +68,17 @@ def borrowed(tensor: Tensor) -> Tensor:
     storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
     alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+
+
+def without_donated_buffers() -> AbstractContextManager[Any]:
+    """Inside this context, a backward is compiled so that it overwrites none of its saved tensors.
+
+    torch allows `retain_graph=True` only for such a backward, or for one that it has not compiled yet. Turning its
+    `donated_buffer` setting off would not do, since torch 2.11 reads that again during the backward.
+    """
+    from torch._functorch._aot_autograd import graph_compile
+
+    return mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args: [])
 
 
 @contextmanager

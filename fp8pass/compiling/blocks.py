@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fp8pass._torch import calls, thread_state
-from fp8pass.backend import Fp8Backend
+from fp8pass.backend import Fp8Backend, MustRunEagerly
 from fp8pass.compiling import collected, drop_path, kv_cache
 from fp8pass.compiling.forward import Forward
 from fp8pass.compiling.recompiles import Recompiles
@@ -46,6 +46,7 @@ class _Code:
         functions = {(False, False): forward, (True, False): checkpointed}
         functions |= {(key[0], True): _with_hints(function) for key, function in functions.items()}
         self._compiling = {key: compiler(function) for key, function in functions.items()}
+        self.codes = {function.__code__ for function in functions.values()}
         self._finished = {key: calls.without_compiling(function) for key, function in functions.items()}
 
     def function(self, checkpointed: bool, hinted: bool, may_compile: bool) -> Callable[..., Any]:
@@ -72,6 +73,7 @@ class BlockCall:
         self._block, self._code, self._compiler, self._backend = block, code, compiler, backend
         self._layer_idx, self._depth, self._is_child = kv_cache.layer_index(block), depth, is_child
         self.stopped_compiling = False  # in its latest call
+        backend.block_codes |= code.codes
 
     @functools.cached_property
     def _with_all_hooks(self) -> Callable[..., Any]:
@@ -126,10 +128,20 @@ class BlockCall:
         graphs, verdicts = backend.graphs, len(backend.verdict_patterns)
         run = functools.partial(function, *(() if hints is None else (hints,)), block, *args, **kwargs)
         run = functools.partial(collected.with_own_lists, run)
-        result = run() if hints is None else forward.run_block(hints, run, code)
+        try:
+            result = run() if hints is None else forward.run_block(hints, run, code)
+        except MustRunEagerly:
+            return self._run_eagerly(forward, checkpointed, args, kwargs)
         new_verdicts = len(backend.verdict_patterns) > verdicts
         code.recompiles.record(mode, shape, backend.graphs > graphs, new_verdicts, forward.key)
         return result
+
+    def _run_eagerly(self, forward: Forward, checkpointed: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a block around its compiled linears, so that a hook's tensor gets its gradient as it does eagerly."""
+        self.stopped_compiling = True
+        forward.padding.read_by(_hidden_states(args, kwargs), reasons.KEPT_ACTIVATION)
+        run = functools.partial(self._block.forward, **kwargs)
+        return checkpoint(run, *args, use_reentrant=False) if checkpointed else run(*args)
 
     def _hints(self, forward: Forward, hidden: Tensor, arguments: tuple[Any, ...]) -> Hints | None:
         """An eager checkpoint recomputes the block outside the model's call, so it must get the plain code twice."""

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -217,7 +218,8 @@ class _Calls:
             setting.enter()
         try:
             result = self._run_outermost(module, checkpointed, args, kwargs, losses)
-        except PaddingWasNeeded:
+        except PaddingWasNeeded as error:
+            traceback.clear_frames(error.__traceback__)  # an interrupted checkpoint keeps its hooks until it is freed
             result = self._run_outermost(module, checkpointed, args, kwargs, losses)
         finally:
             self._running.forward = None

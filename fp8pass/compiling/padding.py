@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -27,23 +27,25 @@ from fp8pass.tracking.coverage import Coverage
 
 _IGNORED = -100
 _NAMES = ("attention_mask", "labels", "shift_labels", "output_router_logits")
-_LIBRARIES = ("torch.", "transformers.", "peft.", "trl.", "accelerate.", "fp8pass.")
+_ACROSS_TOKENS = (nn.RNNBase, nn.Conv1d, nn.BatchNorm1d, nn.MultiheadAttention)
 
 
 class PaddingWasNeeded(Exception):
     """A block needs positions that an earlier one left out, so the model's call must start again."""
 
 
-def _is_from_library(function: Any) -> bool:
-    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(_LIBRARIES)
+def _may_read_padding(module: nn.Module) -> bool:
+    """Whether a module outside the blocks may do anything but what a library does with single tokens."""
+    own = [found for name in ("forward", "_loss_function") if (found := vars(module).get(name)) is not None]
+    return isinstance(module, _ACROSS_TOKENS) or not all(map(calls.is_from_library, [type(module).forward, *own]))
 
 
 @functools.cache
-def _parameter_names(kind: type) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind.forward).parameters)[1:]  # type: ignore[attr-defined]
+def _parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
-def _is_real(value: Any) -> bool:
+def _is_real(value: object) -> TypeGuard[Tensor]:
     return type(value) is Tensor and is_plain(value) and not value.is_meta
 
 
@@ -63,9 +65,7 @@ class Padding:
         self, skip: bool | None, holders: Collection[nn.Module], blocks: Collection[nn.Module], coverage: Coverage
     ) -> None:
         """`holders` are the modules above the blocks, whose code may read what the blocks return."""
-        self._skip, self._holders, self._blocks, self.coverage = skip, holders, blocks, coverage
-        self._around = {child for holder in holders for child in holder.children()} | {*holders, *blocks}
-        self._is_library = all(_is_from_library(type(holder).forward) for holder in holders)
+        self._skip, self._holders, self._blocks, self.coverage = skip, holders, set(blocks), coverage
         self._loss_reads_padding: dict[Hashable, bool] = {}  # by the conditions under which that was observed
         self._gradients: list[tuple[Hashable, Tensor, Tensor, bool]] = []
         self.obstacle: str | None = None  # why a block of the previous call needed what earlier ones could skip
@@ -79,7 +79,7 @@ class Padding:
         batch = Batch(self, dynamic, may_wait=not capturing)
         if self._skip is False or capturing or is_disabled() or calls.is_in_backward():
             return batch
-        given = {**dict(zip(_parameter_names(type(module)), args, strict=False)), **kwargs}
+        given: dict[str, Any] = {**dict(zip(_parameter_names(type(module).forward), args, strict=False)), **kwargs}
         mask = given.get("attention_mask")
         if not _is_real(mask) or mask.dim() != 2 or kv_cache.has_cache(given.values()):
             return batch
@@ -89,7 +89,7 @@ class Padding:
         if labels is None and not self._skip:
             return batch
         kept = _kept(mask, labels)
-        packing = Packing(*kept.shape, kept.device, kept)
+        packing = Packing(kept.shape[0], kept.shape[1], kept.device, kept)
         if not 0 < packing.count < kept.numel():
             return batch
         if not self._blocks:
@@ -97,20 +97,26 @@ class Padding:
             return batch
         token_labels = labels is not None and labels.shape == mask.shape
         conditions = None if self._skip else self._conditions(given, token_labels, losses)
+        if conditions is not None and any(conditions):  # a loss that reads the first position reads left padding only
+            conditions += tuple(kept[:, [0, -1]].all(0).tolist())
         batch.expect_padding(packing, kept, conditions, self._may_skip(conditions))
         return batch
 
     def _conditions(self, given: Mapping[str, Any], token_labels: bool, losses: list[Any]) -> tuple[Any, ...]:
         """Return what could make the loss read other positions. All entries are false for a library's token loss."""
-        hooks = [key for m in self._around for key, hook in calls.hooks_of(m) if not _is_from_library(hook)]
+        outside = list(self._outside_blocks(self._holders))
+        hooked = (module for module in (*outside, *self._blocks) if calls.has_own_hooks(module))
+        hooks = [key for module in hooked for key, hook in calls.hooks_of(module) if not calls.is_from_library(hook)]
+        own_code = any(map(_may_read_padding, outside)) or not all(map(calls.is_from_library, losses))
         configs = (getattr(holder, "config", None) for holder in self._holders)
         routers = given.get(_NAMES[-1]) or any(getattr(config, _NAMES[-1], False) for config in configs)
-        return (
-            not (self._is_library and all(map(_is_from_library, losses))),
-            not token_labels,
-            bool(routers),
-            frozenset(hooks),
-        )
+        return own_code, not token_labels, bool(routers), frozenset(hooks)
+
+    def _outside_blocks(self, modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+        for module in modules:
+            yield module
+            children = (child for child in module.children() if child not in self._blocks)
+            yield from self._outside_blocks(child for child in children if child not in self._holders)
 
     def _may_skip(self, conditions: tuple[Any, ...] | None) -> bool:
         self._read_gradients()
@@ -161,6 +167,7 @@ class Batch:
         self._last: Tensor | None = None  # what the latest packed block returned
         self._obstacle: str | None = None
         self._positions = self._skipped = 0
+        self._has_cache = False
         self.varying: tuple[int, int] | None = None  # rows and a length that the caller knows will vary
 
     def expect_padding(self, packing: Packing, kept: Tensor, conditions: Hashable, skip: bool) -> None:
@@ -174,6 +181,7 @@ class Batch:
         key = (hidden.shape, *map(id, others))
         is_new = key not in self._masks  # most blocks get the same arguments, which are then searched only once
         if is_new:
+            self._has_cache = kv_cache.has_cache(others)
             found = {id(x): x for x in others if self._may_wait and _is_mask_for(x, hidden)}
             self._masks = dict(list(self._masks.items())[-1:]) | {key: (list(found.values()), others)}
         masks, unmarked = self._masks[key][0], [hidden, *others] if is_new else [hidden]
@@ -214,7 +222,7 @@ class Batch:
     def after_block(self, hidden: Tensor, handle: Tensor, result: Any) -> None:
         packing: Packing = handle.packing  # type: ignore[attr-defined]
         if packing.obstacle is not None:
-            self.read_by(hidden, packing.obstacle)
+            self.read_by(hidden, packing.obstacle + reasons.CACHE * self._has_cache)
         elif hidden.shape[:2] == self._shape:
             self._skipped = self._positions - packing.count
             self._last = next((x for x in _tensors([result]) if x.dim() == 3 and x.shape[:2] == self._shape), hidden)
@@ -265,7 +273,7 @@ def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
 
 def _mark_dynamic(values: Iterable[Any], rows: int, length: int) -> None:
     for x in _tensors(values):
-        shape = () if x.is_nested or isinstance(x, nn.Parameter) else x.shape
+        shape: tuple[int, ...] = () if x.is_nested or isinstance(x, nn.Parameter) else x.shape
         if length in shape:
             dims = [dim for dim, size in enumerate(shape) if size == length and not (dim == 2 == len(shape) - 1)]
             calls.mark_dynamic(x, [0, *dims] if shape[0] == rows > 1 else dims)

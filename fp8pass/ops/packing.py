@@ -84,7 +84,7 @@ class Packing:
     """The kept positions of a (rows, length) batch, in order, followed by filler up to a bucket's `size`.
 
     Filler repeats the first kept token, so that it is as finite as that is. It attends to nothing and gets no
-    gradient. Unpacking leaves zeros at the positions that were not kept.
+    gradient. Unpacking likewise repeats that token at the other positions, where zeros could turn into NaN.
     """
 
     def __init__(self, rows: int, length: int, device: torch.device, kept: Tensor | None = None) -> None:
@@ -106,12 +106,20 @@ class Packing:
         return F.pad(self._kept.flatten().cumsum(0), (1, 0))
 
     @functools.cached_property
-    def _indices(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The padded position of each packed one, with filler repeating the first or as -1, and the way back."""
-        exact = F.pad(self._positions.int(), (0, self.size - self.count), value=-1)
-        inverse = self._rank[:-1].int()
-        inverse = inverse if self._kept is None else inverse.masked_fill(~self._kept.flatten(), -1)
-        return exact.maximum(exact[:1]), exact, inverse
+    def _packing(self) -> tuple[Tensor, Tensor]:
+        """For each packed position, the padded one that it reads; and the way back, with -1 where there is none."""
+        index, inverse = self._indices
+        return index.maximum(index[:1]), inverse
+
+    @functools.cached_property
+    def _unpacking(self) -> tuple[Tensor, Tensor]:
+        index, inverse = self._indices
+        return inverse.clamp(min=0), index
+
+    @functools.cached_property
+    def _indices(self) -> tuple[Tensor, Tensor]:
+        index, inverse = F.pad(self._positions.int(), (0, self.size - self.count), value=-1), self._rank[:-1].int()
+        return index, inverse if self._kept is None else inverse.masked_fill(~self._kept.flatten(), -1)
 
     def accepts(self, mask: Tensor) -> bool:
         """Whether each query reads one run of keys, and each kept query only kept keys. It waits for the GPU."""
@@ -120,7 +128,9 @@ class Packing:
             first, end, count = mask_spans(mask.expand(self.rows, 1, self.length, self.length))
             wrong = end - first != count
             if self._kept is not None:
-                wrong |= self._kept & (self._packed(end) - self._packed(first) != count)
+                own = torch.arange(self.length, device=self.device)
+                is_real = (first <= own) & (own < end)  # then the mask belongs to another batch of this shape
+                wrong |= torch.where(self._kept, self._packed(end) - self._packed(first) != count, is_real)
             known = self._spans[id(mask)] = mask, version_of(mask), None if wrong.any() else (first, end)
             self._ranges.clear()
         return known[2] is not None
@@ -158,8 +168,7 @@ class Packing:
             x = x.expand(self.rows, *x.shape).flatten(0, 1)
         if self.is_reshape:
             return axes.from_front(x.contiguous().view(*leading, *x.shape[len(leading) :]))
-        repeating, _, inverse = self._indices
-        return axes.from_front(_Move.apply(x, repeating, inverse, leading))
+        return axes.from_front(_Move.apply(x, *self._packing, leading))
 
     def unpack(self, x: Tensor, axes: Axes) -> Tensor:
         """The tensor must have rows of its own, or the batch only one."""
@@ -167,5 +176,4 @@ class Packing:
         if self.is_reshape:
             x = axes.from_front(x.reshape(*leading, *x.shape[len(leading) :]))
             return x if x.requires_grad else x.detach()  # Dynamo would guard on the base of a view
-        _, exact, inverse = self._indices
-        return axes.from_front(_Move.apply(x, inverse, exact, leading))
+        return axes.from_front(_Move.apply(x, *self._unpacking, leading))

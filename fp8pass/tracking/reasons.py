@@ -37,10 +37,12 @@ KEEPS_RECOMPILING = (
 # Why padding is computed.
 PADDING = "Padding was not skipped: {}."
 NO_BLOCKS = "that needs a model whose repeated blocks are compiled one by one"
-NO_MASK = "a block gets no boolean attention mask; in transformers, pass attn_implementation='sdpa'"
+NO_MASK = "a block gets no boolean attention mask over its own positions, as those with attn_implementation='sdpa' do"
+CACHE = "; if that is the KV cache's doing, pass use_cache=False"
 MASK = "a query of the attention mask reaches padding, or keys that are not next to each other"
 BROKEN_BLOCK = "a block does not run as one graph; find the break with TORCH_LOGS=graph_breaks"
 HOOKED = "a block has a hook from register_backward_hook, or a hook is registered for all modules"
+KEPT_ACTIVATION = "a hook inside a block keeps a tensor that has a gradient, so the block runs eagerly; detach it"
 EAGER_CHECKPOINT = "a reentrant or selective checkpoint recomputes a block from outside; pass use_reentrant=False"
 LOSS_READS_PADDING = "the loss has a gradient at padded positions"
 LOSS_READ_SKIPPED = (

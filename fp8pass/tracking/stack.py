@@ -6,6 +6,7 @@ import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
+from typing import Any
 
 from torch import nn
 
@@ -43,7 +44,7 @@ def running_modules() -> list[nn.Module]:
     return list(dict.fromkeys(reversed(found)))
 
 
-def arguments_of_caller(modules: Collection[nn.Module], names: Collection[str]) -> dict[str, object]:
+def arguments_of_caller(modules: Collection[nn.Module], names: Collection[str]) -> dict[str, Any]:
     """Return the named variables of the nearest `forward` of one of these modules that is among the last few frames."""
     for frame in itertools.islice(_frames(), _NEAR):
         if "labels" in frame.f_code.co_varnames:

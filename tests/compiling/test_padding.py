@@ -165,7 +165,7 @@ class Centred(nn.Module):
 
 
 def with_mixing_block():
-    model = MODELS["Llama"]()
+    model = checkpointed()
     model.model.layers[1].mlp = Centred(model.model.layers[1].mlp)
     return model
 
@@ -287,7 +287,38 @@ def mixture(balanced):
     return hf.AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm")
 
 
+def with_loss_function():
+    model = MODELS["Llama"]()
+    model.loss_function = lambda logits, **others: logits.square().mean()
+    return model
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(64, 64, batch_first=True, bidirectional=True)
+
+    def forward(self, x):
+        return self.lstm(x)[0].contiguous()
+
+
+def with_recurrent_head():
+    model = MODELS["Llama"]()
+    model.lm_head = Recurrent()
+    return model
+
+
+class Normalizing(hf.BertModel):
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = super().forward(input_ids, attention_mask).last_hidden_state
+        unit = hidden / hidden.norm(dim=-1, keepdim=True)
+        return hf.modeling_outputs.CausalLMOutput((unit[..., 0] * attention_mask).sum(), unit)
+
+
 OBSERVED = {
+    "loss function": (with_loss_function, False),
+    "recurrent head": (with_recurrent_head, False),
+    "division by the norm": (lambda: Normalizing(hf.BertConfig(**zoo.TEXT, initializer_range=0.2)).eval(), True),
     "z-loss": (lambda: z_loss(1.0), False),
     "hook that mixes": (hooked, False),
     "own forward": (lambda: z_loss(0.0), True),
@@ -339,6 +370,27 @@ def test_labels_are_seen_through_adapters_that_were_added_later(captured):
     backend = fp8pass.compile_(model, "layers", when="always")
     step(peft.get_peft_model(model, peft.LoraConfig(r=4, task_type="CAUSAL_LM")), padded())
     assert backend.report().padding_skipped > 0.3
+
+
+def test_a_backbone_that_runs_twice_keeps_the_real_positions_of_both_batches(captured):
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone = MODELS["Llama"]().model
+
+        def forward(self, input_ids, attention_mask):
+            self.backbone(input_ids, attention_mask)
+            return self.backbone(input_ids, attention_mask.flip(0)).last_hidden_state[attention_mask.flip(0).bool()]
+
+    plain, _ = unconverted(model := Pair(), skip_padding=True)
+    inputs = padded()["input_ids"], padded()["attention_mask"]
+    assert error(model(*inputs), plain(*inputs)) < 1e-5
+
+
+def test_a_padded_batchs_graph_can_be_retained(graphs):
+    fp8pass.compile_(model := MODELS["Llama"](), when="always")
+    loss, weight = model(**padded()).loss, model.model.layers[0].mlp.up_proj.weight
+    assert torch.equal(*(torch.autograd.grad(loss, weight, retain_graph=True)[0] for _ in range(2)))
 
 
 def test_a_trainers_own_loss_is_observed_too(captured, tmp_path):

@@ -5,6 +5,7 @@ FP8PASS_SEQUENCES and FP8PASS_SEED.
 """
 
 import copy
+import itertools
 import os
 import pickle
 
@@ -288,6 +289,31 @@ def test_a_backward_hook_gets_its_module_and_costs_no_layer_its_precision(captur
     ours.module(1, part).register_full_backward_hook(lambda module, *gradients: seen.append(module))
     assert_agree(ours, twin, batch, 1e-3)
     assert seen == [ours.module(1, part)]
+
+
+@pytest.mark.parametrize("build", [Plain, llama])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_an_activation_that_a_hook_keeps_gets_its_gradient(graphs, build, checkpointing):
+    ours, batch, gradients = User(build()), make_batch(True, "cpu"), []
+    twin = User(fp8pass.convert_linears_to_fp8(copy.deepcopy(ours.model), filter=CONVERTED, multi_kernel=False))
+    fp8pass.compile_(ours.model, CONVERTED, when="always")
+    for user in (ours, twin):
+        kept = []
+        user.module(1, 1).register_forward_hook(lambda module, args, output, kept=kept: kept.append(output))
+        if checkpointing:
+            user.toggle_checkpointing(0, 0, 0)
+        loss = user.model(**batch).loss
+        gradients += torch.autograd.grad(loss, kept[-1])
+    assert error(*gradients) < 0.03
+
+
+def test_hooks_that_differ_only_in_a_default_argument_each_keep_theirs(captured):
+    ours, batch = User(Plain()), make_batch(False, "cpu")
+    twin = User(fp8pass.convert_linears_to_fp8(copy.deepcopy(ours.model), filter=CONVERTED, multi_kernel=False))
+    fp8pass.compile_(ours.model, CONVERTED, when="always")
+    for user, index in itertools.product((ours, twin), range(DEPTH)):
+        user.module(index, 1).register_forward_hook(lambda module, args, output, index=index: output * index)
+    assert_agree(ours, twin, batch, 1e-3)
 
 
 def test_each_row_gets_its_own_adapter(captured):

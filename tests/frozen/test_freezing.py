@@ -250,7 +250,9 @@ def test_layers_on_one_input_share_a_launch_for_few_tokens(graphs, device, name,
     x = torch.randn(1, tokens, width, device=device).bfloat16()
     with torch.no_grad():
         got, want = torch.compile(model, backend=fp8pass.fp8_backend(exclude=""), fullgraph=True)(x), model(x)
-    assert graphs.forward["fp8pass.packed_matmul"] == 5
+        assert graphs.forward["fp8pass.packed_matmul"] == 5
+        if "int4" in name and tokens == 1:  # compiled, one token has a kernel that does not round the weights to bf16
+            want = torch.compile(model, backend=fp8pass.fp8_backend(exclude="", share=False), fullgraph=True)(x)
     for a, b in zip(got, want, strict=True):
         assert (a.dtype, a.shape, a.is_contiguous()) == (b.dtype, b.shape, True) and error(a, b) < 2e-3
 

@@ -27,6 +27,7 @@ from fp8pass.recipes import TENSOR
 # A chunk holds about 2^28 logits, which are 0.5 GB in bf16. Under 2048 tokens, the input gradient's matmul has too few
 # tiles to fill an H100 at a width of 2048.
 CHUNK_TOKENS, CHUNK_LOGITS = 2048, 1 << 28
+_WIDE = 4096
 # Fast accumulation would err by more than 10% over a vocabulary of positive terms.
 GRADIENT_MATMUL = Matmul(TENSOR, TENSOR, fast_accumulation=False)
 
@@ -39,9 +40,12 @@ def _padded(size: int) -> int:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
-def _even_chunk(rows: int, classes: int) -> int:
-    """Return a size near `chunk_tokens` that splits the rows evenly, as a short last chunk would leave the GPU idle."""
-    chunks = max(1, round(rows / chunk_tokens(classes)))
+def _even_chunk(rows: int, classes: int, width: int) -> int:
+    """Return a size near `chunk_tokens` that splits the rows evenly, as a short last chunk would leave the GPU idle.
+
+    A wide model fills the GPU with half as many tokens, and that halves the head's peak of memory.
+    """
+    chunks = max(1, round(rows * (2 if width >= _WIDE else 1) / chunk_tokens(classes)))
     return _padded(max(1, ceil_div(rows, chunks)))
 
 
@@ -93,7 +97,7 @@ def _run(
         rows = int((target != loss.ignore_index).sum())
         for unwritten in (statistics[rows:], product[rows:], transposed.view(torch.uint8)[..., _padded(rows) :]):
             unwritten.zero_()
-    step = _even_chunk(rows, loss.classes)
+    step = _even_chunk(rows, loss.classes, 0 if weight is None else weight.shape[1])
     if weight_t is not None:
         buffer = transposed.new_empty((min(step, rows), weight_t.shape[1]))
     for start in range(0, rows, step):

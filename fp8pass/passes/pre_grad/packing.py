@@ -42,7 +42,7 @@ def _attention_on(mask: fx.Node, hidden: Tensor) -> Iterator[tuple[fx.Node, fx.N
         region = dynamo.region_name(user)
         if region in dynamo.PLAIN_REGIONS and region != "invoke_subgraph":
             position, first = dynamo.PLAIN_REGIONS[region]
-            body = getattr(mask.graph.owning_module, user.args[position].target)  # type: ignore[union-attr]
+            body = getattr(mask.graph.owning_module, user.args[position].target)  # type: ignore[union-attr, arg-type]
             inner = body.graph.find_nodes(op="placeholder")[user.args.index(mask) - first]
             yield from _attention_on(inner, hidden)
         elif is_attention(user) and Arguments(*user.args, **user.kwargs).attn_mask is mask:

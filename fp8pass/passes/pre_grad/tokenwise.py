@@ -74,7 +74,7 @@ class Tokens:
         if len(dims) == 1 and symbols.are_same(last, self.length):
             return Axes(None, dims[0])
         if len(dims) == 2 and symbols.are_same(shape[dims[0]], self.rows) and symbols.are_same(last, self.length):
-            return Axes(*dims)
+            return Axes(dims[0], dims[1])
         raise MixesTokens("a block has a tensor that is not laid out token by token")
 
     def unflattened(self, shape: Sequence[Any]) -> Sequence[Any]:
@@ -139,7 +139,8 @@ def _keeps_tokens_apart(tokens: Tokens, op: symbols.Call, inputs: Collection[Ten
 
 
 def _check_node(tokens: Tokens, node: fx.Node, inputs: Collection[Tensor]) -> bool:
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), fake_value)
+    values: Any = fx.node.map_arg((node.args, node.kwargs), fake_value)
+    args, kwargs = values
     if node.target in _BY_ROW:
         ends = [args[0], *_tensors(fake_value(node))]
         others = list(_tensors([args[1:], kwargs]))
