@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -242,6 +243,14 @@ def is_called_by_checkpoint() -> bool:
         return False
     options = caller.f_locals
     return options.get("context_fn") is checkpoint.noop_context_fn and not options.get("debug")
+
+
+def end_checkpoints(error: Exception) -> None:
+    """End the eager checkpoints that an exception has left. torch 2.11 keeps their hooks until it frees a generator."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        for value in frame.f_locals.values() if frame.f_globals is vars(checkpoint) else ():
+            if isinstance(value, types.GeneratorType):
+                value.close()
 
 
 def is_under_checkpoint() -> bool:

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -219,7 +218,7 @@ class _Calls:
         try:
             result = self._run_outermost(module, checkpointed, args, kwargs, losses)
         except PaddingWasNeeded as error:
-            traceback.clear_frames(error.__traceback__)  # an interrupted checkpoint keeps its hooks until it is freed
+            calls.end_checkpoints(error)
             result = self._run_outermost(module, checkpointed, args, kwargs, losses)
         finally:
             self._running.forward = None
