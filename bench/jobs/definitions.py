@@ -22,7 +22,7 @@ _generate_8b = partial(
     Generation,
     architecture=models.LLAMA_8B,
     sizes=((1, 256),),
-    contenders=("bf16", "fp8pass", "fp8pass-float8"),
+    contenders=("fp8pass", "fp8pass-float8"),  # bf16 through the same loop shows what FP8 itself gains
     running_gb=20,
 )
 
@@ -158,7 +158,12 @@ JOBS: dict[str, Job] = {
     "generate-8b-64": _generate_8b(
         title="Llama-3-8B generating, batch 64", sizes=((64, 256),), compiling_gb=12, running_gb=28
     ),
-    "generate-4b": _generate_8b(title="Qwen3-4B generating, batch 8", architecture=models.QWEN3_4B, sizes=((8, 256),)),
+    "generate-4b": _generate_8b(
+        title="Qwen3-4B generating, batch 8",
+        architecture=models.QWEN3_4B,
+        sizes=((8, 256),),
+        contenders=("bf16", "fp8pass-float8"),
+    ),
     "wan": Inference(
         title="Wan 2.1 14B video, cut to 2 blocks",
         architecture=models.WAN_14B,
