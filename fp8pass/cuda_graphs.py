@@ -28,8 +28,9 @@ from fp8pass._torch.tensors import fake_value, is_plain
 from fp8pass.report import first_line, log
 
 # Replaying pays if launching takes the host this share of the time that the kernels take the GPU. The host needs as
-# much again for guards and autograd, and a trainer's own Python must fit in the rest.
-_HOST_SHARE = 0.25
+# much again for guards and autograd, and a trainer's own Python must fit in the rest. At a quarter, an 8B model's
+# blocks were captured for no gain, which cost their pool's memory.
+_HOST_SHARE = 0.4
 _TIMED_EVERY = 8  # calls, until replaying pays
 _MOST_SIZES, _MOST_GRAPHS_OF_A_SIZE = 48, 256  # for one function, whose graphs differ in their blocks' weights
 _POOL_SHARE = 0.05  # of the card's memory, beyond which nothing more is captured
