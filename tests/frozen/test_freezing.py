@@ -274,7 +274,7 @@ def test_the_backward_keeps_no_wide_copy_of_a_weight(graphs, device, name):
     quantize_(model, name, filter="")
     saved, want = [], results(model, x)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        got = results(model, x, call=torch.compile(model, backend=fp8pass.fp8_backend()))
+        got = results(model, x, call=torch.compile(model, backend=fp8pass.fp8_backend(exclude="")))  # not expanded
     assert_close(got, want, 0.02)
     assert saved and not [t for t in saved if t.dtype.itemsize > 1 and t.numel() == 2 * 256 * 256]
 
