@@ -19,13 +19,13 @@ RESULTS = ROOT / "bench" / "results"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=RESULTS, metavar="DIR", help="default: bench/results")
-    parser.add_argument("--commit", help="the commit to record when git cannot tell")
+    parser.add_argument("--commit", help="the commit to record, for a copy whose git history does not say")
 
 
 def environment(commit: str | None = None) -> Row:
     return {
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none (CPU)",
-        "commit": _git_commit() or commit or "unknown",
+        "commit": commit or _git_commit() or "unknown",
         "date": datetime.date.today().isoformat(),
         "torch": str(torch.__version__),
         "triton": installed_version("triton"),
