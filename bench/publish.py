@@ -22,6 +22,7 @@ from bench import (
     parity,
     perplexity,
     predictions,
+    qlora,
     sharded,
 )
 from bench.harness import plots, tables
@@ -53,6 +54,7 @@ TABLES: dict[str, tuple[str, Callable[[list[Row]], tables.Table]]] = {
     "attention_error": ("attention", attention.error_table),
     "attention_accuracy": ("attention_accuracy", attention_accuracy.table),
     "finetune": ("finetune", finetune.table),
+    "qlora": ("qlora", qlora.table),
 }
 LOSS_PLOT = "docs/img/loss.svg"
 

@@ -10,12 +10,15 @@ from bench.jobs.definitions import JOBS
 from bench.jobs.kinds import Finetuning, Generation, Job
 
 SETTLED_STEPS = 20  # the cost of new lengths is shown only after this many steps
-MOST_HEADLINES = 6
+MOST_HEADLINES = 8
 HEADLINES = (
     ("trl-lora-8b", "fp8pass-float8"),
     ("trl-lora-8b", "fp8pass-float8-budget"),
-    ("trl-1b", "fp8pass"),
     ("trl-small-8b", "fp8pass-float8"),
+    ("trl-qlora-8b", "fp8pass-int4_wo"),
+    ("trl-1b", "fp8pass"),
+    ("grpo-1b", "fp8pass"),
+    ("generate-4b", "fp8pass-float8"),
     ("sft-1b", "fp8pass"),
     ("prefill-8b", "fp8pass-attention"),
     ("lora-8b", "fp8pass-float8"),
