@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from examples import generate, train, trainer_lora
+from examples import generate, pretrain, train, trainer_lora
 from tests import zoo
 from tests.harness import count_ops
 from tests.test_zoo import linears
@@ -32,6 +33,16 @@ def test_train(graphs, capsys):
     printed = capsys.readouterr().out
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert losses[-1] < losses[0] / 2 and graphs.backward["_scaled_mm"] >= 11
+
+
+@ON_THIS_MACHINE
+def test_pretrain_needs_no_launcher(graphs, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(pretrain, "LARGE", dataclasses.replace(pretrain.LARGE, layers=2))
+    for steps in ("2", "3"):
+        pretrain.main([str(tmp_path), "--steps", steps, "--micro-batches", "2"])
+    assert re.findall(r"step (\d+)", capsys.readouterr().out) == ["1", "2", "3"] and graphs.backward["_scaled_mm"] >= 8
 
 
 @ON_THIS_MACHINE

@@ -21,6 +21,7 @@ from tests.distributed.data_checks import (
     fsdp,
     fsdp_with_fp8_all_gather,
     padded_weights_are_not_kept_either,
+    pretraining_example_resumes_where_it_stopped,
     sharded_experts,
 )
 from tests.distributed.tensor_checks import (
@@ -47,6 +48,7 @@ CHECKS = {
         replicated_weights_and_other_placements,
         tensor_parallel_with_weights_stored_as_in_by_out,
         sharded_experts,
+        pretraining_example_resumes_where_it_stopped,
         all_gather_refuses_shards_that_split_rows,
     ],
     4: [two_dimensions, example],

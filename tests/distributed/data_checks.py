@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 from pathlib import Path
 from unittest import mock
 
@@ -183,3 +184,16 @@ def sharded_experts(device, graphs, folder):
     assert graphs.backward["fp8pass.expert_matmul"] == graphs.backward["fp8pass.expert_wgrad"] == 2 * graphs.count
     case.check_collectives(compiled, plain, 3)
     case.check_nothing_is_kept(compiled)
+
+
+def pretraining_example_resumes_where_it_stopped(device, graphs, folder):
+    from examples import pretrain
+
+    def run(name):
+        return pretrain.train(device, folder / name, steps=6, micro_batches=2, save_every=2)
+
+    unbroken = dict(run("unbroken"))
+    assert unbroken[6] < 0.9 * unbroken[1] and graphs.backward["_scaled_mm"] >= 8
+    assert dict(itertools.islice(run("stopped"), 3)) == {step: unbroken[step] for step in (1, 2, 3)}
+    (folder / "stopped" / "step-00000004").mkdir(exist_ok=True)  # as an interrupted save leaves it
+    assert dict(run("stopped")) == {step: unbroken[step] for step in (3, 4, 5, 6)}
