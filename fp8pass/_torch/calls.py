@@ -11,7 +11,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -87,6 +87,26 @@ def has_own_hooks(module: nn.Module) -> bool:
 def hooks_of(module: nn.Module) -> list[tuple[int, Callable[..., Any]]]:
     """Return the forward hooks and pre-hooks of a module, each with its id."""
     return [*module._forward_pre_hooks.items(), *module._forward_hooks.items()]
+
+
+def hooked_structure(model: nn.Module) -> list[object]:
+    """Return a value that changes with any of a model's modules or hooks, or [] if the user has no forward hook in it.
+
+    This runs for each padded batch, and `modules()` would spend most of its time on names.
+    """
+    modules, seen = [model], {id(model), id(None)}
+    for module in modules:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(cast(nn.Module, child))
+    hooked = (module for module in modules if module._forward_hooks or module._forward_pre_hooks)
+    if not (own := [key for module in hooked for key, hook in hooks_of(module) if not is_from_library(hook)]):
+        return []
+    parts = [
+        (id(m), m.training, id(vars(m).get("forward")), *m._backward_hooks, *m._backward_pre_hooks) for m in modules
+    ]
+    return [*own, *parts]
 
 
 def is_from_library(function: Callable[..., Any]) -> bool:

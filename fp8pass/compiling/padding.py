@@ -69,7 +69,8 @@ class Padding:
         self._loss_reads_padding: dict[Hashable, bool] = {}  # by the conditions under which that was observed
         self._gradients: list[tuple[Hashable, Tensor, Tensor, bool]] = []
         self.obstacle: str | None = None  # why a block of the previous call needed what earlier ones could skip
-        self.has_run_whole = False
+        self.has_run_whole = False  # since the hooked structure last changed
+        self._hooked: list[object] = []
 
     def begin(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], losses: list[Any], dynamic: bool
@@ -95,6 +96,8 @@ class Padding:
         if not self._blocks:
             self.coverage.note(reasons.PADDING.format(reasons.NO_BLOCKS))
             return batch
+        if (hooked := calls.hooked_structure(module)) != self._hooked:
+            self._hooked, self.has_run_whole = hooked, False
         token_labels = labels is not None and labels.shape == mask.shape
         conditions = None if self._skip else self._conditions(given, token_labels, losses)
         if conditions is not None and any(conditions):  # a loss that reads the first position reads left padding only
@@ -119,8 +122,9 @@ class Padding:
             yield from self._outside_blocks(child for child in children if child not in self._holders)
 
     def _may_skip(self, conditions: tuple[Any, ...] | None) -> bool:
+        """A call that starts again would run the user's hooks twice, so there a whole run must find any obstacle."""
         self._read_gradients()
-        if self.obstacle or (self.is_sharded and not self.has_run_whole):
+        if self.obstacle or ((self.is_sharded or self._hooked) and not self.has_run_whole):
             return False
         return conditions is None or not self._loss_reads_padding.get(conditions, any(conditions))
 

@@ -201,6 +201,16 @@ def test_a_reentrant_checkpoint_recomputes_what_its_forward_computed(captured):
     assert_close(step(model, padded()), step(plain, padded()), 1e-4)
 
 
+def test_a_hook_inside_a_block_runs_once_for_a_call_and_costs_one_whole_batch(captured):
+    model, batch, seen = causal(hf.LlamaConfig(**SIZES)), padded(), []
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: seen.append(1))
+    backend, skipped = fp8pass.compile_(model), []
+    for _ in range(2):
+        step(model, batch)
+        skipped.append(backend.report().padding_skipped)
+    assert len(seen) == 2 and skipped[0] == 0 < skipped[1]
+
+
 def test_a_mask_with_holes_takes_the_plain_path(captured):
     model, batch = MODELS["Llama"](), padded()
     batch["attention_mask"][0, 4] = 0

@@ -316,6 +316,12 @@ def test_hooks_that_differ_only_in_a_default_argument_each_keep_theirs(captured)
     assert_agree(ours, twin, batch, 1e-3)
 
 
+@pytest.mark.parametrize("hooked", [0, 1], ids=["earlier", "same"])
+def test_a_hook_runs_once_in_the_call_in_which_a_later_block_first_needs_padding(captured, hooked):
+    steps = [("recording_hook", hooked, 3, 0), ("nothing",), ("backward_hook", 1, 3, 0.25), ("nothing",)]
+    follow(llama, steps, True, "cpu", 0.03)
+
+
 def test_each_row_gets_its_own_adapter(captured):
     steps = [("train_or_eval", 0, 1, 0), ("change_grad_mode", 0, 1, 0), ("change_adapters", 0, 0, 0)]
     follow(adapted, steps, False, "cpu", 0.01)
