@@ -171,6 +171,7 @@ class Fp8Backend:
             features = self.features._replace(
                 checkpointed=outcome.checkpointed or any(body is not gm for body in frozen),
                 sharded=any(decision.converted and candidate.sharded for candidate, decision in outcome.verdicts),
+                accumulates=dynamo.has_one_plain_backward(gm) and not inductor.uses_cuda_graphs(settings),
             )
             if features.fuse:
                 fuse_adapters(gm, features.share)

@@ -184,6 +184,15 @@ def region_name(node: fx.Node) -> str | None:
     return node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else None
 
 
+def has_one_plain_backward(gm: fx.GraphModule) -> bool:
+    """Whether AOTAutograd will neither unwrap a tensor subclass nor give a region a backward graph of its own."""
+    inlined = {None, "autograd_function_apply", *PLAIN_REGIONS} - {"invoke_subgraph"}
+    graphs = (module.graph for module in gm.modules() if isinstance(module, fx.GraphModule))
+    inputs = [node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder")]
+    unwraps = any(hasattr(value, "__tensor_flatten__") for value in inputs)
+    return not unwraps and all(region_name(node) in inlined for graph in graphs for node in graph.nodes)
+
+
 def _checkpoints(gm: fx.GraphModule) -> list[fx.Node]:
     graphs = (module.graph for module in gm.modules() if isinstance(module, fx.GraphModule))
     return [node for graph in graphs for node in graph.nodes if region_name(node) == "tag_activation_checkpoint"]

@@ -15,7 +15,7 @@ from fp8pass._torch.tensors import outside_tracing, scaled_mm
 from fp8pass.formats import E4M3
 from fp8pass.kernels import _triton
 from fp8pass.kernels.experts import matmul, routing, wgrad
-from fp8pass.kernels.matmul import blocks
+from fp8pass.kernels.matmul import accumulate, blocks
 from fp8pass.recipes import Recipe
 from fp8pass.report import first_line
 
@@ -54,6 +54,18 @@ def probe_rowwise_matmul(device: torch.device, dtype: torch.dtype) -> bool:
     shapes = [(32, 1), (1, 32)] if describe(device).matmul_takes_row_scales else [(), ()]
     a_scale, b_scale = (torch.full(shape, 0.5, device=device) for shape in shapes)
     return bool((scaled_mm(data, data.t(), a_scale, b_scale, None, dtype, True) == 8).all())
+
+
+@probe
+def probe_adding_matmul(device: torch.device) -> bool:
+    a, b = (torch.ones(rows, 32, device=device).to(E4M3.dtype) for rows in (24, 48))
+    half, results = (
+        torch.full((), 0.5, device=device),
+        [torch.ones(24, 48, dtype=d, device=device) for d in MODEL_DTYPES],
+    )
+    for result in results:
+        accumulate.add_matmul_(result, a, b, half, half)
+    return all(bool((result == 9).all()) for result in results)
 
 
 @probe
@@ -140,6 +152,11 @@ class Device:
         to hang on any but the default one (pytorch issue 177651). CUDA graphs are recorded on such a stream.
         """
         return self.capability != _ADA or torch_release() >= (2, 12)
+
+    @functools.cached_property
+    def matmul_can_add(self) -> bool:
+        """Whether an FP8 matmul can add to its output."""
+        return self.local is None or probe_adding_matmul(self.local) is None
 
     @functools.cached_property
     def why_no_kernels(self) -> str | None:

@@ -19,6 +19,7 @@ from fp8pass.passes.joint.sharded_weights import cast_weights_in_backward
 from fp8pass.passes.joint.share_frozen import share_launches, share_quantizes
 from fp8pass.passes.joint.thin_products import keep_thin_products
 from fp8pass.passes.post_grad import cudnn_workaround
+from fp8pass.passes.post_grad.accumulate_gradients import accumulate_gradients
 from fp8pass.passes.post_grad.batch_launches import batch_launches
 from fp8pass.passes.post_grad.fuse_quantize import fuse_producers
 from fp8pass.report import log
@@ -32,6 +33,7 @@ class Features(NamedTuple):
     fp8_activations: bool = False
     checkpointed: bool = False
     sharded: bool = False
+    accumulates: bool = False  # each output of the backward is a gradient that autograd gets as it is
     batch: bool = True  # `explain` first reads each layer's time, which a batch would mix with the others'
 
 
@@ -59,6 +61,7 @@ PIPELINE = (
     Pass(POST_GRAD, saved_activations.separate_quantizes, lambda has: has.fp8_activations),
     Pass(POST_GRAD, fuse_producers, lambda has: has.fuse),
     Pass(POST_GRAD, batch_launches, lambda has: has.fuse and has.batch),
+    Pass(POST_GRAD, accumulate_gradients, lambda has: has.fuse and has.accumulates),
 )
 
 
