@@ -163,10 +163,14 @@ def _moments(layers: dict[str, Layer], batches: list[Batch], run: Callable[[int]
         x = _tensors((args, kwargs))[0]
         if isinstance(mask, Tensor) and mask.shape == x.shape[:-1]:
             x = x.masked_fill(mask.to(x.device)[..., None] == 0, 0)
-        x = x.reshape(-1, x.shape[-1]).float()
+        x = x.reshape(-1, x.shape[-1])
         if name not in moments:
-            moments[name] = x.new_zeros(x.shape[1], x.shape[1])
-        moments[name].addmm_(x.T, x)
+            moments[name] = x.new_zeros(x.shape[1], x.shape[1], dtype=torch.float32)
+        if x.is_cuda and x.dtype.itemsize == 2:  # the tensor cores' products are exact, and ten times as fast
+            moments[name] += torch.mm(x.T, x, out_dtype=torch.float32)
+        else:
+            x = x.float()
+            moments[name].addmm_(x.T, x)
 
     with contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
