@@ -2,6 +2,7 @@
 
 import cProfile
 import io
+import math
 import pstats
 import re
 import warnings
@@ -67,12 +68,14 @@ def busy_ms(launches: Iterable[Launch]) -> float:
 
 
 def by_kernel(launches: Iterable[Launch], steps: int) -> list[Row]:
-    """One row for each kernel, with its calls and milliseconds in a step. The slowest comes first."""
-    times = defaultdict(list)
-    for name, start, end in launches:
+    """One row for each kernel, with its calls, its time and the idle time before it in a step, the slowest first."""
+    times, idle, latest = defaultdict(list), defaultdict(float), math.inf
+    for name, start, end in sorted(launches, key=lambda launch: launch.start):
         times[name].append((end - start) / 1e6)
+        idle[name] += max(0, start - latest) / 1e6 / steps
+        latest = end
     return [
-        {"name": name, "category": category(name), "calls": len(ms) / steps, "ms": sum(ms) / steps}
+        {"name": name, "category": category(name), "calls": len(ms) / steps, "ms": sum(ms) / steps, "idle": idle[name]}
         for name, ms in sorted(times.items(), key=lambda item: -sum(item[1]))
     ]
 
@@ -84,7 +87,7 @@ def by_category(kernels: Sequence[Row]) -> Row:
 
 def kernel_table(kernels: Sequence[Row]) -> str:
     columns = {"Kernel": "{name:.110}", "Category": "{category}", "Calls in a step": "{calls:g}", "ms": "{ms:.3f}"}
-    return listing(kernels, columns, labels=2).plain()
+    return listing(kernels, columns | {"Idle ms before": "{idle:.3f}"}, labels=2).plain()
 
 
 @contextmanager

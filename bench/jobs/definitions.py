@@ -90,10 +90,22 @@ JOBS: dict[str, Job] = {
     "pretrain-1b": _full_rows(
         title="Pretraining Llama-3.2-1B with fp32 weights",
         architecture=replace(models.LLAMA_1B, dtype=torch.float32),
+        contenders=(*_PAIR, "torchao-tensorwise"),
         micro_batches=4,
         passes=1,
         compiling_gb=14,
         running_gb=44,
+    ),
+    "pretrain-8b": Training(
+        title="Pretraining Llama-3-8B with FlashOptim",
+        architecture=models.LLAMA_8B,
+        sizes=((1, 4096),),
+        contenders=("fp8pass",),  # bf16's activations do not fit beside the optimizer's state
+        flash_optimizer=True,
+        micro_batches=4,
+        passes=1,
+        compiling_gb=12,
+        running_gb=74,
     ),
     "padded-1b": _full_rows(
         title="All weights of Llama-3.2-1B, padded rows",
@@ -136,6 +148,7 @@ JOBS: dict[str, Job] = {
     ),
     "blocks-8b": _blocks("4 bare blocks of Llama-3-8B", layers.LLAMA_8B, "torchao-tensorwise", "torchao-rowwise"),
     "blocks-1b": _blocks("4 bare blocks of Llama-3.2-1B", layers.LLAMA_1B, "torchao-tensorwise", "torchao-rowwise"),
+    "blocks-qwen-7b": _blocks("4 bare blocks of Qwen2.5-7B's size", layers.QWEN_7B),
     "blocks-gpt2": _blocks("4 bare blocks of GPT-2", layers.GPT2, "torchao-tensorwise", "torchao-rowwise"),
     "stacks-mixtral": replace(
         _blocks("Lone expert stacks of Mixtral's size", layers.MIXTRAL_STACKS),

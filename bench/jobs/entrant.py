@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -24,11 +25,12 @@ from bench.jobs.contenders import Contender
 from bench.jobs.kinds import Job, Steps
 from bench.jobs.models import Batch
 
-LIBRARIES = ("transformers", "peft", "trl", "diffusers", "torchao", "liger_kernel", "unsloth")
+LIBRARIES = ("transformers", "peft", "trl", "diffusers", "torchao", "liger_kernel", "unsloth", "flashoptim")
 ATTEMPTS = 12
 RETRY_SECONDS = 3
 DRAIN_SECONDS = 0.4  # for the kernels that paused processes have queued, which would stretch the recorded ones
 LONG_SECONDS = 2.5  # a pass this long needs no more warming up, and has too many kernels to record unasked
+SETTLING_MS = 500  # after which the card has lowered its clock to stay within its power limit
 J = TypeVar("J", bound=Job)
 
 
@@ -46,6 +48,7 @@ class Entrant(Generic[J]):
     """What is measured in the same way for every job. A pass runs each of the job's timed batches once."""
 
     steps_in_pass = 1
+    most_settling_passes = 8
     lead_in_steps = 0  # taken just before the opening pass, while the paused processes' last kernels finish
 
     def __init__(self, job: J, contender: Contender, settings: Settings, seat: Seat) -> None:
@@ -112,8 +115,13 @@ class Entrant(Generic[J]):
         kernels = profiling.by_kernel(launches, self.steps_in_pass)
         kernel_ms = profiling.busy_ms(launches) / self.steps_in_pass
         self.seat.report({"kernel_ms": kernel_ms, "busy": kernel_ms / step_ms, **profiling.by_category(kernels)})
-        if self.settings.profile:
-            self.seat.report({"kernel_profile": profiling.kernel_table(kernels)})
+        if self.settings.profile:  # The last pass has the clock and the queue of a long run.
+            passes = 1 + min(self.most_settling_passes, math.ceil(SETTLING_MS / step_ms))
+            with alone(self.seat), profiling.recording_launches() as launches:
+                for _ in range(passes):
+                    yield self.steps_in_pass
+            last = sorted(launches, key=lambda launch: launch.start)[-len(launches) // passes :]
+            self.seat.report({"kernel_profile": profiling.kernel_table(profiling.by_kernel(last, self.steps_in_pass))})
 
 
 def _count_graphs() -> int:

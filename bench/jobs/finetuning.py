@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # Unsloth must be imported before these libraries are.
     from trl import GRPOTrainer, SFTTrainer
 
 COMPILING_STEPS = 3  # these run before the frozen blocks get memory of their own
-OTHER_PASSES = 3  # beside the rounds: the opening pass, and one for each profile
+OTHER_PASSES = 5  # beside the rounds: the opening one, and up to four for the profiles
 
 
 def make_tokenizer(size: int) -> "PreTrainedTokenizerFast":
@@ -63,6 +63,7 @@ class TrainerEntrant(Entrant[Finetuning]):
     """After its first steps, the trainer meets one set of new batches, and then that set again for each round."""
 
     lead_in_steps = 2
+    most_settling_passes = 1
     starts_long = True
 
     def run(self) -> None:

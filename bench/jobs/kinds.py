@@ -180,6 +180,7 @@ class Training(Backward):
 
     rank: int | None = None  # of PEFT's fp32 adapters on the blocks' linear layers; None trains all the weights
     dropout: float = 0.0
+    flash_optimizer: bool = False  # FlashOptim's AdamW instead, with 24-bit weights and 8-bit moments. It needs a GPU
     autocasts = True
 
     @property
@@ -190,7 +191,23 @@ class Training(Backward):
         return super().adapt(add_adapters(model, self.rank, self.dropout) if self.rank else model)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        return torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-5, fused=True)
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        if self.flash_optimizer and weights[0].is_cuda:
+            return importlib.import_module("flashoptim").FlashAdamW(weights, 1e-5)
+        return torch.optim.AdamW(weights, 1e-5, fused=True)
+
+    @property
+    def tokens(self) -> int:
+        """In a pass."""
+        return self.micro_batches * sum(rows * length for rows, length in self.sizes)
+
+    @property
+    def flops(self) -> float | None:
+        """Of a pass that trains all the weights of a dense language model, without any recomputation."""
+        model = self.architecture
+        if self.rank or not isinstance(model, LanguageModel) or not model.is_dense:
+            return None
+        return 3 * self.micro_batches * sum(rows * model.forward_flops(length) for rows, length in self.sizes)
 
 
 def add_adapters(model: nn.Module, rank: int, dropout: float = 0.0) -> nn.Module:

@@ -100,5 +100,6 @@ class Blocks:
 
 LLAMA_8B = Blocks(Shape(width=4096, ffn=14336, heads=32, kv_heads=8, layers=4, batch=2, sequence=4096))
 LLAMA_1B = Blocks(Shape(width=2048, ffn=8192, heads=32, kv_heads=8, layers=4, batch=8, sequence=2048))
+QWEN_7B = Blocks(Shape(width=3584, ffn=18944, heads=28, kv_heads=4, layers=4, batch=4, sequence=2048))
 GPT2 = Blocks(Shape(width=768, ffn=3072, heads=12, kv_heads=12, layers=4, batch=32, sequence=1024), Gpt2Block)
 MIXTRAL_STACKS = Blocks(replace(LLAMA_8B.shape, layers=1, batch=8), ExpertStacks)  # 16,384 tokens, each routed twice

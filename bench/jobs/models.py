@@ -62,6 +62,19 @@ class LanguageModel:
         width, ffn, layers = (self.config[name] for name in ("hidden_size", "intermediate_size", "num_hidden_layers"))
         return width * (layers * 3 * (width + ffn) + 2 * self.config["vocab_size"]) * self.dtype.itemsize / 1e9
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether every token meets every weight and attends to all tokens before it."""
+        return not (self.padded or self.config.get("sliding_window") or "num_experts" in self.config)
+
+    def forward_flops(self, length: int) -> int:
+        """The matmuls' operations for one row of a dense model. Causal attention counts half of its square."""
+        sizes = self.config
+        width, queries = sizes["hidden_size"], sizes["num_attention_heads"] * sizes["head_dim"]
+        linears = width * (2 * queries + 2 * sizes["num_key_value_heads"] * sizes["head_dim"])
+        block = linears + 3 * width * sizes["intermediate_size"] + queries * length
+        return 2 * length * (sizes["num_hidden_layers"] * block + width * sizes["vocab_size"])
+
     def build(self, device: str) -> nn.Module:
         transformers = importlib.import_module("transformers")
         config = transformers.AutoConfig.for_model(self.family, max_position_embeddings=8192, **self.config)

@@ -7,7 +7,7 @@ from bench.harness.tables import MISSING, Table, cell, listing
 from bench.harness.timing import is_clear
 from bench.jobs.contenders import CONTENDERS
 from bench.jobs.definitions import JOBS
-from bench.jobs.kinds import Finetuning, Generation, Job
+from bench.jobs.kinds import Finetuning, Generation, Job, Training
 
 SETTLED_STEPS = 20  # the cost of new lengths is shown only after this many steps
 MOST_HEADLINES = 8
@@ -32,6 +32,7 @@ MEASURES = {
     "Speed-up": "{speedup:.2f}x",
     "New lengths": "{new_lengths:+.1%}",
     "Tokens a second": "{tokens_per_second:,.0f}",
+    "TFLOP/s": "{tflops:.0f}",
     "Host ms": "{host_ms:.0f}",
     "Kernels ms": "{kernel_ms:.1f}",
     "GPU busy": "{busy:.0%}",
@@ -71,7 +72,9 @@ def _derived(row: Row, baseline: Row | None) -> Row:
         found["new_lengths"] = row["new_lengths_ms"] / row["step_ms"] - 1
     if tokens := job.sizes[0][0] * job.new_tokens if isinstance(job, Generation) else row.get("tokens"):
         found["tokens_per_second"] = tokens / row["step_ms"] * 1e3
-    if baseline is not None:
+    if isinstance(job, Training) and job.flops:
+        found |= {"tokens_per_second": job.tokens / row["step_ms"] * 1e3, "tflops": job.flops / row["step_ms"] / 1e9}
+    if baseline is not None and len(job.contenders) > 1:
         found["speedup"] = baseline["step_ms"] / row["step_ms"]
         found["memory"] = row.get("peak_bytes") and row["peak_bytes"] / baseline["peak_bytes"]
         found["clear"] = is_clear(found["speedup"], row["spread"], baseline["spread"])
@@ -82,17 +85,18 @@ def published(rows: Sequence[Row]) -> list[Row]:
     """The latest comparison of each contender with its job's baseline, and that baseline's own row.
 
     A row is left out if its spread or the baseline's could hide the difference, or if it had extra keywords or
-    another checkout.
+    another checkout. A job with one contender shows its latest row.
     """
     latest = {}
     ordered = sorted(compared(succeeded(rows)), key=lambda row: row["run"])
     for row in ordered:
         if row.get("clear") and row["contender"] in CONTENDERS and row["contender"] != row["baseline"]:
             latest[row["job"], row["contender"]] = row
+    alone = {row["job"]: row for row in ordered if (row["contender"],) == JOBS[row["job"]].contenders}
     runs = {(row["job"], row["run"]) for row in latest.values()}
     baselines = [row for row in ordered if (row["job"], row["run"]) in runs and row["contender"] == row["baseline"]]
     jobs, names = list(JOBS), list(CONTENDERS)
-    kept = [*baselines, *latest.values()]
+    kept = [*baselines, *latest.values(), *alone.values()]
     return [
         row | {"title": JOBS[row["job"]].title, "call": CONTENDERS[row["contender"]].title}
         for row in sorted(kept, key=lambda row: (jobs.index(row["job"]), row["run"], names.index(row["contender"])))

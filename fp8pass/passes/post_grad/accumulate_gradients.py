@@ -41,9 +41,9 @@ def _with_added_rows(result: Any) -> tuple[Any, Any, Any]:
         total = write.args[2].args[0] if write.args[2].target == CONVERT else write.args[2]
         adds = total.target == aten.add.Tensor and total.args[0] is read and not total.kwargs
         same_rows = len(read.args[1]) == 1 and read.args == write.args[:2] and not any(write.args[3:])
-        if adds and same_rows and all(len(node.users) == 1 for node in (read, total, write.args[2])):
-            if fake_value(total.args[1]).shape == fake_value(read).shape:
-                return write, read.args[1][0], total.args[1]
+        unshared = all(len(node.users) == 1 for node in (read, total, write.args[2]))
+        if adds and same_rows and unshared and isinstance(total.args[1], fx.Node):
+            return write, read.args[1][0], total.args[1]
     return result, None, None
 
 
