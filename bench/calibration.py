@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import fp8pass
-from bench.harness import tables
+from bench.harness import sharing, tables
 from bench.harness.command import choose_device, make_parser, record
 from bench.harness.rows import Row
 
@@ -28,10 +28,13 @@ def run(args: argparse.Namespace, device: str) -> Iterator[Row]:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cpu()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    batches, start = list(torch.randint(config.vocab_size, shape)), time.perf_counter()
-    report = fp8pass.quantize_(model, args.recipe, data=batches, device=device, progress=False)
+    batches = list(torch.randint(config.vocab_size, shape))
+    with sharing.alone():
+        start = time.perf_counter()
+        report = fp8pass.quantize_(model, args.recipe, data=batches, device=device, progress=False)
+        seconds = time.perf_counter() - start
     frozen = sum(model.get_submodule(name).weight.nbytes for name in report.converted)
-    seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() if device == "cuda" else 0
+    peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
     whole = {"minutes": seconds / args.blocks * BLOCKS / 60, "frozen_gb": frozen / args.blocks * BLOCKS / 1e9}
     yield {"contender": args.recipe, "blocks": args.blocks, "seconds": seconds, "peak_gb": peak / 1e9, **whole}
 

@@ -25,8 +25,11 @@ from fp8pass.demo.llama import Shape
 from fp8pass.demo.training import Trainer, learning_rates, new_model
 
 STEPS_PER_POINT = 10  # of the loss curve
-BYTES_PER_TOKEN = 4  # a little more than Python sources have, so that no text is repeated
+BYTES_PER_TOKEN = 4  # a little more than these sources have, so that no text is repeated
 CHUNK_CHARACTERS = 1 << 16  # the tokenizer works on chunks in parallel
+CHUNKS_AT_ONCE = 256  # its results take about 100 bytes a token
+SOURCES = (".py", ".pyi", ".h", ".hpp", ".cuh")
+SYSTEM_HEADERS = (Path("/usr/include"), Path("/usr/local/cuda/include"))
 TIMEOUT_SECONDS = 3600
 
 
@@ -36,6 +39,7 @@ class Settings:
     steps: int
     learning_rate: float
     held_out_batches: int
+    micro_batches: int = 2  # in a step; `shape` has the size of one
     tokenizer: str | None = None  # without one, a token is a byte
 
 
@@ -45,9 +49,9 @@ class Tokens(NamedTuple):
 
 
 FULL = Settings(
-    Shape(1024, 2816, 16, 16, layers=8, batch=32, sequence=256, vocabulary=49152),
-    steps=1000,
-    learning_rate=2e-4,
+    Shape(1024, 2816, 16, 16, layers=8, batch=32, sequence=512, vocabulary=49152),
+    steps=3000,
+    learning_rate=4e-4,
     held_out_batches=128,
     tokenizer="HuggingFaceTB/SmolLM2-135M",
 )
@@ -90,10 +94,12 @@ class Run:
     def train(self, corpus: Tokens) -> tuple[Row, list[float]]:
         """Returns the run's row, and the loss of each held-out batch."""
         settings = self.settings
-        batches = make_batches(corpus.training, settings.shape, settings.steps, self.seed).to(self.device)
+        parts = make_batches(corpus.training, settings.shape, settings.steps * settings.micro_batches, self.seed)
+        batches = parts.unflatten(0, (settings.steps, -1)).flatten(1, 2).to(self.device)
         held_out = make_batches(corpus.held_out, settings.shape, settings.held_out_batches, seed=0).to(self.device)
         rates = learning_rates(settings.learning_rate, settings.steps)
-        losses = torch.stack([self.trainer.step(batch, rate) for batch, rate in zip(batches, rates, strict=True)])
+        steps = zip(batches, rates, strict=True)
+        losses = torch.stack([self.trainer.step(batch, rate, settings.micro_batches) for batch, rate in steps])
         windows = enumerate(losses.cpu().split(STEPS_PER_POINT))
         curve = [(index * STEPS_PER_POINT + len(window), round(window.mean().item(), 5)) for index, window in windows]
         held_out_losses = self.trainer.evaluate(held_out).tolist()
@@ -122,15 +128,19 @@ def tokenize(text: bytes, tokenizer: Any) -> Tensor:
         return torch.frombuffer(bytearray(text), dtype=torch.uint8)
     decoded = text.decode(errors="replace")  # Cutting the bytes first would split characters.
     chunks = [decoded[start : start + CHUNK_CHARACTERS] for start in range(0, len(decoded), CHUNK_CHARACTERS)]
-    encodings = tokenizer.encode_batch_fast(chunks, add_special_tokens=False)
+    groups = (chunks[start : start + CHUNKS_AT_ONCE] for start in range(0, len(chunks), CHUNKS_AT_ONCE))
+    encodings = (each for group in groups for each in tokenizer.encode_batch_fast(group, add_special_tokens=False))
     return torch.cat([torch.tensor(encoding.ids, dtype=torch.int32) for encoding in encodings])
 
 
 def machine_corpus(settings: Settings, tokenizer: Any) -> Tokens:
-    roots = [standard_library(), Path(sysconfig.get_path("purelib"))]
-    batch_bytes = bytes_needed(settings.shape, 1) * (1 if tokenizer is None else BYTES_PER_TOKEN)
-    corpus = read_corpus(roots, settings.steps * batch_bytes, settings.held_out_batches * batch_bytes)
-    return Tokens(tokenize(corpus.training, tokenizer), tokenize(corpus.held_out, tokenizer))
+    """The installed Python sources and C++ headers, cut to what a run reads, so that every seed sees the same text."""
+    roots = [standard_library(), Path(sysconfig.get_path("purelib")), *SYSTEM_HEADERS]
+    counts = settings.steps * settings.micro_batches, settings.held_out_batches
+    training, held_out = (bytes_needed(settings.shape, count) for count in counts)
+    factor = 1 if tokenizer is None else BYTES_PER_TOKEN
+    corpus = read_corpus(roots, training * factor, held_out * factor, SOURCES, skipped={"encodings"})
+    return Tokens(tokenize(corpus.training, tokenizer)[:training], tokenize(corpus.held_out, tokenizer))
 
 
 def run(args: argparse.Namespace, settings: Settings, device: str) -> Iterator[Row]:
@@ -139,6 +149,7 @@ def run(args: argparse.Namespace, settings: Settings, device: str) -> Iterator[R
         settings = replace(settings, shape=replace(settings.shape, vocabulary=tokenizer.get_vocab_size()))
     names = [name for name in RUNS if name == BASELINE or name in args.runs]
     corpus = machine_corpus(settings, tokenizer)
+    print(f"{len(corpus.training):,} tokens to train on", flush=True)
     tasks = [Task(name, partial(Run(name, settings, device), corpus)) for name in names]
     rows = {task.name: row for task, row, _ in Turns(len(tasks), float("inf"), TIMEOUT_SECONDS).run(tasks)}
     losses = {name: row.pop("held_out_losses", None) for name, row in rows.items()}
@@ -152,6 +163,7 @@ def table(rows: Sequence[Row]) -> Table:
     columns = {
         "Run": "{run}",
         "FP8 layers": "{converted}/{linears}",
+        "Passes over the text": "{epochs:.2f}",
         "Final training loss": "{training_loss:.4f}",
         "Held-out loss": "{held_out_loss:.4f}",
         "Against bf16": "{gap:+.2%} ± {gap_error:.2%}",

@@ -76,8 +76,9 @@ class Fp8Backend:
         fuse: bool = True,
         multi_kernel: bool = True,
         return_logits: bool = True,
+        reuse_casts: bool = False,
     ) -> None:
-        self.return_logits = return_logits
+        self.return_logits, self._reuse_casts = return_logits, reuse_casts
         self.selection, self.policy = selection, policy._replace(earlier={})
         self.features, self._multi_kernel = Features(fuse, policy.share, fp8_activations), multi_kernel
         self._names = Names(model)
@@ -167,29 +168,35 @@ class Fp8Backend:
         hints: Hints | None,
     ) -> Callable[..., Any]:
         frozen = [module for module in gm.modules() if _has_frozen_layers(module)]
+        features = None
         if outcome.changed or frozen:  # otherwise the graph gets exactly what plain torch.compile would give it
             features = self.features._replace(
                 checkpointed=outcome.checkpointed or any(body is not gm for body in frozen),
-                sharded=any(decision.converted and candidate.sharded for candidate, decision in outcome.verdicts),
-                accumulates=dynamo.has_one_plain_backward(gm) and not inductor.uses_cuda_graphs(settings),
+                sharded=any(decision.converted and (c.sharded or c.site.stacked) for c, decision in outcome.verdicts),
+                plain_backward=dynamo.has_one_plain_backward(gm) and not inductor.uses_cuda_graphs(settings),
             )
             if features.fuse:
                 fuse_adapters(gm, features.share)
-            settings = with_passes(inductor.with_multi_kernel(gm, settings, self._multi_kernel), features)
+            settings = inductor.with_multi_kernel(gm, settings, self._multi_kernel)
         if traces.is_recording() and use_decoding_attention(gm):
             settings = inductor.FEWER_KERNELS | settings
         if hints is not None and hints.keep:
             dynamo.drop_checkpoints(gm)
         self.recomputes_on |= dynamo.checkpointed_devices(gm)
         replays = self.replays and not inductor.uses_cuda_graphs(settings) and is_replayable(gm)
+        reuses = self._reuse_casts and features is not None and features.plain_backward
+        reuses = reuses and not any(candidate.sharded for candidate, _ in outcome.verdicts)  # its casts would be whole
 
         def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            weights = tuple(n for n, value in enumerate(inputs) if reuses and isinstance(value, nn.Parameter))
+            chosen = settings if features is None else with_passes(settings, features._replace(reused_weights=weights))
             with contextlib.ExitStack() as stack:
-                if self.block_codes:  # a backward that has dynamic sizes or is replayed compiles with its forward
+                # A backward that has dynamic sizes or is replayed compiles with its forward. Kept casts may be saved.
+                if self.block_codes or weights:
                     stack.enter_context(graph_capture.without_donated_buffers())
                 if replays:
                     stack.enter_context(graph_capture.wrapping_generated_code(self._replayed))
-                return inductor.compile_graph(graph, inputs, settings)
+                return inductor.compile_graph(graph, inputs, chosen)
 
         if hints is None or hints.handle is None or outcome.returned_logits:
             return reattaching(compile_graph(gm, example_inputs), outcome.returned_logits)
@@ -225,6 +232,7 @@ def fp8_backend(
     share: bool = True,
     fuse: bool = True,
     return_logits: bool = True,
+    reuse_casts: bool = False,
 ) -> Fp8Backend:
     """A torch.compile backend that runs the selected linear layers in FP8, forward and backward.
 
@@ -247,11 +255,14 @@ def fp8_backend(
         share: Let neighbouring linears on one input share their quantization and their backward matmuls.
         fuse: Quantize inside the kernel that produces a tensor, and recompute that tensor rather than save it.
         return_logits: False saves the memory of a converted head's logits: in training they are returned as None.
+        reuse_casts: With gradient accumulation, cast the weights once for each optimizer step, and keep the copies.
+            A write to a weight through `.data` between a step's first forward and the optimizer would be missed.
     """
     require_supported_version()
     selection = Selection(filter, exclude, recipe, protect, plan, attention=attention)
     check_option("when", when, ("faster", "always"))
     check_option("return_logits", return_logits, (True, False))
+    check_option("reuse_casts", reuse_casts, (True, False))
     check_option("activations", activations, (None, "fp8"))
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(
@@ -268,6 +279,7 @@ def fp8_backend(
         fuse=fuse,
         multi_kernel=multi_kernel,
         return_logits=return_logits,
+        reuse_casts=reuse_casts,
     )
 
 

@@ -2,7 +2,6 @@
 
 import cProfile
 import io
-import math
 import pstats
 import re
 import warnings
@@ -69,11 +68,12 @@ def busy_ms(launches: Iterable[Launch]) -> float:
 
 def by_kernel(launches: Iterable[Launch], steps: int) -> list[Row]:
     """One row for each kernel, with its calls, its time and the idle time before it in a step, the slowest first."""
-    times, idle, latest = defaultdict(list), defaultdict(float), math.inf
-    for name, start, end in sorted(launches, key=lambda launch: launch.start):
+    ordered = sorted(launches, key=lambda launch: launch.start)
+    times, idle, latest = defaultdict(list), defaultdict[str, float](float), ordered[0].start if ordered else 0
+    for name, start, end in ordered:
         times[name].append((end - start) / 1e6)
         idle[name] += max(0, start - latest) / 1e6 / steps
-        latest = end
+        latest = max(latest, end)
     return [
         {"name": name, "category": category(name), "calls": len(ms) / steps, "ms": sum(ms) / steps, "idle": idle[name]}
         for name, ms in sorted(times.items(), key=lambda item: -sum(item[1]))

@@ -234,6 +234,7 @@ CONTENDERS: dict[str, Contender] = {
     "fp8pass": Fp8pass("`compile_`"),
     "fp8pass-budget": Fp8pass("`compile_`, `memory_budget=0.9`", options=_BUDGET),
     "fp8pass-no-logits": Fp8pass("`compile_`, `return_logits=False`", options={"return_logits": False}),
+    "fp8pass-reuse": Fp8pass("`compile_`, `reuse_casts=True`", options={"reuse_casts": True}),
     "fp8pass-always": Fp8pass('`compile_`, `when="always"`', options={"when": "always"}),
     "fp8pass-float8": Fp8pass("`compile_` on `float8`", "float8"),
     "fp8pass-float8-budget": Fp8pass("`compile_` on `float8`, `memory_budget=0.9`", "float8", options=_BUDGET),

@@ -90,7 +90,7 @@ JOBS: dict[str, Job] = {
     "pretrain-1b": _full_rows(
         title="Pretraining Llama-3.2-1B with fp32 weights",
         architecture=replace(models.LLAMA_1B, dtype=torch.float32),
-        contenders=(*_PAIR, "torchao-tensorwise"),
+        contenders=(*_PAIR, "fp8pass-reuse", "torchao-tensorwise"),
         micro_batches=4,
         passes=1,
         compiling_gb=14,

@@ -72,6 +72,11 @@ class _WrapperRuntime:
             lowering.empty_strided(size, ir.FlexibleLayout.contiguous_strides(size), dtype=dtype, device=device)
         )
 
+    def in_place_of(self, tensor: _Buffer, shape: Sequence[int | torch.SymInt]) -> _Buffer:
+        from torch._inductor import lowering
+
+        return _Buffer(lowering.view(tensor.box, [_lowered(length) for length in shape]))
+
     def descriptor(self, tensor: _Buffer, block_shape: Sequence[int]) -> _Descriptor:
         from torch._higher_order_ops.triton_kernel_wrap import create_tma_stable_metadata as create
         from torch.utils._triton import has_triton_tensor_descriptor_host_tma
@@ -163,6 +168,23 @@ def launch_from_wrapper(op: OpOverload, launcher: Callable[..., Any] | None, war
         _register(op, launcher, warn)
     except Exception as error:
         _warn_once(warn)(op, error)
+
+
+@functools.cache
+def never_overwrite_results(op: OpOverload) -> None:
+    """Keep Inductor from reusing the buffers that an op returns. No fallback would be safe, so this may raise."""
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    call_op = packaging.python_call(op)
+
+    def lower(*args: Any) -> Any:
+        results = call_op(*args)
+        V.graph.never_reuse_buffers.update(result.get_name() for result in results)
+        return results
+
+    lowering.add_layout_constraint(op, None)
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
 
 
 def _register(op: OpOverload, launcher: Callable[..., Any] | None, warn: Callable[[str], None]) -> None:

@@ -3,7 +3,7 @@
 import os
 import random
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,16 +28,22 @@ def standard_library() -> Path:
     return Path(sysconfig.get_path("stdlib"))
 
 
-def _python_files(root: Path) -> Iterator[Path]:
+def _files(root: Path, suffixes: tuple[str, ...], skipped: Collection[str]) -> Iterator[Path]:
     for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if name not in SKIPPED_FOLDERS]
-        yield from (Path(folder, name) for name in names if name.endswith(".py"))
+        subfolders[:] = [name for name in subfolders if name not in skipped]
+        yield from (Path(folder, name) for name in names if name.endswith(suffixes))
 
 
-def read_corpus(roots: Iterable[Path], training_bytes: int, held_out_bytes: int) -> Corpus:
+def read_corpus(
+    roots: Iterable[Path],
+    training_bytes: int,
+    held_out_bytes: int,
+    suffixes: tuple[str, ...] = (".py",),
+    skipped: Collection[str] = SKIPPED_FOLDERS,
+) -> Corpus:
     """Reads distinct files in a fixed random order until both parts are full, or the files run out."""
     roots = list(roots)
-    paths = sorted({path for root in roots for path in _python_files(root)})
+    paths = sorted({path for root in roots for path in _files(root, suffixes, skipped)})
     random.Random(0).shuffle(paths)
     training, held_out, seen = bytearray(), bytearray(), set()
     for path in paths:

@@ -44,15 +44,18 @@ class Trainer:
         self.loss(batch).backward()
         self.optimizer.zero_grad()
 
-    def step(self, batch: Tensor, learning_rate: float) -> Tensor:
-        loss = self.loss(batch)
-        loss.backward()
+    def step(self, batch: Tensor, learning_rate: float, micro_batches: int = 1) -> Tensor:
+        losses = []
+        for part in batch.chunk(micro_batches):
+            loss = self.loss(part) / micro_batches
+            loss.backward()
+            losses.append(loss.detach())
         torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return loss.detach()
+        return torch.stack(losses).sum()
 
     def evaluate(self, batches: Tensor) -> Tensor:
         """The loss of each batch. Gradients stay enabled, because `no_grad` would compile the model again."""

@@ -15,6 +15,10 @@ class Runtime(Protocol):
 
     def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any: ...
 
+    def in_place_of(self, tensor: Any, shape: Sequence[Any]) -> Any:
+        """Return room for a result as large as a spent input. Only a compiler can hand out that input's own memory."""
+        return self.empty(shape, tensor.dtype, tensor.device)
+
     def descriptor(self, tensor: Any, block_shape: Sequence[int]) -> Any:
         """Return a host-side TMA descriptor, to pass in `arguments` in the tensor's place.
 
@@ -27,7 +31,7 @@ class Runtime(Protocol):
         """Run `grid` programs. The first of the arguments is a tensor or a descriptor, and sets the device."""
 
 
-class _Eager:
+class _Eager(Runtime):
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=device)
 

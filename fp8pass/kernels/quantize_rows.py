@@ -227,16 +227,19 @@ def run_rows(
 ) -> list[Tensor]:
     tiling = tiling or choose_tiling(program)
     rows = program.rows(inputs)
-    results = [runtime.empty(*spec, inputs[0].device) for spec in output_specs(program, rows, tiling)]
+    specs, device = iter(output_specs(program, rows, tiling)), inputs[0].device
     depths, arguments = describe_inputs(program, inputs)
-    remaining = iter(results)
-    grid = ceil_div(rows, tiling.rows)
+    first, grid = len(arguments), ceil_div(rows, tiling.rows)
     for index, output in enumerate(program.outputs):
-        arguments[f"out{index}"] = next(remaining)
+        if output.overwrites is None:
+            arguments[f"out{index}"] = runtime.empty(*next(specs), device)
+        else:
+            arguments[f"out{index}"] = runtime.in_place_of(inputs[output.overwrites], next(specs)[0])
         if output.kind == "quantize":
-            arguments[f"out{index}_scale"] = next(remaining)
+            arguments[f"out{index}_scale"] = runtime.empty(*next(specs), device)
         elif output.kind == "column_sum":
             grid = arguments[f"out{index}"].shape[0]
+    results = list(arguments.values())[first:]
     arguments["rows"] = rows
     runtime.launch(_kernel(program, depths, tiling, tuple(arguments)), grid, tiling.warps, arguments)
     return results

@@ -51,6 +51,7 @@ def define(
     fake: Callable[..., Any] | None = None,
     *tags: torch.Tag,
     cuda: Callable[..., Any] | None = None,
+    keeps_results: bool = False,
 ) -> Op:
     """Register `fp8pass::<schema>`, and return the op.
 
@@ -63,6 +64,7 @@ def define(
         fake: Allocates its results, for tracing.
         tags: Say which strides it needs. By default it takes any.
         cuda: Computes it on a GPU in place of a launcher. Compiled code calls it through Python.
+        keeps_results: It returns the same tensors again, so compiled code must not use their memory for anything else.
     """
     name = LIBRARY.define(schema, tags=(*(tags or [torch.Tag.flexible_layout]), torch.Tag.pt2_compliant_tag))
     op = getattr(torch.ops.fp8pass, name).default
@@ -76,6 +78,8 @@ def define(
     def traced(*args: Any, **kwargs: Any) -> Any:
         """Whatever compiles an op traces it first, even a saved graph that none of our functions has seen."""
         register_with_inductor()
+        if keeps_results:
+            wrapper.never_overwrite_results(op)
         return fake(*args, **kwargs)
 
     torch.library.register_fake(op, traced, lib=LIBRARY)

@@ -22,6 +22,8 @@ from fp8pass.passes.post_grad import cudnn_workaround
 from fp8pass.passes.post_grad.accumulate_gradients import accumulate_gradients
 from fp8pass.passes.post_grad.batch_launches import batch_launches
 from fp8pass.passes.post_grad.fuse_quantize import fuse_producers
+from fp8pass.passes.post_grad.overwrite_inputs import overwrite_spent_inputs
+from fp8pass.passes.reuse_casts import mark_weight_casts, reuse_weight_casts
 from fp8pass.report import log
 
 
@@ -32,15 +34,17 @@ class Features(NamedTuple):
     share: bool = True
     fp8_activations: bool = False
     checkpointed: bool = False
-    sharded: bool = False
-    accumulates: bool = False  # each output of the backward is a gradient that autograd gets as it is
+    sharded: bool = False  # a weight is split among ranks or among experts
+    plain_backward: bool = False  # autograd calls one generated backward, and gets its outputs as they are
+    reused_weights: tuple[int, ...] = ()  # the positions of the parameters whose casts outlast a micro-batch
     batch: bool = True  # `explain` first reads each layer's time, which a batch would mix with the others'
 
 
 class Pass(NamedTuple):
     stage: str
-    run: Callable[[fx.Graph], None]
+    run: Callable[..., None]
     applies: Callable[[Features], bool]
+    arguments: Callable[[Features], tuple[Any, ...]] = lambda has: ()  # after the graph
 
 
 def _needs_cudnn_workaround(features: Features) -> bool:
@@ -56,20 +60,23 @@ PIPELINE = (
     Pass(JOINT, keep_thin_products, lambda has: has.fuse and has.checkpointed),
     Pass(JOINT, saved_activations.store_activations_in_fp8, lambda has: has.fp8_activations),
     Pass(JOINT, cast_weights_in_backward, lambda has: has.sharded),
+    Pass(JOINT, mark_weight_casts, lambda has: bool(has.reused_weights), lambda has: (has.reused_weights,)),
+    Pass(POST_GRAD, reuse_weight_casts, lambda has: bool(has.reused_weights)),
     Pass(POST_GRAD, cudnn_workaround.copy_sliced_attention_gradients, _needs_cudnn_workaround),
     Pass(POST_GRAD, cudnn_workaround.separate_attention_plans, _needs_cudnn_workaround),
     Pass(POST_GRAD, saved_activations.separate_quantizes, lambda has: has.fp8_activations),
     Pass(POST_GRAD, fuse_producers, lambda has: has.fuse),
+    Pass(POST_GRAD, overwrite_spent_inputs, lambda has: has.fuse and has.checkpointed),
     Pass(POST_GRAD, batch_launches, lambda has: has.fuse and has.batch),
-    Pass(POST_GRAD, accumulate_gradients, lambda has: has.fuse and has.accumulates),
+    Pass(POST_GRAD, accumulate_gradients, lambda has: has.fuse and has.plain_backward),
 )
 
 
-def _logged(run: Callable[[fx.Graph], None]) -> Callable[[fx.Graph], None]:
+def _logged(run: Callable[..., None], *arguments: Any) -> Callable[[fx.Graph], None]:
     @functools.wraps(run)
     def logged(graph: fx.Graph) -> None:
         before, start = len(graph.nodes), time.perf_counter()
-        run(graph)
+        run(graph, *arguments)
         log.debug("%s: %d nodes to %d in %.3f s", run.__name__, before, len(graph.nodes), time.perf_counter() - start)
 
     return logged
@@ -84,7 +91,8 @@ def with_passes(user_settings: dict[str, Any], features: Features) -> dict[str, 
         settings[inductor.EMULATE_CASTS] = True
     settings.update(user_settings)
     for stage in (JOINT, POST_GRAD):
-        passes = [_logged(entry.run) for entry in PIPELINE if entry.stage == stage and entry.applies(features)]
+        entries = [entry for entry in PIPELINE if entry.stage == stage and entry.applies(features)]
+        passes = [_logged(entry.run, *entry.arguments(features)) for entry in entries]
         inductor.add_passes(settings, stage, passes, source_hash())  # even none mark the graph as ours
     return settings
 

@@ -33,7 +33,9 @@ def test_kernels_are_classified_by_their_names():
 def test_the_gpu_is_busy_once_for_kernels_that_overlap_and_not_between_them():
     launches = [profiling.Launch("k", start * 10**6, end * 10**6) for start, end in [(7, 8), (0, 3), (1, 2), (2, 5)]]
     assert profiling.busy_ms(launches) == 6
-    assert profiling.by_kernel(launches, steps=2) == [{"name": "k", "category": "other", "calls": 2, "ms": 4}]
+    assert profiling.by_kernel(launches, steps=2) == [
+        {"name": "k", "category": "other", "calls": 2, "ms": 4, "idle": 1}
+    ]
 
 
 def test_rounds_rotate_and_leave_out_failures():
@@ -61,8 +63,8 @@ def test_no_character_is_lost_between_the_tokenizers_chunks(monkeypatch):
 
 def test_the_convergence_run_is_large_enough():
     with torch.device("meta"):
-        assert sum(parameter.numel() for parameter in Llama(FULL.shape).parameters()) > 100e6
-    assert FULL.steps >= 1000 and FULL.shape.vocabulary >= 32_000
+        assert sum(parameter.numel() for parameter in Llama(FULL.shape).parameters()) > 200e6
+    assert FULL.steps * FULL.micro_batches * FULL.shape.tokens > 95e6 and FULL.shape.vocabulary >= 32_000
 
 
 def test_the_convergence_run_trains_its_head_in_fp8_on_a_tokenizers_ids(graphs, tmp_path):

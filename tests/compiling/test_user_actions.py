@@ -20,6 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8pass
 from fp8pass import cuda_graphs
+from fp8pass._torch import accumulation
+from fp8pass.passes.post_grad import accumulate_gradients
 from tests import zoo
 from tests.harness import count_ops, error
 
@@ -106,6 +108,24 @@ class User:
         for parameter in self.module(index, part).parameters():
             if parameter.requires_grad:
                 self.handles.append(parameter.register_hook(lambda gradient: gradient * factor))
+
+    def hook_after_accumulation(self, index, part, factor):
+        def scale(parameter):
+            parameter.grad.mul_(factor)
+
+        for parameter in self.module(index, part).parameters():
+            if parameter.requires_grad:
+                self.handles.append(parameter.register_post_accumulate_grad_hook(scale))
+
+    def change_gradient(self, index, part, factor):
+        weight = self.block(index).mlp.down_proj.weight
+        if weight.grad is not None and part:
+            weight.grad = weight.grad.mul_(factor) if part == 1 else weight.grad * factor if part == 2 else None
+        elif weight.grad is not None:
+            self.model.zero_grad(set_to_none=False)
+
+    def optimizer_step(self, index, part, factor):
+        torch.optim.SGD(self.block(index).parameters(), factor / 64, fused=part % 2 == 1).step()
 
     def remove_hook(self, index, part, factor):
         if self.handles:
@@ -219,11 +239,11 @@ def assert_copy_is_its_own(model, batch):
         assert model(**batch).loss.isnan()
 
 
-def follow(build, steps, padded, device, budget):
+def follow(build, steps, padded, device, budget, **options):
     torch.manual_seed(0)
     ours, batch = User(build().to(device)), make_batch(padded, device)
     twin = User(fp8pass.convert_linears_to_fp8(copy.deepcopy(ours.model), filter=CONVERTED, multi_kernel=False))
-    backend = fp8pass.compile_(ours.model, CONVERTED, when="always")
+    backend = fp8pass.compile_(ours.model, CONVERTED, when="always", **options)
     for name, *values in [("accumulate", 0, 0, 0), *steps] if padded else [("nothing",), *steps]:
         if name == "copy":
             assert_copy_is_its_own(ours.model, batch)
@@ -234,10 +254,10 @@ def follow(build, steps, padded, device, budget):
     assert len(backend.report().converted) == DEPTH
 
 
-def search(check, examples):
+def search(check, examples, step=STEP):
     @seed(SEED)
     @settings(max_examples=examples, derandomize=False, phases=[Phase.generate])
-    @given(st.lists(STEP, min_size=5, max_size=7), st.booleans())
+    @given(st.lists(step, min_size=5, max_size=7), st.booleans())
     def run(steps, padded):
         check(steps, padded)
 
@@ -250,6 +270,32 @@ def test_random_sequences_of_user_actions_do_what_they_do_eagerly(captured, buil
     assert count_ops(*captured)["fp8pass.linear"]
 
 
+OTHERS = ["write_weight", "write_weight", "remove_hook", "toggle_checkpointing"]
+BETWEEN_MICRO_BATCHES = st.tuples(
+    st.sampled_from([name for name in ACTIONS if "gradient" in name or "accumul" in name or "step" in name] + OTHERS),
+    st.integers(0, DEPTH - 1),
+    st.integers(0, 3),
+    st.sampled_from([0.25, 2.0]),
+)
+
+
+@pytest.mark.parametrize("reuse_casts", [False, True])
+@pytest.mark.parametrize("build", [Plain, llama])
+def test_they_do_so_between_micro_batches_with_every_pass(graphs, monkeypatch, build, reuse_casts):
+    """A write in place through `.data` is the one thing that `reuse_casts` rules out."""
+    added, mark = [], accumulation.mark_as_added
+    monkeypatch.setattr(accumulate_gradients, "LEAST_VALUES", 1)
+    monkeypatch.setattr(accumulation, "mark_as_added", lambda outputs: added.append(outputs) or mark(outputs))
+
+    def check(steps, padded):
+        allowed = [step for step in steps if not (reuse_casts and (step[0], step[2]) == ("write_weight", 1))]
+        start = [] if padded else [("accumulate", 0, 0, 0)]
+        follow(build, start + allowed, padded, "cpu", 0.03, reuse_casts=reuse_casts)
+
+    search(check, max(2, SEQUENCES // 2), BETWEEN_MICRO_BATCHES)
+    assert added and bool(graphs.forward["fp8pass.weight_casts"]) == reuse_casts
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("turn", range(9))
 def test_they_do_so_with_every_call_replayed(monkeypatch, turn):
@@ -257,6 +303,7 @@ def test_they_do_so_with_every_call_replayed(monkeypatch, turn):
     build = (Plain, llama, adapted)[turn % 3]
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(cuda_graphs, "_HOST_SHARE", 0)
+    monkeypatch.setattr(accumulate_gradients, "LEAST_VALUES", 1)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
     generator = torch.Generator().manual_seed(SEED + turn)
     order = torch.randperm(len(ACTIONS), generator=torch.Generator().manual_seed(SEED))[turn::9]

@@ -18,7 +18,9 @@ from tests.distributed.data_checks import (
     all_gather_with_uneven_shards_and_dynamic_shapes,
     checkpoints_resume_with_and_without_us,
     ddp,
+    ddp_with_accumulation,
     fsdp,
+    fsdp_with_accumulation,
     fsdp_with_fp8_all_gather,
     padded_weights_are_not_kept_either,
     pretraining_example_resumes_where_it_stopped,
@@ -37,7 +39,9 @@ from tests.harness import Graphs, Net, fp8_warnings
 CHECKS = {
     2: [
         ddp,
+        ddp_with_accumulation,
         fsdp,
+        fsdp_with_accumulation,
         fsdp_with_fp8_all_gather,
         padded_weights_are_not_kept_either,
         all_gather_halves_the_bytes_whatever_the_cost_model_says,

@@ -1,6 +1,7 @@
 """DDP, FSDP2 and the FP8 all-gather against one process."""
 
 import copy
+import functools
 import io
 import itertools
 from pathlib import Path
@@ -16,14 +17,16 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import fp8pass
+from fp8pass._torch import accumulation
 from fp8pass.cost import cards
 from fp8pass.cost.cards import Rates
 from fp8pass.distributed import enable_fp8_all_gather_
 from fp8pass.distributed import shard as gathering
+from fp8pass.passes.post_grad import accumulate_gradients
 from fp8pass.passes.pre_grad import rewrite
 from tests.distributed.case import BF16, Case, gated_layers, gradients, shard, stack, step, whole, world
 from tests.experts import Mixture
-from tests.harness import QUANTIZED, Module, Net, block_layers, eager_fp8, error
+from tests.harness import QUANTIZED, Module, Net, assert_close, block_layers, eager_fp8, error
 
 
 def ddp(device, graphs, folder):
@@ -56,6 +59,37 @@ def fsdp(device, graphs, folder, gather=False):
     assert (graphs.forward["_scaled_mm"], graphs.backward["_scaled_mm"]) == (3, 4)
     case.check_collectives(compiled, plain, 9)
     case.check_nothing_is_kept(compiled)
+
+
+def _accumulates(case, model, call, set_sync, additions):
+    """Two steps of three micro-batches, whose gradients add up to the case's, and of which only the last is reduced."""
+    marked = mock.patch.object(accumulation, "mark_as_added", wraps=accumulation.mark_as_added)
+    with mock.patch.object(accumulate_gradients, "LEAST_VALUES", 1), marked as mark:
+        for _ in range(2):
+            model.zero_grad()
+            for index, share in enumerate((0.25, 0.5, 0.25)):
+                set_sync(index == 2)
+                step(call, case.x, case.grad * share * case.split[0].size())
+            found = gradients(model)
+            assert_close(found, {name: case.want[name] for name in found}, case.budget)
+    assert mark.call_count == additions
+
+
+def ddp_with_accumulation(device, graphs, folder):
+    for options in ({}, {"gradient_as_bucket_view": True, "find_unused_parameters": True}):
+        model = stack(2, 64)
+        case = Case(model, gated_layers(0, 1), device, 64, split={0: world(device)})
+        fp8pass.compile_(model, when="always", reuse_casts=bool(options))
+        parallel = nn.parallel.DistributedDataParallel(model, **options)
+        _accumulates(case, model, parallel, functools.partial(setattr, parallel, "require_backward_grad_sync"), 16)
+
+
+def fsdp_with_accumulation(device, graphs, folder):
+    mesh, model = world(device), stack(2, 64)
+    case = Case(model, gated_layers(0, 1), device, 64, split={0: mesh})
+    fp8pass.compile_(model, when="always", reuse_casts=True)
+    _accumulates(case, model, shard(model, mesh), model.set_requires_gradient_sync, 16)
+    assert not graphs.forward["fp8pass.weight_casts"]  # they would be whole copies of sharded weights
 
 
 def fsdp_with_fp8_all_gather(device, graphs, folder):

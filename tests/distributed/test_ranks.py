@@ -14,6 +14,8 @@ from tests.distributed import checks
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+ON_NCCL = ["ddp", "ddp_with_accumulation", "fsdp", "fsdp_with_accumulation", "fsdp_with_fp8_all_gather"]
+ON_NCCL += ["tensor_parallel", "two_dimensions"]
 
 
 def torchrun(ranks):
@@ -60,7 +62,7 @@ def one_rank(device, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
-@pytest.mark.parametrize("name", ["ddp", "fsdp", "fsdp_with_fp8_all_gather", "tensor_parallel", "two_dimensions"])
+@pytest.mark.parametrize("name", ON_NCCL)
 def test_one_rank_on_nccl(one_rank, name, tmp_path):
     checks.run(getattr(checks, name), one_rank, tmp_path)
 

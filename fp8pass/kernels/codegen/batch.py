@@ -47,7 +47,7 @@ def _identity(value: Any) -> Any:
     return str(value) if isinstance(value, int | torch.SymInt) else id(value)
 
 
-class Batch:
+class Batch(Runtime):
     """A Runtime that holds launches back, and makes one of all those that have the same numbers of warps and stages.
 
     The kernels must come from `build_kernel`, must not ask for the size of the grid, and must not read each other's

@@ -67,12 +67,14 @@ class Output(NamedTuple):
 
     "store": one step, as `dtype`. "quantize": its steps side by side, as data and then row scales.
     "column_sum": partial fp32 sums of one step over the rows, which the caller adds up.
+    `overwrites` is the position of an input that nothing reads afterwards, and whose memory a stored value may take.
     """
 
     kind: Literal["store", "quantize", "column_sum"]
     steps: tuple[int, ...]
     dtype: torch.dtype
     exact_scale: bool = False
+    overwrites: int | None = None
 
 
 class Program(NamedTuple):
@@ -101,7 +103,7 @@ def decode(text: str) -> Program:
     steps, outputs = json.loads(text)
     return Program(
         tuple(Step(op, tuple(args), width, getattr(torch, dtype), value) for op, args, width, dtype, value in steps),
-        tuple(Output(kind, tuple(indices), getattr(torch, dtype), exact) for kind, indices, dtype, exact in outputs),
+        tuple(Output(kind, tuple(indices), getattr(torch, dtype), *rest) for kind, indices, dtype, *rest in outputs),
     )
 
 

@@ -49,7 +49,9 @@ def _fits(gradient: Tensor, shape: tuple[int, int], like: Tensor) -> bool:
 
 def _add_rows_(matrix: Tensor, rows: Tensor | None, values: Tensor | None) -> Tensor:
     """A row that is named twice has equal values, which it gets once."""
-    return matrix if rows is None else matrix.index_put_((rows,), (values + matrix[rows]).to(matrix.dtype))
+    if rows is None or values is None:
+        return matrix
+    return matrix.index_put_((rows,), (values + matrix[rows]).to(matrix.dtype))
 
 
 def _allocate(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:

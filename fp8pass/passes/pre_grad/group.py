@@ -37,9 +37,8 @@ class Candidate(NamedTuple):
 
     @property
     def sharded(self) -> bool:
-        """Whether its weight is split among ranks or among experts."""
-        weight, holder = fake_value(self.site.weight), self.owner.holder
-        return self.gathered or is_dtensor(weight) or is_managed_by_fsdp(holder) or self.site.stacked
+        """Whether its weight is split among ranks."""
+        return self.gathered or is_dtensor(fake_value(self.site.weight)) or is_managed_by_fsdp(self.owner.holder)
 
 
 SharedInput = list[Candidate]
