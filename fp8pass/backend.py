@@ -128,7 +128,7 @@ class Fp8Backend:
         # FSDP2's own work for each block keeps the host busy, whether or not the block is replayed.
         sharded = any(hasattr(type(module), "unshard") for module in namer.traced)
         policy = self.policy._replace(
-            cuda_graphs=inductor.uses_cuda_graphs(settings) or (self.replays and not sharded),
+            cuda_graphs=inductor.uses_cuda_graphs(settings) or (self.replays and not (sharded or self._reuse_casts)),
             may_guard=dynamo.may_guard_on_sizes(),
             step_share=share_of_step(gm.graph, roots),
         )
@@ -183,8 +183,9 @@ class Fp8Backend:
         if hints is not None and hints.keep:
             dynamo.drop_checkpoints(gm)
         self.recomputes_on |= dynamo.checkpointed_devices(gm)
-        replays = self.replays and not inductor.uses_cuda_graphs(settings) and is_replayable(gm)
-        reuses = self._reuse_casts and features is not None and features.plain_backward
+        keeps_casts = self._reuse_casts and torch.is_grad_enabled()  # a replay would make them again
+        replays = self.replays and not keeps_casts and not inductor.uses_cuda_graphs(settings) and is_replayable(gm)
+        reuses = keeps_casts and features is not None and features.plain_backward
         reuses = reuses and not any(candidate.sharded for candidate, _ in outcome.verdicts)  # its casts would be whole
 
         def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -74,7 +74,7 @@ class Pool:
     @contextlib.contextmanager
     def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties the allocator's cache."""
-        graph, collecting, before = torch.cuda.CUDAGraph(), gc.isenabled(), self._reserved()
+        graph, collecting, before = torch.cuda.CUDAGraph(), gc.isenabled(), self.reserved()
         self._first = self._first or graph
         gc.disable()  # freeing another graph during a capture would spoil it
         try:
@@ -86,11 +86,12 @@ class Pool:
                 finally:
                     graph_capture.end_capture(graph, self.device, self._id)
         finally:
-            self.bytes += max(self._reserved() - before, 0)
+            self.bytes += max(self.reserved() - before, 0)
             if collecting:
                 gc.enable()
 
-    def _reserved(self) -> int:
+    def reserved(self) -> int:
+        """Return the bytes that the allocator has taken from the whole device."""
         return torch.cuda.memory_stats_as_nested_dict(self.device)["reserved_bytes"]["all"]["current"]
 
 
@@ -195,9 +196,8 @@ class _Size:
     def pays(self) -> bool:
         if self.events and self.events[1].query():
             self.gpu, self.events = min(self.gpu, self.events[0].elapsed_time(self.events[1]) / 1e3), ()
-        is_timed = self.calls > 1  # the first call may have compiled or tuned a kernel
         cheap = self.copied_bytes <= self.host * _COPY_BYTES_PER_SECOND
-        return is_timed and cheap and (not _HOST_SHARE or self.host >= _HOST_SHARE * self.gpu)
+        return self.calls > 1 and cheap and (not _HOST_SHARE or math.inf > self.host >= _HOST_SHARE * self.gpu)
 
 
 class Replayed:
@@ -247,8 +247,8 @@ class Replayed:
                     self.replays += 1
                     return graph(args)
         size.calls += 1
-        is_timed = (size.calls <= 2 or size.calls % _TIMED_EVERY == 0) and not size.graphs
-        return self._timed(size, args) if is_timed else self._function(args)
+        is_timed = (size.host == math.inf or size.calls % _TIMED_EVERY == 0) and not size.graphs
+        return self._timed(pool, size, args) if is_timed else self._function(args)
 
     def _size(self, key: tuple[Any, ...]) -> _Size:
         if key in self._sizes:
@@ -257,15 +257,22 @@ class Replayed:
             self._sizes.popitem(last=False)
         return self._sizes.get(key) or self._sizes.setdefault(key, _Size())
 
-    def _timed(self, size: _Size, args: list[Any]) -> Any:
-        """Launch a call, and measure it without waiting for it."""
+    def _timed(self, pool: Pool, size: _Size, args: list[Any]) -> Any:
+        """Launch a call, and measure it without waiting for it.
+
+        A capture is for good, so two kinds of slow call do not count: the first, which may compile or tune a kernel,
+        and one for which the allocator had to take more memory, as it does for each block of a first step.
+        """
         given, events = set(map(id, args)), tuple(torch.cuda.Event(enable_timing=True) for _ in range(2))
         size.copied_bytes = sum(args[position].nbytes for position in self._copied)
+        reserved = pool.reserved()
         events[0].record()
         began = time.perf_counter()
         results = self._function(args)
-        size.host = min(size.host, time.perf_counter() - began)
+        seconds = time.perf_counter() - began
         events[1].record()
+        if size.calls > 1 and pool.reserved() <= reserved:
+            size.host = min(size.host, seconds)
         size.events = size.events if size.calls > 2 and size.events else events
         made = [x for x in results if isinstance(x, Tensor) and (self._overwrites_inputs or id(x) not in given)]
         size.copied_bytes += sum(x.nbytes for x in made)

@@ -1,6 +1,7 @@
 """A replayed call gives what a launched one gives, and nothing that it returns is ever overwritten."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -57,6 +58,25 @@ def test_nothing_is_captured_while_the_gpu_is_busy():
     for _ in range(12):
         function([1, x, weight])
     assert function.replays == 0
+
+
+@pytest.mark.gpu
+def test_a_first_step_that_waits_for_the_allocator_is_no_reason_to_capture():
+    weight, x = torch.randn(8192, 8192, device="cuda"), torch.randn(8192, 8192, device="cuda")
+    saved = []
+
+    def first_step_is_slow(args):
+        if len(saved) < 4:
+            saved.append(torch.empty(1 << 29, dtype=torch.uint8, device="cuda"))
+            time.sleep(0.2)
+        return generated(args)
+
+    torch.cuda.empty_cache()
+    function = Replayed(first_step_is_slow, lambda: {weight.data_ptr()}, overwrites_inputs=False)
+    for _ in range(12):
+        function([1, x, weight])
+        torch.cuda.synchronize()
+    assert len(saved) == 4 and function.replays == 0
 
 
 @pytest.mark.gpu

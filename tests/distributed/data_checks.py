@@ -79,7 +79,7 @@ def ddp_with_accumulation(device, graphs, folder):
     for options in ({}, {"gradient_as_bucket_view": True, "find_unused_parameters": True}):
         model = stack(2, 64)
         case = Case(model, gated_layers(0, 1), device, 64, split={0: world(device)})
-        fp8pass.compile_(model, when="always", reuse_casts=bool(options))
+        fp8pass.compile_(model, when="always", reuse_casts=bool(options), options={"triton.cudagraphs": False})
         parallel = nn.parallel.DistributedDataParallel(model, **options)
         _accumulates(case, model, parallel, functools.partial(setattr, parallel, "require_backward_grad_sync"), 16)
 

@@ -13,7 +13,7 @@ from fp8pass._torch import accumulation
 from fp8pass.passes.post_grad import accumulate_gradients
 from tests.harness import Module, error
 
-WIDTH, CLASSES = 64, 104
+WIDTH, CLASSES = 64, 101
 
 
 @pytest.fixture
@@ -37,12 +37,12 @@ def gated(function=mlp):
 class Pair:
     """A compiled model, and a copy whose gradients autograd adds because its weights have hooks."""
 
-    def __init__(self, model, device="cpu", dtype=torch.float32, **options):
+    def __init__(self, model, device="cpu", dtype=torch.float32, recipe="rowwise_fp8_wgrad", **options):
         self.models = [model.to(device, dtype), copy.deepcopy(model)]
         for weight in self.models[1].parameters():
             weight.register_hook(lambda gradient: None)
         self.batches = [torch.randn(48, WIDTH, device=device, dtype=dtype) * (n + 1) for n in range(3)]
-        backend = fp8pass.fp8_backend("", when="always")
+        backend = fp8pass.fp8_backend("", when="always", recipe=recipe)
         self.run = torch.compile(lambda model, *inputs: model(*inputs), backend=backend, **options)
 
     def follow(self, step=lambda model, loss: loss.backward(), budget=1e-5):
@@ -64,6 +64,33 @@ def test_later_micro_batches_add_to_the_very_tensor(graphs, added, device, dtype
     pair.follow(lambda m, loss: held.append(m.up.weight.grad) or loss.backward(), 1e-4 if dtype.itemsize == 4 else 0.01)
     assert added == [1, 2] * 2 and held[0] is pair.models[0].up.weight.grad
     assert graphs.backward["fp8pass.weight_gradient"] == 2 * graphs.count
+
+
+def test_a_recipe_with_gradients_in_e5m2_adds_too(graphs, added, device):
+    Pair(gated(), device, recipe="tensorwise").follow(budget=1e-4)
+    assert added == [1, 2] * 2
+
+
+def test_weights_that_several_compiled_calls_share_get_every_term(graphs, added, device):
+    pair = Pair(gated(), device)
+    run = pair.run
+    pair.run = lambda model, x: run(model, x) + run(model, x.flip(1))
+    pair.follow(budget=1e-4)
+    assert added == [1, 2] * 4
+
+
+def test_a_weight_stored_as_in_by_out_is_added_to_as_it_lies(graphs, added, device):
+    model = Module(lambda m, x: (x @ m.weight).square().mean(), weight=nn.Parameter(torch.randn(WIDTH, 128)))
+    Pair(model, device).follow(budget=1e-4)
+    assert added == [1] * 2
+
+
+def test_an_overflow_reaches_the_accumulated_gradient(graphs, added, device):
+    """A loss scaler must see it."""
+    pair = Pair(gated(), device)
+    for factor in (1.0, torch.inf):
+        (pair.run(pair.models[0], pair.batches[0]) * factor).backward()
+    assert added == [1, 2] and not any(weight.grad.isfinite().any() for weight in pair.models[0].parameters())
 
 
 def test_generated_code_adds_too(graphs, added):

@@ -77,7 +77,7 @@ def accumulate_gradients(graph: fx.Graph) -> None:
             continue
         product, a, b, *scales = found
         result, rows, values = _with_added_rows(product)
-        if runs := _runs_of_rows(result):
+        if (runs := _runs_of_rows(result)) and (rows is None or len(runs[0]) == 1):
             log.debug("%s may add to .grad itself", matmul)
             dtype: torch.dtype = fake_value(result).dtype
             with graph.inserting_before(result):
