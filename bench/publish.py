@@ -11,6 +11,7 @@ from pathlib import Path
 from bench import (
     attention,
     attention_accuracy,
+    calibration,
     convergence,
     expert_convergence,
     experts,
@@ -44,6 +45,7 @@ TABLES: dict[str, tuple[str, Callable[[list[Row]], tables.Table]]] = {
     "perplexity": ("perplexity", perplexity.table),
     "parity": ("parity", parity.table),
     "predictions": ("predictions", predictions.summary),
+    "calibration": ("calibration", calibration.table),
     "loading": ("loading", loading.table),
     "sharded": ("sharded", sharded.table),
     "experts": ("experts", experts.table),

@@ -16,6 +16,7 @@ from fp8pass import backend as backend_module
 from fp8pass._torch import inductor
 from fp8pass.kernels.codegen.program import decode
 from fp8pass.ops.batch import BATCH, decode_calls
+from fp8pass.ops.matmul.weight_gradient import WEIGHT_GRADIENT
 
 # Relative errors against unquantized arithmetic. e4m3 rounds each operand by 2.6%, and e5m2 by 5.3%.
 ONE_MATMUL, ONE_MATMUL_E5M2, A_FEW_LAYERS = 0.045, 0.07, 0.15
@@ -42,10 +43,12 @@ def calls(gm):
 
 
 def count_ops(*modules):
-    """A batch counts as itself and as each call in it."""
+    """A batch counts as itself and as each call in it, and a matmul that may add to `.grad` also as that matmul."""
     nodes = [node for gm in modules for node in calls(gm)]
     batched = [op for node in nodes if node.target == BATCH for op, _ in decode_calls(*node.args)]
-    return Counter(map(op_name, nodes)) + Counter(str(op).removesuffix(".default") for op in batched)
+    inner = [str(op).removesuffix(".default") for op in batched]
+    inner += ["_scaled_mm" for node in nodes if node.target == WEIGHT_GRADIENT]
+    return Counter(map(op_name, nodes)) + Counter(inner)
 
 
 class Graphs:
