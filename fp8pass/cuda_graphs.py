@@ -73,9 +73,15 @@ class Pool:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
-        """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties the allocator's cache."""
+        """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties the allocator's cache.
+
+        Beginning a capture resets, on the side stream, the memory from which every graph reads its random state. So
+        that stream must run after the replays that are queued, and before the next one.
+        """
         graph, collecting, before = torch.cuda.CUDAGraph(), gc.isenabled(), self.reserved()
         self._first = self._first or graph
+        main = torch.cuda.current_stream(self.device)
+        self._side_stream.wait_stream(main)
         gc.disable()  # freeing another graph during a capture would spoil it
         try:
             with torch.cuda.stream(self._side_stream):
@@ -89,6 +95,7 @@ class Pool:
             self.bytes += max(self.reserved() - before, 0)
             if collecting:
                 gc.enable()
+            main.wait_stream(self._side_stream)
 
     def reserved(self) -> int:
         """Return the bytes that the allocator has taken from the whole device."""

@@ -80,6 +80,20 @@ def test_a_first_step_that_waits_for_the_allocator_is_no_reason_to_capture():
 
 
 @pytest.mark.gpu
+def test_a_capture_leaves_the_random_numbers_of_a_running_replay_alone(replays):
+    def slow_noise(args):
+        x, weight = args
+        torch.cuda._sleep(50_000_000)  # the next capture begins meanwhile
+        return [torch.rand_like(x) * weight]
+
+    x, weights, runs = torch.ones(64, device="cuda"), [torch.ones(64, device="cuda") for _ in range(4)], []
+    for function in (slow_noise, Replayed(slow_noise, lambda: set(map(torch.Tensor.data_ptr, weights)), False)):
+        torch.manual_seed(0)
+        runs.append(torch.stack([function([x, weight])[0] for weight in weights * 3]))
+    assert len(replays) >= 4 and torch.equal(*runs)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("build", [checkpointed, adapted])
 def test_replayed_padded_steps_match_launched_ones(replays, build):
     model = build().cuda().bfloat16()
