@@ -114,6 +114,16 @@ def test_rare_classes_keep_their_gradient(device):
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 0.15
 
 
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_the_weights_rounding_leaves_no_bias_in_the_inputs_gradient(device, backend):
+    """Each of four classes is the target as often as the model predicts, so the gradients sum to zero."""
+    x, weight = torch.zeros(64, 32, device=device, requires_grad=True), torch.randn(64, 32, device=device)
+    bias, target = torch.where(torch.arange(64, device=device) < 4, 0.0, -40.0), torch.arange(64, device=device) % 4
+    function = torch.compile(linear_cross_entropy, backend=backend) if backend else linear_cross_entropy
+    got, want = (torch.autograd.grad(f(x, weight, target, bias=bias), x)[0] for f in (function, plain))
+    assert NOT_EXACT < error(got, want) < 0.04 and got.mean(0).norm() < 0.002 * want[0].norm()
+
+
 def test_a_frequent_class_sums_its_tokens_in_fp32(device):
     x = (1 + torch.randn(4096, 16, device=device) / 8).bfloat16()
     weight = (torch.randn(32, 16, device=device) / 8).bfloat16().requires_grad_()
