@@ -20,7 +20,7 @@ from fp8pass.passes import editing
 from fp8pass.passes.producers import aten, is_elementwise
 from fp8pass.report import log
 
-_MARK = "fp8pass_from_weights"
+_MARK = "fp8pass_from_weights"  # its value says whether the node is a weight itself
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, SCALED_MM, GROUPED_MM)
 
 
@@ -68,7 +68,7 @@ def mark_weight_casts(graph: fx.Graph, parameters: Collection[int]) -> None:
     # Inductor may yet drop a copy that stands between such a user and its source, so all of that work stays.
     staying = editing.reachable(unfit, lambda node: computed.intersection([*node.users, *node.all_input_nodes]))
     for node in from_weights - staying:
-        node.meta[_MARK] = True
+        node.meta[_MARK] = node.op == "placeholder"
 
 
 def _extract(nodes: Collection[fx.Node], results: list[fx.Node]) -> tuple[fx.Graph, list[fx.Node]]:
@@ -109,9 +109,9 @@ def reuse_weight_casts(graph: fx.Graph) -> None:
 
     computed = (node for node in sorted(movable) if node.op != "placeholder" and not _is_view(node))
     results = [node for node in computed if _MARK in node.meta and leaves(node)]
-    if not results:
-        return
     moved = editing.ancestors(results)
+    if not any(node.meta.get(_MARK) for node in moved):  # arithmetic on saved scales alone is best left fused
+        return
     program, inputs = _extract(moved, results)
     log.debug("kept between micro-batches: %s", results)
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
