@@ -166,7 +166,8 @@ def table(rows: Sequence[Row]) -> Table:
         "Passes over the text": "{epochs:.2f}",
         "Final training loss": "{training_loss:.4f}",
         "Held-out loss": "{held_out_loss:.4f}",
-        "Against bf16": "{gap:+.2%} ± {gap_error:.2%}",
+        "Against bf16": "{gap:+.2%}",
+        "Standard error": "{gap_error:.2%}",
         "Held-out loss, evaluated in bf16": "{held_out_loss_in_bf16:.4f}",
     }
     return listing(rows, columns)

@@ -19,6 +19,7 @@ HEADLINES = (
     ("trl-1b", "fp8pass"),
     ("grpo-1b", "fp8pass"),
     ("generate-4b", "fp8pass-float8"),
+    ("pretrain-1b", "fp8pass"),
     ("sft-1b", "fp8pass"),
     ("prefill-8b", "fp8pass-attention"),
     ("lora-8b", "fp8pass-float8"),

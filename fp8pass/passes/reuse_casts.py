@@ -82,7 +82,8 @@ def _extract(nodes: Collection[fx.Node], results: list[fx.Node]) -> tuple[fx.Gra
             copies[node] = program.placeholder(f"v{len(copies)}")
             continue
         target: Any = node.target
-        if target == aten.amax.default and args[0].target == aten.abs.default:  # run eagerly, abs would make a copy
+        is_amax = target == aten.amax.default and args[0].target == aten.abs.default
+        if is_amax and fake_value(node).is_floating_point():  # run eagerly, abs would copy the weight
             target, args = aten.linalg_vector_norm.default, (args[0].args[0], math.inf, *args[1:])
         copies[node] = program.create_node(node.op, target, args, kwargs, f"v{len(copies)}")
     program.output([copies[node] for node in results])
