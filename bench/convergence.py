@@ -19,10 +19,11 @@ from bench.harness.contenders import BASELINE, inductor
 from bench.harness.rows import Row
 from bench.harness.tables import Table, listing
 from bench.harness.turns import Seat, Task, Turns
-from fp8pass import fp8_backend
+from fp8pass import Matmul, Recipe, fp8_backend
 from fp8pass.demo.corpus import bytes_needed, make_batches, read_corpus, standard_library
 from fp8pass.demo.llama import Shape
 from fp8pass.demo.training import Trainer, learning_rates, new_model
+from fp8pass.recipes import ROW, ROWWISE, ROWWISE_FP8_WGRAD, TENSOR
 
 STEPS_PER_POINT = 10  # of the loss curve
 BYTES_PER_TOKEN = 4  # a little more than these sources have, so that no text is repeated
@@ -57,13 +58,25 @@ FULL = Settings(
 )
 TINY = Settings(Shape(128, 256, 2, 2, layers=2, batch=4, sequence=32), 30, 1e-3, held_out_batches=8)
 
+
+def in_blocks(recipe: Recipe) -> dict[str, Any]:
+    return {"recipe": {"blocks": recipe, "": ROWWISE_FP8_WGRAD}}
+
+
 # Each run's options for `fp8_backend`, or None for bf16, and the seed of its weights and of its batches' order.
 RUNS: dict[str, tuple[dict[str, Any] | None, int]] = {
     BASELINE: (None, 0),
     "bf16-second-seed": (None, 1),
     "fp8pass": ({}, 0),
+    "fp8pass-second-seed": ({}, 1),
     "fp8pass-activations": ({"activations": "fp8"}, 0),
+    # Each of these removes a source of error, to show its share of a gap.
+    "bf16-head": ({"exclude": "head"}, 0),
+    "bf16-weight-gradient": (in_blocks(ROWWISE), 0),
+    "bf16-gradients": (in_blocks(Recipe(ROWWISE.forward)), 0),
+    "precise-accumulation": (in_blocks(Recipe(Matmul(ROW, ROW), Matmul(ROW, TENSOR), Matmul(ROW, ROW))), 0),
 }
+DEFAULT_RUNS = ["bf16-second-seed", "fp8pass"]
 
 
 class Run:
@@ -86,8 +99,9 @@ class Run:
         self.trainer.rehearse(torch.randint(shape.vocabulary, (shape.batch, shape.sequence + 1), device=self.device))
         linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
         converted = backend.report().converted if backend else []
-        if backend and (missed := sorted(set(linears) - set(converted))):
-            raise RuntimeError(f"every linear and the head must run in FP8, but these do not: {missed}")
+        excluded = [name for name in linears if name.partition(".")[0] == (self.options or {}).get("exclude")]
+        if backend and (missed := sorted(set(linears) - {*converted, *excluded})):
+            raise RuntimeError(f"every selected linear must run in FP8, but these do not: {missed}")
         parameters = sum(parameter.numel() for parameter in model.parameters())
         self.row = {"seed": self.seed, "parameters": parameters, "linears": len(linears), "converted": len(converted)}
 
@@ -175,7 +189,7 @@ def table(rows: Sequence[Row]) -> Table:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser("convergence", __doc__)
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), help="bf16 always runs")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=DEFAULT_RUNS, help="bf16 always runs")
     parser.add_argument("--steps", type=int, help=f"default: {FULL.steps}")
     parser.add_argument("--learning-rate", type=float, help=f"at its peak; default: {FULL.learning_rate}")
     parser.add_argument("--tokenizer", help=f"a name on the hub, or a tokenizer.json; default: {FULL.tokenizer}")

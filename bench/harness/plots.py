@@ -39,10 +39,10 @@ def loss_figure(rows: Sequence[Row]) -> Figure:
     for name, row in runs.items():
         steps, losses = zip(*row["curve"], strict=True)
         label = f"{name}: held-out {row['held_out_loss']:.4f}" + (f" ({row['gap']:+.2%})" if "gap" in row else "")
-        curves.plot(steps, losses, color=LOSS_COLOURS[name], linewidth=1.2, label=label)
+        (line,) = curves.plot(steps, losses, color=LOSS_COLOURS.get(name), linewidth=1.2, label=label)
         if BASELINE in runs and name != BASELINE and row["seed"] == runs[BASELINE]["seed"]:
             percent = [100 * (loss / base - 1) for loss, (_, base) in zip(losses, runs[BASELINE]["curve"], strict=True)]
-            gaps.plot(steps, _smoothed(percent), color=LOSS_COLOURS[name], linewidth=1.2)
+            gaps.plot(steps, _smoothed(percent), color=line.get_color(), linewidth=1.2)
     gaps.axhline(0, color=LOSS_COLOURS[BASELINE], linewidth=1)
     curves.set(xlabel="Step", ylabel="Nats per token")
     gaps.set(xlabel="Step", ylabel="% above bf16")

@@ -81,5 +81,13 @@ def test_the_convergence_run_trains_its_head_in_fp8_on_a_tokenizers_ids(graphs, 
     assert row["converted"] == row["linears"] == 8 and row["held_out_loss"] < 0.8 * math.log(304)
 
 
+@pytest.mark.parametrize(
+    ("name", "plain_matmuls"), [("bf16-head", 2), ("bf16-weight-gradient", 7), ("bf16-gradients", 14)]
+)
+def test_a_convergence_run_leaves_the_gradients_that_it_names_in_bf16(graphs, name, plain_matmuls):
+    Run(name, replace(TINY, shape=replace(TINY.shape, layers=1)), "cpu").compile()
+    assert graphs.backward["mm"] == plain_matmuls and graphs.forward["_scaled_mm"] == 7
+
+
 def test_the_loss_gap_is_paired_by_batch():
     assert gap([1.02, 3.02], [1.0, 3.0]) == pytest.approx({"gap": 0.01, "gap_error": 0})
