@@ -141,6 +141,11 @@ def in_anomaly_mode(model, loss):
         loss.backward()
 
 
+def with_compiled_autograd(model, loss):
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+
+
 def twice(model, loss):
     loss.backward(retain_graph=True)
     loss.backward()
@@ -173,6 +178,7 @@ STEPS = {
     "autograd.grad of a bias": (lambda m, loss: torch.autograd.grad(loss, m.up.bias), []),
     "inputs=": (lambda m, loss: loss.backward(inputs=[m.down.weight, m.up.weight]), ONLY_DOWN),
     "anomaly mode": (in_anomaly_mode, []),
+    "compiled autograd": (with_compiled_autograd, []),
     "retain_graph": (twice, BOTH * 2),
     "frozen after the forward": (after_freezing, ONLY_DOWN),
     "one gradient dropped": (with_gradient(lambda gradient: None), ONLY_DOWN),
