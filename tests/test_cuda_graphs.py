@@ -11,7 +11,7 @@ from torch import nn
 import fp8pass
 from fp8pass import cuda_graphs
 from fp8pass.cuda_graphs import Replayed
-from tests.compiling.test_padding import adapted, checkpointed, padded, step
+from tests.compiling.padding.cases import adapted, checkpointed, padded, step
 from tests.harness import Block, Net, assert_close, error, results
 
 

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from fp8pass._torch import inductor
-from tests.compiling import test_padding as padding
+from tests.compiling.padding import cases as padding
 from tests.compiling.test_trl_head import assert_same, batch, pair, run
 from tests.harness import assert_close
 

@@ -7,7 +7,7 @@ import pytest
 import fp8pass
 from fp8pass.compiling import memory
 from tests import zoo
-from tests.compiling.test_padding import padded, step
+from tests.compiling.padding.cases import padded, step
 from tests.harness import assert_close, count_ops
 
 GB = 10**9

@@ -12,7 +12,7 @@ import fp8pass
 from fp8pass import progress
 from fp8pass.compiling.kv_cache import Window
 from tests import zoo
-from tests.compiling.test_padding import padded
+from tests.compiling.padding.cases import padded
 from tests.harness import Block, Net, assert_close, block_layers, count_ops, eager_fp8, error, results
 
 

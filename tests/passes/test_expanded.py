@@ -15,7 +15,7 @@ from fp8pass.formats import is_fp8
 from fp8pass.layers.bitsandbytes import cast_biases_
 from fp8pass.tracking.names import Names
 from tests import zoo
-from tests.compiling.test_padding import padded, step
+from tests.compiling.padding.cases import padded, step
 from tests.harness import Module, assert_close, assert_fp8, calls, compile_and_run, error, fp8_warnings, results
 from tests.test_zoo import compare
 
