@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import statistics
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
@@ -16,14 +15,13 @@ from torch import Tensor, nn
 
 from bench.harness.command import choose_device, make_parser, record
 from bench.harness.contenders import BASELINE, inductor
-from bench.harness.rows import Row
+from bench.harness.rows import Row, succeeded
 from bench.harness.tables import Table, listing
 from bench.harness.turns import Seat, Task, Turns
-from fp8pass import Matmul, Recipe, fp8_backend
+from fp8pass import fp8_backend
 from fp8pass.demo.corpus import bytes_needed, make_batches, read_corpus, standard_library
 from fp8pass.demo.llama import Shape
 from fp8pass.demo.training import Trainer, learning_rates, new_model
-from fp8pass.recipes import ROW, ROWWISE, ROWWISE_FP8_WGRAD, TENSOR
 
 STEPS_PER_POINT = 10  # of the loss curve
 BYTES_PER_TOKEN = 4  # a little more than these sources have, so that no text is repeated
@@ -31,6 +29,7 @@ CHUNK_CHARACTERS = 1 << 16  # the tokenizer works on chunks in parallel
 CHUNKS_AT_ONCE = 256  # its results take about 100 bytes a token
 SOURCES = (".py", ".pyi", ".h", ".hpp", ".cuh")
 SYSTEM_HEADERS = (Path("/usr/include"), Path("/usr/local/cuda/include"))
+RUNS_AT_ONCE = 3
 TIMEOUT_SECONDS = 3600
 
 
@@ -59,35 +58,20 @@ FULL = Settings(
 TINY = Settings(Shape(128, 256, 2, 2, layers=2, batch=4, sequence=32), 30, 1e-3, held_out_batches=8)
 
 
-def in_blocks(recipe: Recipe) -> dict[str, Any]:
-    return {"recipe": {"blocks": recipe, "": ROWWISE_FP8_WGRAD}}
-
-
-# Each run's options for `fp8_backend`, or None for bf16, and the seed of its weights and of its batches' order.
-RUNS: dict[str, tuple[dict[str, Any] | None, int]] = {
-    BASELINE: (None, 0),
-    "bf16-second-seed": (None, 1),
-    "fp8pass": ({}, 0),
-    "fp8pass-second-seed": ({}, 1),
-    "fp8pass-activations": ({"activations": "fp8"}, 0),
-    # Each of these removes a source of error, to show its share of a gap.
-    "bf16-head": ({"exclude": "head"}, 0),
-    "bf16-weight-gradient": (in_blocks(ROWWISE), 0),
-    "bf16-gradients": (in_blocks(Recipe(ROWWISE.forward)), 0),
-    "precise-accumulation": (in_blocks(Recipe(Matmul(ROW, ROW), Matmul(ROW, TENSOR), Matmul(ROW, ROW))), 0),
-}
-DEFAULT_RUNS = ["bf16-second-seed", "fp8pass"]
+# Each run's options for `fp8_backend`, or None for bf16.
+RUNS: dict[str, dict[str, Any] | None] = {BASELINE: None, "fp8pass": {}, "fp8pass-activations": {"activations": "fp8"}}
+DEFAULT_RUNS, DEFAULT_SEEDS = [BASELINE, "fp8pass"], [0, 1]
 
 
 class Run:
-    def __init__(self, name: str, settings: Settings, device: str) -> None:
-        self.options, self.seed = RUNS[name]
-        self.settings, self.device = settings, device
+    """The seed decides the initial weights and the order of the batches."""
+
+    def __init__(self, name: str, seed: int, settings: Settings, device: str) -> None:
+        self.options, self.seed, self.settings, self.device = RUNS[name], seed, settings, device
 
     def __call__(self, corpus: Tokens, seat: Seat) -> None:
         self.compile()
-        row, losses = self.train(corpus)
-        seat.report({**row, "held_out_losses": losses})
+        seat.report(self.train(corpus))
 
     def compile(self) -> None:
         shape = self.settings.shape
@@ -99,14 +83,12 @@ class Run:
         self.trainer.rehearse(torch.randint(shape.vocabulary, (shape.batch, shape.sequence + 1), device=self.device))
         linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
         converted = backend.report().converted if backend else []
-        excluded = [name for name in linears if name.partition(".")[0] == (self.options or {}).get("exclude")]
-        if backend and (missed := sorted(set(linears) - {*converted, *excluded})):
-            raise RuntimeError(f"every selected linear must run in FP8, but these do not: {missed}")
+        if backend and (missed := sorted(set(linears) - set(converted))):
+            raise RuntimeError(f"every linear must run in FP8, but these do not: {missed}")
         parameters = sum(parameter.numel() for parameter in model.parameters())
-        self.row = {"seed": self.seed, "parameters": parameters, "linears": len(linears), "converted": len(converted)}
+        self.row = {"parameters": parameters, "linears": len(linears), "converted": len(converted)}
 
-    def train(self, corpus: Tokens) -> tuple[Row, list[float]]:
-        """Returns the run's row, and the loss of each held-out batch."""
+    def train(self, corpus: Tokens) -> Row:
         settings = self.settings
         parts = make_batches(corpus.training, settings.shape, settings.steps * settings.micro_batches, self.seed)
         batches = parts.unflatten(0, (settings.steps, -1)).flatten(1, 2).to(self.device)
@@ -116,20 +98,13 @@ class Run:
         losses = torch.stack([self.trainer.step(batch, rate, settings.micro_batches) for batch, rate in steps])
         windows = enumerate(losses.cpu().split(STEPS_PER_POINT))
         curve = [(index * STEPS_PER_POINT + len(window), round(window.mean().item(), 5)) for index, window in windows]
-        held_out_losses = self.trainer.evaluate(held_out).tolist()
-        row: Row = {**self.row, "training_loss": curve[-1][1], "held_out_loss": statistics.fmean(held_out_losses)}
+        held_out_loss = self.trainer.evaluate(held_out).mean().item()
+        row: Row = {**self.row, "training_loss": curve[-1][1], "held_out_loss": held_out_loss}
         if self.row["converted"]:
             # Tells what FP8 did to the weights from what it does to one forward pass.
             with torch.compiler.set_stance("force_eager"), torch.no_grad():
                 row["held_out_loss_in_bf16"] = self.trainer.evaluate(held_out).mean().item()
-        return {**row, "epochs": batches.numel() / len(corpus.training), "curve": curve}, held_out_losses
-
-
-def gap(losses: Sequence[float], baseline: Sequence[float]) -> Row:
-    """The relative difference of two mean losses over the same batches, and its standard error."""
-    differences = torch.tensor(losses, dtype=torch.float64) - torch.tensor(baseline, dtype=torch.float64)
-    differences /= statistics.fmean(baseline)
-    return {"gap": differences.mean().item(), "gap_error": differences.std().item() / len(differences) ** 0.5}
+        return {**row, "epochs": batches.numel() / len(corpus.training), "curve": curve}
 
 
 def load_tokenizer(name: str) -> Any:
@@ -161,35 +136,46 @@ def run(args: argparse.Namespace, settings: Settings, device: str) -> Iterator[R
     tokenizer = None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
     if tokenizer is not None:
         settings = replace(settings, shape=replace(settings.shape, vocabulary=tokenizer.get_vocab_size()))
-    names = [name for name in RUNS if name == BASELINE or name in args.runs]
     corpus = machine_corpus(settings, tokenizer)
     print(f"{len(corpus.training):,} tokens to train on", flush=True)
-    tasks = [Task(name, partial(Run(name, settings, device), corpus)) for name in names]
-    rows = {task.name: row for task, row, _ in Turns(len(tasks), float("inf"), TIMEOUT_SECONDS).run(tasks)}
-    losses = {name: row.pop("held_out_losses", None) for name, row in rows.items()}
-    for name in names:
-        if name != BASELINE and losses[name] and losses[BASELINE]:
-            rows[name] |= gap(losses[name], losses[BASELINE])
-        yield {"run": name, **asdict(settings), **rows[name]}
+    tasks = {
+        Task(f"{name}, seed {seed}", partial(Run(name, seed, settings, device), corpus)): {"run": name, "seed": seed}
+        for seed in args.seeds
+        for name in args.runs
+    }
+    for task, row, _ in Turns(RUNS_AT_ONCE, float("inf"), TIMEOUT_SECONDS).run(list(tasks)):
+        yield {**tasks[task], **asdict(settings), **row}
+
+
+def with_gaps(rows: Sequence[Row]) -> list[Row]:
+    """Sorts the rows, and gives each FP8 run the relative gap to the held-out loss of bf16 with its seed."""
+    baselines = {row["seed"]: row["held_out_loss"] for row in succeeded(rows) if row["run"] == BASELINE}
+    return [
+        {**row, "gap": row["held_out_loss"] / baselines[row["seed"]] - 1}
+        if row["run"] != BASELINE and "held_out_loss" in row and row["seed"] in baselines
+        else row
+        for row in sorted(rows, key=lambda row: (row["seed"], row["run"]))
+    ]
 
 
 def table(rows: Sequence[Row]) -> Table:
     columns = {
         "Run": "{run}",
+        "Seed": "{seed}",
         "FP8 layers": "{converted}/{linears}",
         "Passes over the text": "{epochs:.2f}",
         "Final training loss": "{training_loss:.4f}",
         "Held-out loss": "{held_out_loss:.4f}",
         "Against bf16": "{gap:+.2%}",
-        "Standard error": "{gap_error:.2%}",
         "Held-out loss, evaluated in bf16": "{held_out_loss_in_bf16:.4f}",
     }
-    return listing(rows, columns)
+    return listing(with_gaps(rows), columns)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser("convergence", __doc__)
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=DEFAULT_RUNS, help="bf16 always runs")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=DEFAULT_RUNS, help="default: %(default)s")
+    parser.add_argument("--seeds", nargs="+", type=int, default=DEFAULT_SEEDS, help="default: %(default)s")
     parser.add_argument("--steps", type=int, help=f"default: {FULL.steps}")
     parser.add_argument("--learning-rate", type=float, help=f"at its peak; default: {FULL.learning_rate}")
     parser.add_argument("--tokenizer", help=f"a name on the hub, or a tokenizer.json; default: {FULL.tokenizer}")

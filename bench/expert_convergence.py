@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 import fp8pass
-from bench.convergence import gap
 from bench.harness.command import choose_device, make_parser, record
 from bench.harness.rows import Row
 from bench.harness.tables import Table, listing
@@ -88,7 +87,7 @@ def train(model: Any, batches: Tensor, peak_rate: float) -> float:
 def _rows(settings: Settings, device: str) -> Iterator[Row]:
     size = settings.batch * settings.sequence
     corpus = read_corpus([standard_library()], settings.steps * size, settings.held_out_batches * size)
-    held_out, baseline = _batches(corpus.held_out, settings, settings.held_out_batches, 0, device), list[float]()
+    held_out, baseline = _batches(corpus.held_out, settings, settings.held_out_batches, 0, device), 0.0
     for name, (converts, seed) in RUNS.items():
         torch.compiler.reset()
         model = build(settings, seed, device)
@@ -96,13 +95,13 @@ def _rows(settings: Settings, device: str) -> Iterator[Row]:
         for layer in model.model.layers if converts else ():
             layer.mlp.experts.compile(backend=backend, fullgraph=True, dynamic=False)
         last = train(model, _batches(corpus.training, settings, settings.steps, seed, device), settings.learning_rate)
-        losses = [model(input_ids=batch, labels=batch).loss.item() for batch in held_out]
+        loss = statistics.fmean(model(input_ids=batch, labels=batch).loss.item() for batch in held_out)
         converted = len(backend.report().converted) if converts else 0
         if converted != 2 * settings.layers * converts:
             raise RuntimeError(f"every stack of experts must run in FP8, but only {converted} do")
         row = {"run": name, "seed": seed, "converted": converted, "training_loss": last}
-        row |= {"held_out_loss": statistics.fmean(losses), **(gap(losses, baseline) if baseline else {})}
-        baseline = baseline if converts else losses
+        row |= {"held_out_loss": loss, **({"gap": loss / baseline - 1} if baseline else {})}
+        baseline = baseline if converts else loss
         yield row | asdict(settings)
 
 

@@ -10,12 +10,8 @@ from matplotlib.figure import Figure
 from bench.harness.contenders import BASELINE
 from bench.harness.rows import Row, succeeded
 
-LOSS_COLOURS = {
-    BASELINE: "#222222",
-    "bf16-second-seed": "#a0a0a0",
-    "fp8pass": "#1565c0",
-    "fp8pass-activations": "#00a080",
-}
+LOSS_COLOURS = {BASELINE: "#222222", "fp8pass": "#1565c0", "fp8pass-activations": "#00a080"}
+SEED_LINES = ("solid", "dashed", "dotted", "dashdot")
 SMOOTHING_POINTS = 5
 
 
@@ -33,21 +29,22 @@ def _smoothed(values: Sequence[float]) -> list[float]:
 
 def loss_figure(rows: Sequence[Row]) -> Figure:
     """The curves, and beside them each FP8 run's distance from bf16 on the same batches, too small to see there."""
-    runs = {row["run"]: row for row in succeeded(rows)}
+    runs = succeeded(rows)
+    baselines = {row["seed"]: row["curve"] for row in runs if row["run"] == BASELINE}
     figure = Figure(figsize=(10, 4), layout="constrained")
     curves, gaps = figure.subplots(1, 2)
-    for name, row in runs.items():
-        steps, losses = zip(*row["curve"], strict=True)
-        label = f"{name}: held-out {row['held_out_loss']:.4f}" + (f" ({row['gap']:+.2%})" if "gap" in row else "")
-        (line,) = curves.plot(steps, losses, color=LOSS_COLOURS.get(name), linewidth=1.2, label=label)
-        if BASELINE in runs and name != BASELINE and row["seed"] == runs[BASELINE]["seed"]:
-            percent = [100 * (loss / base - 1) for loss, (_, base) in zip(losses, runs[BASELINE]["curve"], strict=True)]
-            gaps.plot(steps, _smoothed(percent), color=line.get_color(), linewidth=1.2)
+    for row in runs:
+        name, seed, (steps, losses) = row["run"], row["seed"], zip(*row["curve"], strict=True)
+        style = {"color": LOSS_COLOURS.get(name), "linestyle": SEED_LINES[seed % len(SEED_LINES)], "linewidth": 1.2}
+        curves.plot(steps, losses, label=f"{name}, seed {seed}: held-out {row['held_out_loss']:.4f}", **style)
+        if name != BASELINE and seed in baselines:
+            percent = [100 * (loss / base - 1) for loss, (_, base) in zip(losses, baselines[seed], strict=True)]
+            gaps.plot(steps, _smoothed(percent), **style)
     gaps.axhline(0, color=LOSS_COLOURS[BASELINE], linewidth=1)
     curves.set(xlabel="Step", ylabel="Nats per token")
     gaps.set(xlabel="Step", ylabel="% above bf16")
     curves.legend(frameon=False, fontsize=9)
-    millions = next(iter(runs.values()))["parameters"] / 1e6
+    millions = runs[0]["parameters"] / 1e6
     _tidy(curves, f"Training loss of a {millions:.0f}M-parameter Llama")
     _tidy(gaps, "Against bf16 on the same batches (running mean)")
     return figure

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench import convergence
-from bench.convergence import FULL, TINY, Run, Tokens, gap, load_tokenizer, tokenize
+from bench.convergence import FULL, TINY, Run, Tokens, load_tokenizer, tokenize
 from bench.harness import profiling, timing
 from bench.harness.errors import relative_error
 from bench.harness.timing import interleave
@@ -75,19 +75,15 @@ def test_the_convergence_run_trains_its_head_in_fp8_on_a_tokenizers_ids(graphs, 
     tokens = tokenize(b"a b " * 200, load_tokenizer(str(tmp_path / "tokenizer.json")))
     assert tokens.tolist() == [1, 300] * 200
     shape = replace(TINY.shape, layers=1, vocabulary=304)
-    run = Run("fp8pass", replace(TINY, shape=shape, steps=5, held_out_batches=1), "cpu")
+    run = Run("fp8pass", 0, replace(TINY, shape=shape, steps=5, held_out_batches=1), "cpu")
     run.compile()
-    row, _ = run.train(Tokens(tokens, tokens))
+    row = run.train(Tokens(tokens, tokens))
     assert row["converted"] == row["linears"] == 8 and row["held_out_loss"] < 0.8 * math.log(304)
 
 
-@pytest.mark.parametrize(
-    ("name", "plain_matmuls"), [("bf16-head", 2), ("bf16-weight-gradient", 7), ("bf16-gradients", 14)]
-)
-def test_a_convergence_run_leaves_the_gradients_that_it_names_in_bf16(graphs, name, plain_matmuls):
-    Run(name, replace(TINY, shape=replace(TINY.shape, layers=1)), "cpu").compile()
-    assert graphs.backward["mm"] == plain_matmuls and graphs.forward["_scaled_mm"] == 7
-
-
-def test_the_loss_gap_is_paired_by_batch():
-    assert gap([1.02, 3.02], [1.0, 3.0]) == pytest.approx({"gap": 0.01, "gap_error": 0})
+def test_an_fp8_run_is_compared_with_the_bf16_run_of_its_seed():
+    losses = [("fp8pass", 1, 4.02), ("bf16", 0, 2.0), ("fp8pass", 2, 3.0), ("bf16", 1, 4.0), ("fp8pass", 0, 1.98)]
+    rows = [{"run": run, "seed": seed, "held_out_loss": loss} for run, seed, loss in losses]
+    table = convergence.table([*rows, {"run": "bf16", "seed": 2, "failure": "Traceback"}])
+    gaps = [line[table.header.index("Against bf16")] for line in table.body]
+    assert gaps == ["-", "-1.00%", "-", "+0.50%", "failed", "-"]

@@ -7,7 +7,7 @@ publish = pytest.importorskip("bench.publish", reason="needs matplotlib")
 
 CONVERGENCE = [
     {"run": name, "seed": 0, "parameters": 1e6, "held_out_loss": 2.0, "curve": [[10, 3.0], [20, 2.0]]}
-    for name in ("bf16", "fp8pass", "bf16-head")
+    for name in ("bf16", "fp8pass")
 ]
 
 
