@@ -60,7 +60,7 @@ TINY = Settings(Shape(128, 256, 2, 2, layers=2, batch=4, sequence=32), 30, 1e-3,
 
 # Each run's options for `fp8_backend`, or None for bf16.
 RUNS: dict[str, dict[str, Any] | None] = {BASELINE: None, "fp8pass": {}, "fp8pass-activations": {"activations": "fp8"}}
-DEFAULT_RUNS, DEFAULT_SEEDS = [BASELINE, "fp8pass"], [0, 1]
+DEFAULT_RUNS, DEFAULT_SEEDS = [BASELINE, "fp8pass"], [0, 1, 2]
 
 
 class Run:

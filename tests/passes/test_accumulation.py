@@ -188,10 +188,10 @@ STEPS = {
 
 @pytest.mark.filterwarnings("ignore:grad and param do not obey")
 @pytest.mark.parametrize("name", STEPS)
-def test_whatever_sees_or_diverts_a_gradient_works_as_before(graphs, added, name):
+def test_whatever_sees_or_diverts_a_gradient_works_as_before(graphs, added, device, name):
     step, expected = STEPS[name]
     with torch._functorch.config.patch(donated_buffer=False):
-        Pair(gated()).follow(step)
+        Pair(gated(), device).follow(step, budget=1e-5 if device == "cpu" else 1e-4)
     assert added == expected
 
 
