@@ -33,7 +33,7 @@ def loss_figure(rows: Sequence[Row]) -> Figure:
     baselines = {row["seed"]: row["curve"] for row in runs if row["run"] == BASELINE}
     figure = Figure(figsize=(10, 4), layout="constrained")
     curves, gaps = figure.subplots(1, 2)
-    for row in runs:
+    for row in sorted(runs, key=lambda row: (row["seed"], row["run"])):
         name, seed, (steps, losses) = row["run"], row["seed"], zip(*row["curve"], strict=True)
         style = {"color": LOSS_COLOURS.get(name), "linestyle": SEED_LINES[seed % len(SEED_LINES)], "linewidth": 1.2}
         curves.plot(steps, losses, label=f"{name}, seed {seed}: held-out {row['held_out_loss']:.4f}", **style)
