@@ -25,12 +25,12 @@ _GENERATORS = ("formats", "recipes", "_torch/*", "kernels/**/*", "ops/**/*", "pa
 
 @functools.cache
 def source_hash() -> str:
-    """Return a hash of the files that decide what code a graph compiles to.
+    """Return a hash of the version, and of the files that decide what code a graph compiles to.
 
     torch's compile caches see an op's arguments but not its body, so the hash is passed as an argument.
     """
     digest, package = hashlib.sha256(), Path(__file__).parents[1]
-    for path in sorted(path for pattern in _GENERATORS for path in package.glob(f"{pattern}.py")):
+    for path in sorted(path for pattern in ("_version", *_GENERATORS) for path in package.glob(f"{pattern}.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
